@@ -1,0 +1,85 @@
+// One LSTM call as the kernels see it. Arrays are dense and row-major, no output overlaps another
+// array, and all of them outlive the call. `void*` arrays have the type `LstmShape::type`.
+#pragma once
+
+#include <cstdint>
+
+#include "core/types.h"
+
+namespace jaxlstm {
+
+constexpr int kGates = 4;  // i, f, g, o
+
+// The bits of `LstmInputs::flags`, as in jaxlstm/_lstm/types.py.
+constexpr uint8_t kLive = 1;   // the step runs; otherwise its outputs are 0 and the carry is kept
+constexpr uint8_t kReset = 2;  // the carry is zeroed on reaching the step, whether it runs or not
+
+struct LstmShape {
+  int64_t steps;    // T
+  int64_t batch;    // B
+  int64_t inputs;   // D
+  int64_t units;    // H
+  bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
+  Type type;
+
+  // The index in S of one row's step.
+  constexpr int64_t Position(int64_t row, int64_t t) const {
+    return time_major ? t * batch + row : row * steps + t;
+  }
+};
+
+struct LstmWeights {
+  const void* kernel;            // [D, 4H]
+  const void* recurrent_kernel;  // [H, 4H]
+  const void* bias;              // [4H]
+
+  bool operator==(const LstmWeights& other) const {
+    return kernel == other.kernel && recurrent_kernel == other.recurrent_kernel &&
+           bias == other.bias;
+  }
+};
+
+struct LstmInputs {
+  const void* x;  // [S, D]
+  LstmWeights weights;
+  const float* c;        // [B, H]
+  const void* h;         // [B, H]
+  const uint8_t* flags;  // [S]
+  const bool* reverse;   // []: whether t runs from T - 1 down
+};
+
+// What the backward pass needs of each step; zero at skipped steps. The new c is not here, because
+// it follows from these in one multiply-add. All null when nothing is saved.
+struct LstmResiduals {
+  float* gates;  // [S, 4H], activated
+  float* c;      // [S, H], as the step read it
+  void* h;       // [S, H], as the step read it
+};
+
+struct LstmForward {
+  LstmInputs in;
+  void* y;   // [S, H]
+  float* c;  // [B, H]
+  void* h;   // [B, H]
+  LstmResiduals saved;
+};
+
+struct LstmWeightGradients {
+  float* kernel;            // [D, 4H]
+  float* recurrent_kernel;  // [H, 4H]
+  float* bias;              // [4H]
+};
+
+struct LstmBackward {
+  LstmInputs in;
+  LstmResiduals saved;    // read only
+  const void* dy;         // [S, H]
+  const float* final_dc;  // [B, H]
+  const void* final_dh;   // [B, H]
+  void* dx;               // [S, D]
+  LstmWeightGradients dw;
+  float* dc;  // [B, H]
+  void* dh;   // [B, H]
+};
+
+}  // namespace jaxlstm

@@ -1,0 +1,48 @@
+#include "cpu/simd/instruction_sets.h"
+#include "cpu/simd/lstm.h"
+#include "xla/lstm_buffers.h"
+#include "xla/targets.h"
+
+namespace jaxlstm {
+namespace {
+
+simd::ThreadPool Borrow(ffi::ThreadPool& pool) {
+  return {pool.num_threads(),
+          [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+}
+
+template <bool kSave>
+ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                   bool time_major) {
+  return Guarded([&] {
+    const auto [shape, calls] = ReadLstmForward(args, results, time_major, kSave);
+    simd::RunLstm(simd::ActiveKernels(), Borrow(pool), shape, calls);
+  });
+}
+
+ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                    bool time_major) {
+  return Guarded([&] {
+    const auto [shape, calls] = ReadLstmBackward(args, results, time_major, /*has_residuals=*/true);
+    simd::RunLstm(simd::ActiveKernels(), Borrow(pool), shape, calls);
+  });
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<bool>(
+      "time_major");
+}
+
+XLA_FFI_DEFINE_HANDLER(kInference, Forward<false>, Binding());
+XLA_FFI_DEFINE_HANDLER(kForward, Forward<true>, Binding());
+XLA_FFI_DEFINE_HANDLER(kBackward, Backward, Binding());
+
+}  // namespace
+
+std::vector<Target> LstmTargets() {
+  return {{"jaxlstm_simd_lstm_inference", kInference},
+          {"jaxlstm_simd_lstm_forward", kForward},
+          {"jaxlstm_simd_lstm_backward", kBackward}};
+}
+
+}  // namespace jaxlstm

@@ -1,0 +1,15 @@
+#include "xla/module.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/simd/instruction_sets.h"
+
+NB_MODULE(_simd, module) {
+  using namespace jaxlstm::simd;
+  jaxlstm::ExportTargets(module);
+  module.def("describe", [] { return std::string("instruction set ") + ActiveKernels().name; });
+  module.def("instruction_set", [] { return ActiveKernels().name; });
+  module.def("instruction_sets", SupportedInstructionSets);
+  module.def("use_instruction_set", UseInstructionSet);
+}

@@ -1,0 +1,47 @@
+#include "cpu/simd/instruction_sets.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace jaxlstm::simd {
+namespace {
+
+std::vector<const Kernels*> Supported() {
+  std::vector<const Kernels*> supported;
+#if defined(__x86_64__)
+  // These also check that the operating system saves the registers. Every CPU with AVX2 and FMA
+  // has F16C, which older compilers cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    supported.push_back(&avx512::kKernels);
+  }
+  if (has_avx2) supported.push_back(&avx2::kKernels);
+#endif
+  supported.push_back(&baseline::kKernels);
+  return supported;
+}
+
+std::atomic<const Kernels*>& Active() {
+  static std::atomic<const Kernels*> active{Supported().front()};
+  return active;
+}
+
+}  // namespace
+
+std::vector<std::string> SupportedInstructionSets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : Supported()) names.push_back(kernels->name);
+  return names;
+}
+
+const Kernels& ActiveKernels() { return *Active().load(); }
+
+void UseInstructionSet(const std::string& name) {
+  for (const Kernels* kernels : Supported()) {
+    if (name == kernels->name) return Active().store(kernels);
+  }
+  throw std::invalid_argument("this CPU does not support the instruction set " + name);
+}
+
+}  // namespace jaxlstm::simd

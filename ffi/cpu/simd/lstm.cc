@@ -1,0 +1,190 @@
+// Divides a call among threads: by model, by row or by unit.
+#include "cpu/simd/lstm.h"
+
+#include <algorithm>
+#include <functional>
+#include <type_traits>
+
+#include "cpu/simd/backward.h"
+#include "cpu/simd/forward.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+// A thread is worth waking for this many multiply-adds, about 20 microseconds of them.
+constexpr double kWorkPerThread = 1e6;
+
+// A thread is worth meeting at every step for this many multiply-adds of the recurrent product.
+constexpr int64_t kStepWorkPerThread = 24000;
+
+// Threads that take rows never wait for each other, but each reads all the weights at every step.
+// That pays while the recurrent weights fit a core's cache.
+constexpr int64_t kCachedWeightBytes = 1 << 20;
+
+// Rows that share their weights and, going backward, their weight gradients.
+template <class Call>
+using Model = std::vector<Row<Call>>;
+
+template <class Call>
+constexpr bool kIsForward = std::is_same_v<Call, LstmForward>;
+
+template <class Call>
+using PackedWeights = std::conditional_t<kIsForward<Call>, ForwardWeights, BackwardWeights>;
+
+enum class Split { kModels, kRows, kUnits };
+
+struct Plan {
+  Split split;
+  int threads;
+};
+
+Plan MakePlan(const Kernels& kernels, const LstmShape& shape, int64_t models, int64_t rows,
+              int64_t pool_threads) {
+  const double recurrent = 1.0 * kGates * shape.units * shape.units;
+  const double weights = recurrent + 1.0 * kGates * shape.units * shape.inputs;
+  const auto at_most = [](double wanted, int64_t limit) -> int {
+    return std::max(1.0, std::min<double>(wanted, limit));
+  };
+  // Packing the weights costs about as much as multiplying 16 rows by them.
+  const int threads =
+      at_most(weights * models * (rows * shape.steps + 16) / kWorkPerThread, pool_threads);
+  if (threads == 1 || models % threads == 0 || models >= 4 * threads) {
+    return {Split::kModels, threads};
+  }
+  const bool cached = recurrent * sizeof(float) <= kCachedWeightBytes;
+  if (cached && rows / threads >= std::min(4, kernels.tile_rows)) return {Split::kRows, threads};
+  const int by_unit = at_most(recurrent * rows / kStepWorkPerThread, threads);
+  const int by_row = cached ? at_most(rows, threads) : 1;
+  const int by_model = at_most(models, threads);
+  if (by_model >= std::max(by_unit, by_row)) return {Split::kModels, by_model};
+  return by_row > by_unit ? Plan{Split::kRows, by_row} : Plan{Split::kUnits, by_unit};
+}
+
+void RunWhole(const Kernels& kernels, const LstmShape& shape, const ForwardWeights& weights,
+              const Model<LstmForward>& model, Team& team) {
+  RunRows(kernels, shape, weights, model, team);
+}
+
+void RunWhole(const Kernels& kernels, const LstmShape& shape, const BackwardWeights& weights,
+              const Model<LstmBackward>& model, Team& team) {
+  RunRows(kernels, shape, weights, model, team, model.front().call->dw);
+}
+
+// Every n-th row, so that a batch sorted by length is still divided evenly.
+template <class Call>
+Model<Call> RowsOf(const Model<Call>& model, int members, int member) {
+  Model<Call> rows;
+  for (size_t row = member; row < model.size(); row += members) rows.push_back(model[row]);
+  return rows;
+}
+
+void RunByRow(const Kernels& kernels, const LstmShape& shape, const ForwardWeights& weights,
+              const Model<LstmForward>& model, Team& team) {
+  team.Run([&](int member) {
+    Team alone;
+    RunRows(kernels, shape, weights, RowsOf(model, team.size(), member), alone);
+  });
+}
+
+// Each member sums the weight gradients of its own rows, and those sums are added in a fixed order.
+void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeights& weights,
+              const Model<LstmBackward>& model, Team& team) {
+  const int64_t gates = kGates * shape.units;
+  const int64_t kernel_size = shape.inputs * gates, recurrent_size = shape.units * gates;
+  const ScratchMatrix partial(team.size() - 1, kernel_size + recurrent_size + gates);
+  std::vector<LstmWeightGradients> sums{model.front().call->dw};
+  for (int i = 0; i < team.size() - 1; ++i) {
+    float* const data = partial[i];
+    sums.push_back({data, data + kernel_size, data + kernel_size + recurrent_size});
+  }
+  team.Run([&](int member) {
+    Team alone;
+    RunRows(kernels, shape, weights, RowsOf(model, team.size(), member), alone, sums[member]);
+  });
+  team.Run([&](int member) {
+    const auto add = [&](float* LstmWeightGradients::* field, int64_t size) {
+      const auto [begin, end] = Part(size, team.size(), member);
+      float* const total = sums[0].*field;
+      for (int i = 1; i < team.size(); ++i) {
+        std::transform(total + begin, total + end, sums[i].*field + begin, total + begin,
+                       std::plus<>());
+      }
+    };
+    add(&LstmWeightGradients::kernel, kernel_size);
+    add(&LstmWeightGradients::recurrent_kernel, recurrent_size);
+    add(&LstmWeightGradients::bias, gates);
+  });
+}
+
+// Runs some models one after another, each with the whole team.
+template <class Call>
+void RunModels(const Kernels& kernels, const LstmShape& shape,
+               const std::vector<Model<Call>>& models, Range range, Team& team, bool by_row) {
+  PackedWeights<Call> packed(kernels, shape, by_row ? 1 : team.size());
+  for (int64_t i = range.begin; i < range.end; ++i) {
+    const LstmWeights& weights = models[i].front().call->in.weights;
+    if (i == range.begin || !(weights == models[i - 1].front().call->in.weights)) {
+      packed.Pack(weights, team);
+    }
+    if (by_row) {
+      RunByRow(kernels, shape, packed, models[i], team);
+    } else {
+      RunWhole(kernels, shape, packed, models[i], team);
+    }
+  }
+}
+
+template <class Call>
+void Run(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
+         const std::vector<Call>& calls) {
+  // Going forward, mapped calls that share their weights are one larger batch.
+  std::vector<Model<Call>> models;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    if (i == 0 || !kIsForward<Call> || !(calls[i].in.weights == calls[i - 1].in.weights)) {
+      models.emplace_back();
+    }
+    for (int64_t row = 0; row < shape.batch; ++row) models.back().push_back({&calls[i], row});
+  }
+
+  const int64_t count = models.size();
+  const Plan plan = MakePlan(kernels, shape, count, models.front().size(), pool.threads);
+  Team team(pool, plan.threads);
+  if (plan.split != Split::kModels) {
+    return RunModels(kernels, shape, models, {0, count}, team, plan.split == Split::kRows);
+  }
+  team.Run([&](int member) {
+    Team alone;
+    RunModels(kernels, shape, models, Part(count, team.size(), member), alone, /*by_row=*/false);
+  });
+}
+
+}  // namespace
+
+void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
+             const std::vector<LstmForward>& calls) {
+  if (calls.empty()) return;
+  // The slices of a mapped result follow each other.
+  const int64_t count = calls.size() * shape.steps * shape.batch * shape.units;
+  const LstmForward& first = calls.front();
+  AdviseHugePages(first.y, count * SizeOf(shape.type));
+  if (first.saved.gates) {
+    AdviseHugePages(first.saved.gates, count * kGates * sizeof(float));
+    AdviseHugePages(first.saved.c, count * sizeof(float));
+    AdviseHugePages(first.saved.h, count * SizeOf(shape.type));
+  }
+  Run(kernels, pool, shape, calls);
+}
+
+void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
+             const std::vector<LstmBackward>& calls) {
+  if (calls.empty()) return;
+  const int64_t slots = calls.size() * shape.steps * shape.batch;
+  const int64_t row_bytes = calls.size() * kGates * shape.units * sizeof(float);
+  const LstmBackward& first = calls.front();
+  AdviseHugePages(first.dx, slots * shape.inputs * SizeOf(shape.type));
+  AdviseHugePages(first.dw.kernel, shape.inputs * row_bytes);
+  AdviseHugePages(first.dw.recurrent_kernel, shape.units * row_bytes);
+  Run(kernels, pool, shape, calls);
+}
+
+}  // namespace jaxlstm::simd

@@ -1,0 +1,19 @@
+// The LSTM on our own CPU kernels.
+#pragma once
+
+#include <vector>
+
+#include "core/lstm.h"
+#include "cpu/simd/kernels.h"
+#include "cpu/simd/team.h"
+
+namespace jaxlstm::simd {
+
+// Both run any number of independent calls of one shape. The same inputs give the same bits for a
+// given instruction set and size of pool. They throw std::bad_alloc if scratch memory runs out.
+void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
+             const std::vector<LstmForward>& calls);
+void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
+             const std::vector<LstmBackward>& calls);
+
+}  // namespace jaxlstm::simd

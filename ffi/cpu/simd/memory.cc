@@ -1,0 +1,101 @@
+#include "cpu/simd/memory.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <new>
+#include <vector>
+
+#include "core/types.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+constexpr int64_t kHugePage = 2 << 20;
+
+struct Block {
+  float* data;
+  int64_t bytes;
+};
+
+// Released blocks, oldest first.
+class SpareBlocks {
+ public:
+  SpareBlocks() { blocks_.reserve(kMostBlocks + 1); }  // so that Give cannot throw
+
+  // The newest that fits without wasting half of itself, or a null one.
+  Block Take(int64_t bytes) {
+    if (bytes < kSmallest) return {};
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (size_t i = blocks_.size(); i-- > 0;) {
+      if (blocks_[i].bytes >= bytes && blocks_[i].bytes / 2 < bytes) return Remove(i);
+    }
+    return {};
+  }
+
+  void Give(Block block) {
+    if (block.bytes < kSmallest || block.bytes > kMostBytes) return std::free(block.data);
+    const std::lock_guard<std::mutex> lock(mutex_);
+    blocks_.push_back(block);
+    bytes_ += block.bytes;
+    while (bytes_ > kMostBytes || blocks_.size() > kMostBlocks) std::free(Remove(0).data);
+  }
+
+ private:
+  static constexpr int64_t kSmallest = 32 << 10;  // malloc reuses smaller ones well enough
+  static constexpr int64_t kMostBytes = 128 << 20;
+  static constexpr size_t kMostBlocks = 512;
+
+  Block Remove(size_t index) {
+    const Block block = blocks_[index];
+    blocks_.erase(blocks_.begin() + index);
+    bytes_ -= block.bytes;
+    return block;
+  }
+
+  std::mutex mutex_;
+  std::vector<Block> blocks_;
+  int64_t bytes_ = 0;
+};
+
+// Never destroyed, since XLA's threads may still be running when the process exits.
+SpareBlocks& Spares() {
+  static auto* spares = new SpareBlocks;
+  return *spares;
+}
+
+}  // namespace
+
+void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
+  // It is only advice, so a refusal changes nothing.
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+Scratch::Scratch(int64_t floats) : data_(nullptr, Release{}) {
+  const int64_t needed = (floats + 1) * sizeof(float);
+  const int64_t alignment = needed >= kHugePage ? kHugePage : kCacheLine;
+  const int64_t bytes = RoundUp(needed, alignment);
+  Block block = Spares().Take(bytes);
+  if (!block.data) {
+    block = {static_cast<float*>(std::aligned_alloc(alignment, bytes)), bytes};
+    if (!block.data) throw std::bad_alloc();
+    AdviseHugePages(block.data, bytes);
+  }
+  data_ = {block.data, Release{block.bytes}};
+}
+
+void Scratch::Release::operator()(float* data) const { Spares().Give({data, bytes}); }
+
+// An odd number of cache lines to a row spreads the rows of a tile over the sets of the cache.
+ScratchMatrix::ScratchMatrix(int64_t rows, int64_t columns)
+    : stride_((CeilDiv(columns, kLineFloats) | 1) * kLineFloats), storage_(rows * stride_) {}
+
+}  // namespace jaxlstm::simd

@@ -1,0 +1,142 @@
+// Vectors of floats for the instruction set being compiled, and their loads and stores.
+//
+// Only kernels.cc may include this, and everything that it compiles has internal linkage. The
+// linker keeps one copy of a shared inline function, and an AVX-512 copy would crash other CPUs.
+// For that reason too, it calls nothing inline from the standard library.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define JAXLSTM_INLINE inline __attribute__((always_inline))
+
+namespace jaxlstm::simd {
+namespace {
+
+// A tile takes kTileRows * 4 registers for its sums, and a few more for the operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 6;  // 32 registers
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 3;  // 16 registers
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 5;  // 32 registers
+#else
+constexpr int kLanes = 4, kTileRows = 2;  // 16 registers, and products need one of their own
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr uint32_t kSignBit = 0x80000000;
+
+JAXLSTM_INLINE Vec Splat(float value) { return value - Vec{}; }
+
+template <class T>
+JAXLSTM_INLINE T Least(T a, T b) {
+  return a < b ? a : b;
+}
+
+// Storage types. Narrowing rounds to the nearest, ties to even, and keeps NaN a NaN.
+struct F32 {
+  using Element = float;
+  using Packed = Vec;
+  static JAXLSTM_INLINE Vec Widen(Vec v) { return v; }
+  static JAXLSTM_INLINE Vec Narrow(Vec v) { return v; }
+};
+
+struct BF16 {
+  using Element = uint16_t;
+  using Packed = Halves;
+  static JAXLSTM_INLINE Vec Widen(Halves v) {
+    return (Vec)(__builtin_convertvector(v, Bits) << 16);
+  }
+  static JAXLSTM_INLINE Halves Narrow(Vec v) {
+    const Bits bits = (Bits)v;
+    const Bits rounded = v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+    return __builtin_convertvector(rounded >> 16, Halves);
+  }
+};
+
+struct F16 {
+  using Element = uint16_t;
+  using Packed = Halves;
+#if defined(__AVX512F__)
+  static JAXLSTM_INLINE Vec Widen(Halves v) { return _mm512_maskz_cvtph_ps(-1, (__m256i)v); }
+  static JAXLSTM_INLINE Halves Narrow(Vec v) { return (Halves)_mm512_maskz_cvtps_ph(-1, v, 0); }
+#elif defined(__AVX2__)
+  static JAXLSTM_INLINE Vec Widen(Halves v) { return _mm256_cvtph_ps((__m128i)v); }
+  static JAXLSTM_INLINE Halves Narrow(Vec v) { return (Halves)_mm256_cvtps_ph(v, 0); }
+#else
+  // Neither makes a subnormal float on the way, since XLA's threads flush those to zero.
+  static constexpr uint32_t kRebias = (127 - 15) << 23;
+  static JAXLSTM_INLINE Vec Widen(Halves v) {
+    const Bits bits = __builtin_convertvector(v, Bits), size = bits & 0x7fff;
+    const Bits subnormal = (Bits)(__builtin_convertvector((Ints)size, Vec) * 0x1p-24f);
+    const Bits normal = (size << 13) + kRebias;
+    const Bits value = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + kRebias;
+    return (Vec)(value | (bits << 16 & kSignBit));
+  }
+  static JAXLSTM_INLINE Halves Narrow(Vec v) {
+    const Bits size = (Bits)v & ~kSignBit;
+    // The last place of 0.5f is 2^-24, so the addition rounds as a subnormal half does.
+    const Bits subnormal = (Bits)((Vec)size + 0.5f) - (Bits)Splat(0.5f);
+    const Bits normal = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
+    const Bits beyond = v == v ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+    const Bits value = (Vec)size < 0x1p-14f ? subnormal : (Vec)size < 0x1p16f ? normal : beyond;
+    return __builtin_convertvector(value | ((Bits)v & kSignBit) >> 16, Halves);
+  }
+#endif
+};
+
+// Reads elements [at, at + count) of an array of any alignment, and fills the other lanes with 0.
+template <class T = F32>
+JAXLSTM_INLINE Vec Load(const void* array, int64_t at, int count = kLanes) {
+  const auto* from = static_cast<const typename T::Element*>(array) + at;
+  typename T::Packed packed;
+  if (__builtin_expect(count == kLanes, 1)) {
+    __builtin_memcpy(&packed, from, sizeof packed);
+    return T::Widen(packed);
+  }
+#if defined(__AVX512F__)
+  if constexpr (sizeof *from == 4) {
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  } else {
+    return T::Widen((Halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+  }
+#else
+  typename T::Packed part{};
+  __builtin_memcpy(&part, from, count * sizeof *from);
+  return T::Widen(part);
+#endif
+}
+
+template <class T = F32>
+JAXLSTM_INLINE void Store(Vec v, void* array, int64_t at, int count = kLanes) {
+  auto* to = static_cast<typename T::Element*>(array) + at;
+  const typename T::Packed packed = T::Narrow(v);
+  if (__builtin_expect(count == kLanes, 1)) {
+    __builtin_memcpy(to, &packed, sizeof packed);
+    return;
+  }
+#if defined(__AVX512F__)
+  if constexpr (sizeof *to == 4) {
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, packed);
+  } else {
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)packed);
+  }
+#else
+  const typename T::Packed part = packed;
+  __builtin_memcpy(to, &part, count * sizeof *to);
+#endif
+}
+
+// How many of the elements [at, end) one vector holds.
+JAXLSTM_INLINE int LanesUpTo(int64_t at, int64_t end) { return Least<int64_t>(kLanes, end - at); }
+
+}  // namespace
+}  // namespace jaxlstm::simd

@@ -1,0 +1,28 @@
+#include "onednn/lstm.h"
+#include "xla/lstm_buffers.h"
+#include "xla/targets.h"
+
+namespace jaxlstm {
+namespace {
+
+template <auto kRead>
+ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major) {
+  return Guarded([&] {
+    const auto [shape, calls] = kRead(args, results, time_major, /*has_residuals=*/false);
+    for (const auto& call : calls) onednn::RunLstm(shape, call);
+  });
+}
+
+auto Binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<bool>("time_major"); }
+
+XLA_FFI_DEFINE_HANDLER(kInference, Run<ReadLstmForward>, Binding());
+XLA_FFI_DEFINE_HANDLER(kBackward, Run<ReadLstmBackward>, Binding());
+
+}  // namespace
+
+std::vector<Target> LstmTargets() {
+  return {{"jaxlstm_onednn_lstm_inference", kInference},
+          {"jaxlstm_onednn_lstm_backward", kBackward}};
+}
+
+}  // namespace jaxlstm

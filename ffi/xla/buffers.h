@@ -1,0 +1,96 @@
+// Checks a handler's buffers, and turns exceptions into XLA errors.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <initializer_list>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "core/types.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxlstm {
+
+namespace ffi = ::xla::ffi;
+
+// Runs a handler's body. No exception may cross into XLA.
+template <class Body>
+ffi::Error Guarded(Body body) noexcept {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxlstm: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxlstm: out of memory");
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxlstm: ") + error.what());
+  }
+}
+
+ffi::DataType ToXla(Type type);
+
+// A checked buffer. It has one slice for each index of the mapped axes, or shares slices along the
+// axes where its size is 1. A default one stands for an absent buffer, and its slices are null.
+struct MappedBuffer {
+  struct Axis {
+    int64_t size;    // of the map, not of this buffer
+    int64_t stride;  // in bytes; 0 where the buffer is shared
+  };
+
+  char* data = nullptr;
+  std::vector<Axis> axes;  // innermost first
+
+  template <class T = void>
+  T* Slice(int64_t index) const {
+    char* slice = data;
+    for (const Axis& axis : axes) {
+      slice += index % axis.size * axis.stride;
+      index /= axis.size;
+    }
+    return reinterpret_cast<T*>(slice);
+  }
+};
+
+// Hands out a call's buffers in order. Throws std::invalid_argument, naming the buffer, if its type
+// or shape is wrong.
+//
+// Every buffer starts with the same number of mapped axes. Results have their full sizes, and
+// arguments have either that or 1.
+class BufferReader {
+ public:
+  using Shape = std::initializer_list<int64_t>;
+
+  // The mapped axes are those of the first result, before its last `result_rank`.
+  BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results, size_t result_rank);
+
+  // The number of indices that the mapped axes have together.
+  int64_t slices() const;
+
+  // The type and the unmapped sizes of an argument, for working out what to expect of the others.
+  Type TypeOf(size_t index, const char* name) const;
+  ffi::Span<const int64_t> SizesOf(size_t index, const char* name, size_t rank) const;
+
+  MappedBuffer Argument(const char* name, ffi::DataType type, Shape shape);
+  MappedBuffer Result(const char* name, ffi::DataType type, Shape shape);
+
+  // Throws if any buffer has not been read.
+  void Finish() const;
+
+ private:
+  ffi::AnyBuffer ArgumentAt(size_t index, const char* name) const;
+  ffi::AnyBuffer ResultAt(size_t index, const char* name) const;
+  MappedBuffer Check(ffi::AnyBuffer buffer, const char* name, ffi::DataType type, Shape shape,
+                     bool may_share) const;
+
+  ffi::RemainingArgs args_;
+  ffi::RemainingRets results_;
+  std::vector<int64_t> mapped_;
+  size_t next_argument_ = 0;
+  size_t next_result_ = 0;
+};
+
+}  // namespace jaxlstm

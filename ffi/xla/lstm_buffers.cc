@@ -1,0 +1,110 @@
+#include "xla/lstm_buffers.h"
+
+namespace jaxlstm {
+namespace {
+
+// Reads the arguments that every target starts with, and then further buffers of their sizes.
+class LstmReader : public BufferReader {
+ public:
+  LstmReader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major)
+      : BufferReader(args, results, /*result_rank=*/3) {
+    const auto x = SizesOf(0, "x", 3);
+    outer = x[0];
+    inner = x[1];
+    shape = {time_major ? outer : inner,
+             time_major ? inner : outer,
+             x[2],
+             SizesOf(2, "recurrent_kernel", 2)[0],
+             time_major,
+             TypeOf(0, "x")};
+    if (shape.steps == 0 || shape.batch == 0 || shape.inputs == 0 || shape.units == 0) {
+      throw std::invalid_argument("T, B, D and H must not be 0");
+    }
+    type = ToXla(shape.type);
+    gates = kGates * shape.units;
+    x_ = Argument("x", type, {outer, inner, shape.inputs});
+    kernel_ = Argument("kernel", type, {shape.inputs, gates});
+    recurrent_kernel_ = Argument("recurrent_kernel", type, {shape.units, gates});
+    bias_ = Argument("bias", type, {gates});
+    c_ = Argument("c", ffi::F32, {shape.batch, shape.units});
+    h_ = Argument("h", type, {shape.batch, shape.units});
+    flags_ = Argument("flags", ffi::U8, {outer, inner});
+    reverse_ = Argument("reverse", ffi::PRED, {});
+  }
+
+  // `next` is Argument or Result.
+  void ReadResiduals(decltype(&BufferReader::Argument) next) {
+    saved_gates_ = (this->*next)("saved gates", ffi::F32, {outer, inner, gates});
+    saved_c_ = (this->*next)("saved c", ffi::F32, {outer, inner, shape.units});
+    saved_h_ = (this->*next)("saved h", type, {outer, inner, shape.units});
+  }
+
+  LstmInputs Inputs(int64_t i) const {
+    return {x_.Slice(i),
+            {kernel_.Slice(i), recurrent_kernel_.Slice(i), bias_.Slice(i)},
+            c_.Slice<float>(i),
+            h_.Slice(i),
+            flags_.Slice<uint8_t>(i),
+            reverse_.Slice<bool>(i)};
+  }
+
+  LstmResiduals Residuals(int64_t i) const {
+    return {saved_gates_.Slice<float>(i), saved_c_.Slice<float>(i), saved_h_.Slice(i)};
+  }
+
+  LstmShape shape;
+  ffi::DataType type;
+  int64_t outer, inner;  // T and B, in the order of the layout
+  int64_t gates;
+
+ private:
+  MappedBuffer x_, kernel_, recurrent_kernel_, bias_, c_, h_, flags_, reverse_;
+  MappedBuffer saved_gates_, saved_c_, saved_h_;
+};
+
+}  // namespace
+
+LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
+                                       bool time_major, bool has_residuals) {
+  LstmReader r(args, results, time_major);
+  const LstmShape& s = r.shape;
+  const MappedBuffer y = r.Result("y", r.type, {r.outer, r.inner, s.units});
+  const MappedBuffer c = r.Result("final c", ffi::F32, {s.batch, s.units});
+  const MappedBuffer h = r.Result("final h", r.type, {s.batch, s.units});
+  if (has_residuals) r.ReadResiduals(&BufferReader::Result);
+  r.Finish();
+
+  LstmCalls<LstmForward> all{s, {}};
+  for (int64_t i = 0; i < r.slices(); ++i) {
+    all.calls.push_back({r.Inputs(i), y.Slice(i), c.Slice<float>(i), h.Slice(i), r.Residuals(i)});
+  }
+  return all;
+}
+
+LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
+                                         bool time_major, bool has_residuals) {
+  LstmReader r(args, results, time_major);
+  const LstmShape& s = r.shape;
+  if (has_residuals) r.ReadResiduals(&BufferReader::Argument);
+  const MappedBuffer dy = r.Argument("dy", r.type, {r.outer, r.inner, s.units});
+  const MappedBuffer final_dc = r.Argument("final dc", ffi::F32, {s.batch, s.units});
+  const MappedBuffer final_dh = r.Argument("final dh", r.type, {s.batch, s.units});
+  const MappedBuffer dx = r.Result("dx", r.type, {r.outer, r.inner, s.inputs});
+  const MappedBuffer dkernel = r.Result("dkernel", ffi::F32, {s.inputs, r.gates});
+  const MappedBuffer drecurrent = r.Result("drecurrent_kernel", ffi::F32, {s.units, r.gates});
+  const MappedBuffer dbias = r.Result("dbias", ffi::F32, {r.gates});
+  const MappedBuffer dc = r.Result("dc", ffi::F32, {s.batch, s.units});
+  const MappedBuffer dh = r.Result("dh", r.type, {s.batch, s.units});
+  r.Finish();
+
+  LstmCalls<LstmBackward> all{s, {}};
+  for (int64_t i = 0; i < r.slices(); ++i) {
+    const LstmWeightGradients dw{dkernel.Slice<float>(i), drecurrent.Slice<float>(i),
+                                 dbias.Slice<float>(i)};
+    all.calls.push_back({r.Inputs(i), r.Residuals(i), dy.Slice(i), final_dc.Slice<float>(i),
+                         final_dh.Slice(i), dx.Slice(i), dw, dc.Slice<float>(i), dh.Slice(i)});
+  }
+  return all;
+}
+
+}  // namespace jaxlstm

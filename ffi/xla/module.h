@@ -1,0 +1,21 @@
+// What jaxlstm/_extension.py expects of every native module, besides `describe()`.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "xla/targets.h"
+
+namespace jaxlstm {
+
+inline void ExportTargets(nanobind::module_& module) {
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.def("targets", [] {
+    nanobind::dict targets;
+    for (const Target& target : LstmTargets()) {
+      targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
+    }
+    return targets;
+  });
+}
+
+}  // namespace jaxlstm

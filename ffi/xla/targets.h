@@ -1,0 +1,18 @@
+// The handlers that a module offers.
+#pragma once
+
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxlstm {
+
+struct Target {
+  const char* name;  // jaxlstm_<implementation>_<op>_<pass>
+  XLA_FFI_Handler* handler;
+};
+
+// Each module defines this for its own implementation.
+std::vector<Target> LstmTargets();
+
+}  // namespace jaxlstm

@@ -1,0 +1,129 @@
+"""Checks on users' arguments. Each error names the argument, the rule and what was received."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlstm import _extension
+
+FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
+
+
+def array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = getattr(value, "dtype", type(value).__name__)
+        raise TypeError(f"`{name}` must be an array of numbers, but got {kind}.") from error
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    rule = f"`{name}` must be float32, bfloat16, float16 or float64"
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError as error:
+        raise TypeError(f"{rule}, but is {value!r}.") from error
+    if dtype not in FLOATS:
+        raise TypeError(f"{rule}, but is {dtype}.")
+    return dtype
+
+
+def floats(name: str, value: Any) -> jax.Array:
+    result = array(name, value)
+    float_dtype(name, result.dtype)
+    return result
+
+
+def booleans(name: str, value: Any) -> jax.Array:
+    """Integers count as true where not 0. Floats are refused: they may be weights, or 0 and -inf."""
+    result = array(name, value)
+    if not jnp.isdtype(result.dtype, ("bool", "integral")):
+        raise TypeError(f"`{name}` must be boolean or integer, but is {result.dtype}.")
+    return result.astype(bool)
+
+
+def lengths(name: str, value: Any, limit: int) -> jax.Array:
+    """Integers of any type, clamped to [0, limit] as int32."""
+    if isinstance(value, np.ndarray | np.generic) and np.issubdtype(value.dtype, np.integer):
+        value = np.clip(value, 0, limit)  # first, since JAX would wrap 64-bit values
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise TypeError(f"`{name}` must be integer, but is {result.dtype}.")
+    return jnp.clip(result, 0, min(limit, jnp.iinfo(result.dtype).max)).astype(jnp.int32)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
+    return bool(value)
+
+
+def count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` must be an integer, but is {value!r}.")
+    if value < 1:
+        raise ValueError(f"`{name}` must be at least 1, but is {value}.")
+    return int(value)
+
+
+def implementation(value: Any) -> str:
+    names = ("auto", "xla", *_extension.PLATFORMS)
+    if not isinstance(value, str) or value not in names:
+        raise ValueError(f"`implementation` must be one of {names}, but is {value!r}.")
+    return value
+
+
+def check_shape(
+    name: str, value: jax.Array, shape: Sequence[int], why: str, hint: str = ""
+) -> None:
+    if value.shape != tuple(shape):
+        raise ValueError(
+            f"`{name}` must have shape {tuple(shape)}, {why}, but has {value.shape}.{hint}"
+        )
+
+
+def precision(value: Any) -> Any:
+    """What `jax.lax.dot` would make of it now: a pair of `Precision`, or a dot algorithm."""
+    if value is None:
+        value = jax.config.jax_default_matmul_precision or "default"
+    if isinstance(value, str) and value in jax.lax.DotAlgorithmPreset.__members__:
+        value = jax.lax.DotAlgorithmPreset[value]
+    if value is jax.lax.DotAlgorithmPreset.DEFAULT:
+        value = "default"
+    if isinstance(value, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return value
+    try:
+        left, right = value if isinstance(value, tuple | list) else (value, value)
+        return jax.lax.Precision(left), jax.lax.Precision(right)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "`precision` must be what `jax.lax.dot` takes, such as None, 'default' or 'highest', "
+            f"but is {value!r}."
+        ) from error
+
+
+def shape(name: str, value: Any) -> tuple[int, ...]:
+    """A shape, for which one integer may stand."""
+    try:
+        sizes = tuple(map(operator.index, value if np.iterable(value) else [value]))
+    except TypeError as error:
+        raise TypeError(f"`{name}` must be a tuple of integers, but is {value!r}.") from error
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"`{name}` must have no negative size, but is {value!r}.")
+    return sizes
+
+
+def platform(value: Any) -> str:
+    """The platform's name as lowering rules know it. None means that of the default device."""
+    if value is None:
+        value = jax.default_backend()
+    if value == "gpu":
+        return "rocm" if "rocm" in jax.extend.backend.backends() else "cuda"
+    if value not in ("cpu", "cuda", "rocm", "tpu"):
+        raise ValueError(f"`platform` must be 'cpu', 'cuda', 'rocm' or 'tpu', but is {value!r}.")
+    return value

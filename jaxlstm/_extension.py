@@ -1,0 +1,83 @@
+"""Loads the native modules, registers their FFI targets, and keeps the reason when one cannot."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import pathlib
+import re
+import warnings
+from types import ModuleType
+
+import jax
+
+PLATFORMS = {"simd": "cpu", "onednn": "cpu", "cuda": "cuda"}
+"""The JAX platform of each native implementation."""
+
+_NOT_BUILT = {
+    "simd": "the package was not compiled; install it with pip",
+    "onednn": "not built: CMake found no oneDNN 3.x, or JAXLSTM_ONEDNN was OFF",
+    "cuda": "this version has no CUDA kernels",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Extension:
+    """A native module with its targets registered, or the reason why there is none."""
+
+    module: ModuleType | None = None
+    error: str | None = None
+
+
+@functools.cache
+def load(implementation: str) -> Extension:
+    """Loads one implementation's module. One that was built but fails gives a warning."""
+    name = f"jaxlstm._{implementation}"
+    if importlib.util.find_spec(name) is None:
+        return Extension(error=_NOT_BUILT[implementation])
+    try:
+        needs_onednn = implementation == "onednn"
+        module = _import_with_onednn_wheel(name) if needs_onednn else importlib.import_module(name)
+        _check_abi(module.ffi_version)
+    except (ImportError, OSError) as error:
+        warnings.warn(f"jaxlstm cannot load {implementation!r}: {error}", stacklevel=2)
+        return Extension(error=f"failed to load: {error}")
+    if implementation == "simd" and (choice := os.environ.get("JAXLSTM_INSTRUCTION_SET")):
+        if choice not in module.instruction_sets():
+            raise ValueError(
+                f"JAXLSTM_INSTRUCTION_SET must be one of {module.instruction_sets()} on this CPU, "
+                f"but is {choice!r}."
+            )
+        module.use_instruction_set(choice)
+    for target, handler in module.targets().items():
+        jax.ffi.register_ffi_target(target, handler, platform=PLATFORMS[implementation])
+    return Extension(module)
+
+
+def _import_with_onednn_wheel(name: str) -> ModuleType:
+    """Imports a module that needs libdnnl.
+
+    One built on the user's own oneDNN finds it through its run path. The wheel's copy lies outside
+    the dynamic linker's search path, so it has to be loaded first.
+    """
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        for file in importlib.metadata.files("onednn-cpu-gomp") or ():
+            if file.name == "libdnnl.so.3":
+                ctypes.CDLL(str(file.locate()))
+        return importlib.import_module(name)
+
+
+def _check_abi(built: tuple[int, int]) -> None:
+    """Registering a handler that is newer than jaxlib would stop JAX's backend from starting."""
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
+    if built[0] != major or built[1] > minor:
+        raise ImportError(
+            f"it was built for XLA FFI {built[0]}.{built[1]}, but this jaxlib has {major}.{minor}; "
+            "upgrade JAX or rebuild jaxlstm"
+        )

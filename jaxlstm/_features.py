@@ -1,0 +1,55 @@
+"""What this installation can run."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+
+from jaxlstm import _extension
+
+# Loading on import registers the targets, which a deserialised `jax.export` program relies on.
+_EXTENSIONS = {name: _extension.load(name) for name in _extension.PLATFORMS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """The result of `features`. Printing it gives one line per implementation.
+
+    Attributes:
+        implementations: The names that `implementation=` can run here.
+        missing: Why each other name cannot.
+        instruction_set: The one that `simd` uses: "avx512", "avx2" or "baseline".
+        details: A line about each usable implementation.
+    """
+
+    implementations: tuple[str, ...]
+    missing: Mapping[str, str]
+    instruction_set: str | None
+    details: Mapping[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"{name:7} available: {text}" for name, text in self.details.items()]
+        lines += [f"{name:7} missing: {text}" for name, text in self.missing.items()]
+        return "\n".join(lines)
+
+
+def features() -> Features:
+    """Reports which implementations are usable, and why the others are not."""
+    details, missing = {"xla": "plain JAX"}, {}
+    for name, extension in _EXTENSIONS.items():
+        if extension.module is None:
+            missing[name] = str(extension.error)
+        else:
+            details[name] = extension.module.describe()
+    simd = _EXTENSIONS["simd"].module
+    return Features(tuple(details), missing, simd.instruction_set() if simd else None, details)
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export.export` accept our custom calls.
+
+    The process that runs the exported program must import the same version of `jaxlstm`.
+    """
+    modules = (extension.module for extension in _EXTENSIONS.values() if extension.module)
+    allow = jax.export.DisabledSafetyCheck.custom_call
+    return [allow(target) for module in modules for target in module.targets()]

@@ -1,0 +1,102 @@
+"""The FFI calls. Each takes one device's arrays, with any leading mapped axes.
+
+Their arguments and results are those of the functions of the same name in `reference`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlstm._lstm.types import Operands, Options
+
+Arrays = Sequence[jax.Array]
+
+
+class Call:
+    """The shapes of one call. Handlers take a single batch axis, so this merges and splits them."""
+
+    def __init__(self, options: Options, args: Arrays) -> None:
+        self.options = options
+        self.operands = Operands(*args[: len(Operands._fields)])
+        self.depth = self.operands.reverse.ndim
+        self.mapped = jnp.broadcast_shapes(*(a.shape[: self.depth] for a in args))
+        self.batch = self.operands.c.shape[self.depth : -1]
+
+    def like(self, array: Any, dtype: Any = None, width: int | None = None) -> Any:
+        """The type of a result that has the shape of `array`, and every mapped axis in full."""
+        *inner, last = array.shape[self.depth :]
+        shape = (*self.mapped, *inner, last if width is None else width)
+        return jax.ShapeDtypeStruct(shape, dtype or array.dtype)
+
+    def outputs(self, save: bool) -> tuple[list[Any], list[Any]]:
+        """The types of the forward results: the sequences, and the final carry."""
+        x, c, h = self.operands.x, self.operands.c, self.operands.h
+        units = c.shape[-1]
+        sequences = [self.like(x, width=units)]
+        if save:
+            sequences += [
+                self.like(x, c.dtype, 4 * units),
+                self.like(x, c.dtype, units),
+                *sequences,
+            ]
+        return sequences, [self.like(c), self.like(h)]
+
+    def run(
+        self, target: str, args: Arrays, results: Sequence[Any], kinds: str, **attrs: Any
+    ) -> Arrays:
+        """Calls a handler.
+
+        `kinds` has a letter for each argument and, after a space, for each result: "s" for a
+        sequence, "c" for a state, and "-" for an array without batch axes.
+        """
+
+        def merged(array: Any, kind: str) -> tuple[int, ...]:
+            if kind == "-":
+                return array.shape
+            at = self.depth + (kind == "s" and self.options.time_major)
+            return (*array.shape[:at], math.prod(self.batch), *array.shape[at + len(self.batch) :])
+
+        arg_kinds, result_kinds = kinds.split()
+        types = [
+            jax.ShapeDtypeStruct(merged(r, kind), r.dtype)
+            for r, kind in zip(results, result_kinds, strict=True)
+        ]
+        flat = (a.reshape(merged(a, kind)) for a, kind in zip(args, arg_kinds, strict=True))
+        values = jax.ffi.ffi_call(target, types)(*flat, time_major=self.options.time_major, **attrs)
+        return [v.reshape(r.shape) for v, r in zip(values, results, strict=True)]
+
+
+_OPERANDS = "s---ccs-"
+
+
+def inference(implementation: str, options: Options, *args: jax.Array) -> Arrays:
+    call = Call(options, args)
+    (y,), carry = call.outputs(save=False)
+    return call.run(
+        f"jaxlstm_{implementation}_lstm_inference", args, [y, *carry], f"{_OPERANDS} scc"
+    )
+
+
+def forward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
+    call = Call(options, args)
+    (y, *residuals), carry = call.outputs(save=True)
+    target = f"jaxlstm_{implementation}_lstm_forward"
+    return call.run(target, args, [y, *carry, *residuals], f"{_OPERANDS} sccsss")
+
+
+def backward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
+    """`args` holds residuals only if the implementation saves any."""
+    call = Call(options, args)
+    x, *weights, c, h, _, _ = call.operands
+    results = [
+        call.like(x),
+        *(call.like(w, jnp.float32) for w in weights),
+        call.like(c),
+        call.like(h),
+    ]
+    kinds = _OPERANDS.ljust(len(args) - 2, "s") + "cc s---cc"
+    gradients = call.run(f"jaxlstm_{implementation}_lstm_backward", args, results, kinds)
+    return [g.astype(a.dtype) for g, a in zip(gradients, args, strict=False)]

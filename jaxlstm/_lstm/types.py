@@ -1,0 +1,89 @@
+"""The LSTM's public containers, and the one form that every implementation takes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlstm import _sharding
+
+
+class LSTMWeights(NamedTuple):
+    """The weights of one layer and direction. The gates lie side by side as i, f, g, o.
+
+    Attributes:
+        kernel: [D, 4H], applied to the input.
+        recurrent_kernel: [H, 4H], applied to h.
+        bias: [4H], or None.
+        peephole: Reserved. It must be None.
+        projection: Reserved. It must be None.
+    """
+
+    kernel: Any
+    recurrent_kernel: Any
+    bias: Any = None
+    peephole: Any = None
+    projection: Any = None
+
+
+class Carry(NamedTuple):
+    """The state between steps, in Flax's order.
+
+    Attributes:
+        c: [*batch, H], the cell state. It is float32 when the input has 16 bits.
+        h: [*batch, H], the last output, in the input's type.
+    """
+
+    c: jax.Array
+    h: jax.Array
+
+
+# The bits of `Operands.flags`, as in ffi/core/lstm.h.
+LIVE = 1  # the step runs
+RESET = 2  # the carry is zeroed on reaching the step, whether it runs or not
+
+
+class Operands(NamedTuple):
+    """A checked call. `c` has the accumulator's type, and every other float has that of `x`."""
+
+    x: jax.Array  # [*batch, T, D] or [T, *batch, D]
+    kernel: jax.Array
+    recurrent_kernel: jax.Array
+    bias: jax.Array
+    c: jax.Array
+    h: jax.Array
+    flags: Any  # uint8 with x's shape less D; None, in plain JAX only, if all are just LIVE
+    reverse: Any  # a boolean scalar; in plain JAX it may be a Python bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is static about a call."""
+
+    implementation: str
+    dtype: np.dtype
+    batch_rank: int
+    time_major: bool
+    precision: Any
+    single_step: bool
+    masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
+
+    @property
+    def time_axis(self) -> int:
+        return 0 if self.time_major else self.batch_rank
+
+    def sequence_axes(self, *last: str) -> _sharding.Axes:
+        batch = _sharding.batch_axes(self.batch_rank)
+        return ("time", *batch, *last) if self.time_major else (*batch, "time", *last)
+
+    def operand_axes(self) -> list[_sharding.Axes]:
+        state = (*_sharding.batch_axes(self.batch_rank), "units")
+        weights = [("inputs", "gates"), ("units", "gates"), ("gates",)]
+        return [self.sequence_axes("inputs"), *weights, state, state, self.sequence_axes(), ()]
+
+
+def accumulator(dtype: Any) -> np.dtype:
+    """The type of sums, and of c, for input of type `dtype`."""
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
