@@ -1,0 +1,185 @@
+"""Stacked and bidirectional LSTMs: everything that the NNX and Linen layers have in common."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxlstm
+from jaxlstm import _arguments
+
+Initializer = Callable[..., jax.Array]
+Dropout = Callable[[jax.Array], jax.Array]
+Weights = Mapping[str, jaxlstm.LSTMWeights]
+
+KERNEL_INIT = jax.nn.initializers.lecun_normal()
+RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
+BIAS_INIT = jax.nn.initializers.zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """A layer's settings, which `jaxlstm.nnx.LSTM` documents."""
+
+    hidden_features: int
+    num_layers: int
+    bidirectional: bool
+    dropout_rate: float
+    use_bias: bool
+    time_major: bool
+    dtype: Any
+    param_dtype: Any
+    kernel_init: Initializer
+    recurrent_kernel_init: Initializer
+    bias_init: Initializer
+    precision: Any
+    implementation: str
+
+    def __post_init__(self) -> None:
+        _arguments.count("num_layers", self.num_layers)
+        for name in ("bidirectional", "use_bias", "time_major"):
+            _arguments.flag(name, getattr(self, name))
+        if not isinstance(self.dropout_rate, numbers.Real) or not 0 <= self.dropout_rate < 1:
+            raise ValueError(f"`dropout_rate` must be in [0, 1), but is {self.dropout_rate!r}.")
+        _arguments.float_dtype("param_dtype", self.param_dtype)
+        if self.dtype is not None:
+            _arguments.float_dtype("dtype", self.dtype)
+        _arguments.implementation(self.implementation)
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout_rate > 0 and self.num_layers > 1
+
+    def names(self, layer: int) -> list[str]:
+        """What one layer's directions are called in the parameter tree. Checkpoints hold these."""
+        return [f"layer_{layer}", f"layer_{layer}_reverse"][: 1 + self.bidirectional]
+
+    def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
+        """The parameter tree, with a function from a random key to the value at each leaf."""
+
+        def leaf(init: Initializer, *shape: int) -> Initializer:
+            # The orthogonal initialiser needs a QR decomposition, which 16-bit types lack.
+            wide = jnp.float32 if jnp.dtype(self.param_dtype).itemsize == 2 else self.param_dtype
+            return lambda key: jnp.asarray(init(key, shape, wide), self.param_dtype)
+
+        tree, units = {}, self.hidden_features
+        for layer in range(self.num_layers):
+            for name in self.names(layer):
+                tree[name] = {
+                    "kernel": leaf(self.kernel_init, in_features, 4 * units),
+                    "recurrent_kernel": leaf(self.recurrent_kernel_init, units, 4 * units),
+                }
+                if self.use_bias:
+                    tree[name]["bias"] = leaf(self.bias_init, 4 * units)
+            in_features = units * len(self.names(layer))
+        return tree
+
+    def initialize_carry(self, batch_shape: int | Sequence[int], dtype: Any) -> tuple[Any, ...]:
+        dtype = self._compute_dtype(self.param_dtype if dtype is None else dtype)
+        units = self.hidden_features
+        shapes = (jax.ShapeDtypeStruct((rows, 4 * units), dtype) for rows in (1, units))
+        weights = jaxlstm.LSTMWeights(*shapes)
+
+        def carry() -> jaxlstm.Carry:  # new arrays each time, so that all can be donated
+            zero = functools.partial(jaxlstm.zero_carry, batch_shape=batch_shape)
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(zero, weights))
+
+        return tuple(
+            (carry(), carry()) if self.bidirectional else carry() for _ in range(self.num_layers)
+        )
+
+    def run(
+        self, weights: Weights, dropout: Dropout, x: Any, carry: Any, **masking: Any
+    ) -> tuple[tuple[Any, ...], jax.Array]:
+        def direction(x: jax.Array, weights: Any, carry: Any, reverse: Any = False) -> Any:
+            return jaxlstm.lstm(
+                x,
+                weights,
+                carry,
+                reverse=reverse,
+                time_major=self.time_major,
+                precision=self.precision,
+                implementation=self.implementation,
+                **masking,
+            )
+
+        def both_directions(x: jax.Array, forward: Any, backward: Any, carry: Any) -> Any:
+            # One mapped call, so that the two directions run side by side.
+            stacked = jax.tree.map(lambda *pair: jnp.stack(pair), forward, backward)
+            start = carry and [jnp.stack(pair) for pair in zip(*carry, strict=True)]
+            reverse = jnp.array([False, True])
+            (c, h), y = jax.vmap(direction, (None, 0, 0, 0))(x, stacked, start, reverse)
+            final = jaxlstm.Carry(c[0], h[0]), jaxlstm.Carry(c[1], h[1])
+            return final, jnp.concatenate([y[0], y[1]], axis=-1)
+
+        layer = both_directions if self.bidirectional else direction
+        return self._through_layers(layer, weights, dropout, x, carry, "initial_carry")
+
+    def step(
+        self, weights: Weights, dropout: Dropout, x_t: Any, carry: Any, reset: Any
+    ) -> tuple[tuple[Any, ...], jax.Array]:
+        if self.bidirectional:
+            raise ValueError("`step` needs `bidirectional=False`: later inputs are not known yet.")
+
+        def layer(x: jax.Array, weights: Any, carry: Any) -> Any:
+            return jaxlstm.lstm_step(
+                x,
+                weights,
+                carry,
+                reset=reset,
+                precision=self.precision,
+                implementation=self.implementation,
+            )
+
+        return self._through_layers(layer, weights, dropout, x_t, carry, "carry")
+
+    def _through_layers(
+        self,
+        layer: Callable[..., Any],
+        weights: Weights,
+        dropout: Dropout,
+        x: Any,
+        carry: Any,
+        carry_name: str,
+    ) -> tuple[tuple[Any, ...], jax.Array]:
+        x = _arguments.floats("x", x)
+        x = x.astype(self._compute_dtype(x.dtype))
+        if carry is not None:
+            self._check_carry(carry_name, carry)
+        finals = []
+        for i in range(self.num_layers):
+            own = (weights[name] for name in self.names(i))
+            final, x = layer(dropout(x) if i else x, *own, carry and carry[i])
+            finals.append(final)
+        if carry is None:
+            return tuple(finals), x
+        # In the caller's own containers, so that it can be the carry of a `lax.scan`.
+        return jax.tree.structure(carry).unflatten(jax.tree.leaves(finals)), x
+
+    def _compute_dtype(self, input_dtype: Any) -> Any:
+        if self.dtype is not None:
+            return self.dtype
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.promote_types(_arguments.float_dtype("dtype", input_dtype), self.param_dtype)
+
+    def _check_carry(self, name: str, carry: Any) -> None:
+        def outline(node: Any) -> str:
+            if isinstance(node, tuple | list):
+                return "(" + ", ".join(map(outline, node)) + "," * (len(node) == 1) + ")"
+            return "array" if hasattr(node, "shape") else type(node).__name__
+
+        pair = (np.empty(0),) * 2
+        expected = outline([(pair, pair) if self.bidirectional else pair] * self.num_layers)
+        if outline(carry) != expected:
+            entry = "(forward, backward) pair of carries" if self.bidirectional else "(c, h)"
+            raise ValueError(
+                f"`{name}` must have one {entry} for each layer, as `initialize_carry` gives: "
+                f"{expected}, but is {outline(carry)}."
+            )
+        if len(shapes := {a.shape for a in jax.tree.leaves(carry)}) > 1:
+            raise ValueError(f"The arrays of `{name}` must have one shape, but have {shapes}.")

@@ -1,0 +1,106 @@
+"""The LSTM layer for Linen."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxlstm import LSTMWeights, _arguments, _stack
+
+
+class _Direction(nn.Module):
+    """The parameters of one layer and direction."""
+
+    @nn.compact
+    def __call__(self, initializers: Mapping[str, _stack.Initializer]) -> LSTMWeights:
+        return LSTMWeights(**{name: self.param(name, init) for name, init in initializers.items()})
+
+
+class LSTM(nn.Module):
+    """An LSTM of one or more layers, in one direction or both.
+
+    It has the attributes, methods and parameter tree of `jaxlstm.nnx.LSTM`, but for these:
+
+    Attributes:
+        features: H, the number of units in each layer and direction.
+        deterministic: Whether dropout is off, unless a call says otherwise. While it is on, `apply`
+            needs a `dropout` key.
+    """
+
+    features: int
+    num_layers: int = 1
+    _: dataclasses.KW_ONLY
+    bidirectional: bool = False
+    dropout_rate: float = 0.0
+    deterministic: bool = False
+    use_bias: bool = True
+    time_major: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: _stack.Initializer = _stack.KERNEL_INIT
+    recurrent_kernel_init: _stack.Initializer = _stack.RECURRENT_KERNEL_INIT
+    bias_init: _stack.Initializer = _stack.BIAS_INIT
+    precision: jax.lax.PrecisionLike = None
+    implementation: str = "auto"
+
+    def __post_init__(self) -> None:
+        self._settings()  # checks the attributes
+        super().__post_init__()
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: Any = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: bool = False,
+        *,
+        deterministic: bool | None = None,
+    ) -> Any:
+        """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+        carry, y = self._settings().run(*self._parts(x, deterministic), x, initial_carry, **masking)
+        return (carry, y) if _arguments.flag("return_carry", return_carry) else y
+
+    def step(
+        self,
+        carry: Any,
+        x_t: ArrayLike,
+        reset: ArrayLike | None = None,
+        *,
+        deterministic: bool | None = None,
+    ) -> tuple[Any, jax.Array]:
+        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only."""
+        return self._settings().step(*self._parts(x_t, deterministic), x_t, carry, reset)
+
+    @nn.nowrap
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
+    ) -> tuple[Any, ...]:
+        """A zero carry, as from `jaxlstm.nnx.LSTM`. It needs no parameters, and so no `apply`."""
+        return self._settings().initialize_carry(batch_shape, dtype)
+
+    @nn.nowrap
+    def _settings(self) -> _stack.Stack:
+        shared = (f.name for f in dataclasses.fields(_stack.Stack) if f.name != "hidden_features")
+        units = _arguments.count("features", self.features)
+        return _stack.Stack(units, **{name: getattr(self, name) for name in shared})
+
+    @nn.compact
+    def _parts(self, x: Any, deterministic: bool | None) -> tuple[_stack.Weights, _stack.Dropout]:
+        x, stack = _arguments.floats("x", x), self._settings()
+        if x.ndim == 0:
+            raise ValueError("`x` must have an axis of features, but is a scalar.")
+        saved = self.variables.get("params", {}).get("layer_0")
+        # The kernel's own width, so that a mismatch is reported as one between it and x.
+        width = nn.unbox(saved["kernel"]).shape[0] if saved else x.shape[-1]
+        weights = {
+            name: _Direction(name=name)(inits) for name, inits in stack.parameters(width).items()
+        }
+        off = self.deterministic if deterministic is None else deterministic
+        return weights, nn.Dropout(self.dropout_rate, deterministic=off)

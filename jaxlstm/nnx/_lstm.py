@@ -1,0 +1,161 @@
+"""The LSTM layer for NNX."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxlstm import LSTMWeights, _arguments, _stack
+
+
+class _Direction(nnx.Module):
+    """The parameters of one layer and direction."""
+
+    def __init__(self, initializers: Mapping[str, _stack.Initializer], rngs: nnx.Rngs) -> None:
+        values = {name: nnx.Param(init(rngs.params())) for name, init in initializers.items()}
+        self.kernel = values["kernel"]
+        self.recurrent_kernel = values["recurrent_kernel"]
+        self.bias = values.get("bias")
+
+    def weights(self) -> LSTMWeights:
+        bias = None if self.bias is None else self.bias[...]
+        return LSTMWeights(self.kernel[...], self.recurrent_kernel[...], bias)
+
+
+class LSTM(nnx.Module):
+    """An LSTM of one or more layers, in one direction or both.
+
+    The parameters of layer k are `layer_{k}` and, if bidirectional, `layer_{k}_reverse`. Each holds
+    `kernel`, `recurrent_kernel` and `bias`, as in `jaxlstm.LSTMWeights`.
+
+    Args:
+        in_features: D, the size of the input's last axis.
+        hidden_features: H, the number of units in each layer and direction.
+        num_layers: How many layers are stacked.
+        bidirectional: Whether each layer also reads backward. Its output is then the two
+            directions side by side, forward first.
+        dropout_rate: Dropout between layers, in [0, 1). `eval()` turns it off.
+        use_bias: Whether the gates have a bias.
+        time_major: Whether sequences are [T, *batch, ...] and not [*batch, T, ...].
+        dtype: The type to compute in. The default promotes the input's with `param_dtype`.
+        param_dtype: The parameters' type.
+        kernel_init: The initialiser of each [D, 4H] kernel.
+        recurrent_kernel_init: That of each [H, 4H] recurrent kernel.
+        bias_init: That of each [4H] bias.
+        precision: As in `jaxlstm.lstm`.
+        implementation: As in `jaxlstm.lstm`.
+        rngs: The source of `params` keys, and of `dropout` keys if there is dropout.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout_rate: float = 0.0,
+        use_bias: bool = True,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: _stack.Initializer = _stack.KERNEL_INIT,
+        recurrent_kernel_init: _stack.Initializer = _stack.RECURRENT_KERNEL_INIT,
+        bias_init: _stack.Initializer = _stack.BIAS_INIT,
+        precision: jax.lax.PrecisionLike = None,
+        implementation: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _arguments.count("in_features", in_features)
+        self.hidden_features = _arguments.count("hidden_features", hidden_features)
+        self._settings = _stack.Stack(
+            hidden_features=hidden_features,
+            num_layers=num_layers,
+            bidirectional=bidirectional,
+            dropout_rate=dropout_rate,
+            use_bias=use_bias,
+            time_major=time_major,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            recurrent_kernel_init=recurrent_kernel_init,
+            bias_init=bias_init,
+            precision=precision,
+            implementation=implementation,
+        )
+        for name, initializers in self._settings.parameters(in_features).items():
+            setattr(self, name, _Direction(initializers, rngs))
+        self.dropout = nnx.Dropout(dropout_rate, rngs=rngs) if self._settings.has_dropout else None
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: Any = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: bool = False,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Any:
+        """Runs whole sequences.
+
+        Args:
+            x: [*batch, T, D], or [T, *batch, D] if `time_major`.
+            initial_carry: In the form that `initialize_carry` returns. The default is zero.
+            seq_lengths: As in `jaxlstm.lstm`.
+            mask: As in `jaxlstm.lstm`.
+            reset: As in `jaxlstm.lstm`.
+            return_carry: Whether to return (carry, y) and not just y.
+            deterministic: True turns dropout off for this call, and False turns it on.
+            rngs: A source of `dropout` keys to use in place of the layer's own.
+
+        Returns:
+            y, which has the shape of `x` with H in place of D, or 2H if bidirectional.
+        """
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+        dropout = self._dropout(deterministic, rngs)
+        carry, y = self._settings.run(self._weights(), dropout, x, initial_carry, **masking)
+        return (carry, y) if _arguments.flag("return_carry", return_carry) else y
+
+    def step(
+        self,
+        carry: Any,
+        x_t: ArrayLike,
+        reset: ArrayLike | None = None,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[Any, jax.Array]:
+        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only."""
+        return self._settings.step(
+            self._weights(), self._dropout(deterministic, rngs), x_t, carry, reset
+        )
+
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
+    ) -> tuple[Any, ...]:
+        """A zero carry: for each layer a `Carry`, or a (forward, backward) pair of them.
+
+        Args:
+            batch_shape: The batch axes.
+            dtype: The input's type. It matters only if the layer has no `dtype` and this is wider
+                than `param_dtype`.
+        """
+        return self._settings.initialize_carry(batch_shape, dtype)
+
+    def _weights(self) -> _stack.Weights:
+        return {
+            name: getattr(self, name).weights()
+            for name in self._settings.parameters(self.in_features)
+        }
+
+    def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> _stack.Dropout:
+        if self.dropout is None:
+            return lambda x: x
+        return functools.partial(self.dropout, deterministic=deterministic, rngs=rngs)
