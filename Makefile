@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/char_lm.py --steps 2000
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --dist worksteal
+
+benchmark: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/lstm.py
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Builds the package and installs it with one extra. It runs again when a native source changes.
+$(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@

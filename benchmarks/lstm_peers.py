@@ -1,0 +1,169 @@
+"""One LSTM layer in each library that the benchmark compares, all with the same weights.
+
+Each builder returns a function that runs the layer and blocks until it is done, or None if the
+library cannot do that work. Inference gives [y]. Training gives the gradients of sum(y * dy) in x,
+the kernel, the recurrent kernel and the bias. Sequences are time-major, which suits the peers best.
+"""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import timing
+from flax import nnx
+
+import jaxlstm
+
+Runner = Callable[[], Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    training: bool
+    x: np.ndarray
+    kernel: np.ndarray
+    recurrent_kernel: np.ndarray
+    bias: np.ndarray
+    dy: np.ndarray
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.x, self.kernel, self.recurrent_kernel, self.bias
+
+
+def make_work(shape: Sequence[int], dtype: str, training: bool) -> Work:
+    steps, batch, inputs, units = shape
+    rng = np.random.default_rng(0)
+
+    def normal(*size: int, scale: float = 1) -> np.ndarray:
+        return (scale * rng.standard_normal(size, np.float32)).astype(jnp.dtype(dtype))
+
+    return Work(
+        training,
+        x=normal(steps, batch, inputs),
+        kernel=normal(inputs, 4 * units, scale=inputs**-0.5),
+        recurrent_kernel=normal(units, 4 * units, scale=units**-0.5),
+        bias=normal(4 * units, scale=0.1),
+        dy=normal(steps, batch, units),
+    )
+
+
+def jitted(layer: Callable[..., jax.Array], work: Work, arrays: Any = None) -> Runner:
+    def run(arrays: Any, dy: jax.Array) -> Sequence[jax.Array]:
+        return jax.vjp(layer, *arrays)[1](dy) if work.training else [layer(*arrays)]
+
+    args = jax.device_put((arrays or work.arrays, work.dy))
+    compiled = jax.jit(run)
+    return lambda: jax.block_until_ready(compiled(*args))
+
+
+def ours(implementation: str, work: Work) -> Runner | None:
+    options: dict[str, Any] = {"time_major": True, "implementation": implementation}
+    try:
+        jaxlstm.explain(work.x, jaxlstm.LSTMWeights(*work.arrays[1:]), **options)
+    except ValueError:
+        return None
+    return jitted(lambda x, *w: jaxlstm.lstm(x, jaxlstm.LSTMWeights(*w), **options)[1], work)
+
+
+def scan(work: Work) -> Runner:
+    """`lax.scan` as an expert writes it, with the input projection outside the loop."""
+
+    def layer(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, bias: jax.Array) -> jax.Array:
+        def step(carry: Any, projected: jax.Array) -> tuple[Any, jax.Array]:
+            i, f, g, o = jnp.split(projected + carry[1] @ recurrent, 4, axis=-1)
+            c = jax.nn.sigmoid(f) * carry[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            return (c, h), h
+
+        zero = jnp.zeros((x.shape[1], len(recurrent)), x.dtype)
+        return jax.lax.scan(step, (zero, zero), x @ kernel + bias[None, None])[1]
+
+    return jitted(layer, work)
+
+
+def flax(work: Work) -> Runner:
+    units = len(work.recurrent_kernel)
+    cell = nnx.OptimizedLSTMCell(len(work.kernel), units, dtype=work.x.dtype, rngs=nnx.Rngs(0))
+    graph, params, rest = nnx.split(nnx.RNN(cell, time_major=True), nnx.Param, ...)
+
+    def layer(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, bias: jax.Array) -> jax.Array:
+        rnn = nnx.merge(graph, params, rest, copy=True)
+        weights = {"dense_i": {"kernel": kernel}, "dense_h": {"kernel": recurrent, "bias": bias}}
+        nnx.update(rnn.cell, weights)
+        zero = jnp.zeros((x.shape[1], units), x.dtype)
+        return rnn(x, initial_carry=(zero, zero))
+
+    return jitted(layer, work)
+
+
+def pytorch(work: Work) -> Runner | None:
+    if not importlib.util.find_spec("torch"):
+        return None
+    import torch
+
+    torch.set_num_threads(timing.cores())
+    dtype = getattr(torch, work.x.dtype.name)
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array.astype(np.float32), dtype=dtype)
+
+    layer = torch.nn.LSTM(len(work.kernel), len(work.recurrent_kernel), dtype=dtype)
+    values = work.kernel.T, work.recurrent_kernel.T, work.bias, np.zeros_like(work.bias)
+    layer.load_state_dict(dict(zip(layer.state_dict(), map(tensor, values), strict=True)))
+    x, dy = tensor(work.x).requires_grad_(work.training), tensor(work.dy)
+
+    def run() -> Sequence[torch.Tensor]:
+        with torch.set_grad_enabled(work.training):
+            y = layer(x)[0]
+        if not work.training:
+            return [y]
+        dx, dkernel, drecurrent, dbias, _ = torch.autograd.grad(y, [x, *layer.parameters()], dy)
+        return dx, dkernel.T, drecurrent.T, dbias
+
+    return run
+
+
+def onnx_runtime(work: Work) -> Runner | None:
+    if work.training or work.x.dtype != np.float32 or not importlib.util.find_spec("onnxruntime"):
+        return None
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    def reordered(weights: np.ndarray) -> np.ndarray:
+        i, f, g, o = np.split(weights.T, 4)
+        return np.concatenate([i, o, f, g])[None]
+
+    bias = np.concatenate([reordered(work.bias), np.zeros_like(work.bias)[None]], axis=1)
+    weights = {"W": reordered(work.kernel), "R": reordered(work.recurrent_kernel), "B": bias}
+    graph = helper.make_graph(
+        [helper.make_node("LSTM", ["X", *weights], ["Y"], hidden_size=len(work.recurrent_kernel))],
+        "lstm",
+        [helper.make_tensor_value_info("X", TensorProto.FLOAT, work.x.shape)],
+        [helper.make_tensor_value_info("Y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(value, name) for name, value in weights.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = timing.cores()
+    # Its threads spin during a run as usual, but not into the next library's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return lambda: [session.run(None, {"X": work.x})[0][:, 0]]
+
+
+OURS = ("auto", "simd", "onednn", "xla")
+BUILDERS: dict[str, Callable[[Work], Runner | None]] = {
+    **{name: functools.partial(ours, name) for name in OURS},
+    "lax.scan": scan,
+    "Flax": flax,
+    "PyTorch": pytorch,
+    "ONNX Runtime": onnx_runtime,
+}

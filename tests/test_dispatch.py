@@ -1,0 +1,105 @@
+"""Which implementation runs, and what the package reports about that."""
+
+import os
+import subprocess
+import sys
+
+import backends
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import assert_close, problem
+
+import jaxlstm
+from jaxlstm import _extension
+
+PROBLEM = problem(5, 3, 4, 6)
+X, W, _ = PROBLEM.args
+
+
+def lowered(platform, **options):
+    training = jax.jit(jax.grad(lambda w: jaxlstm.lstm(X, w, **options)[1].sum()))
+    return training.trace(W).lower(lowering_platforms=(platform,)).as_text()
+
+
+def python(*args, **environment):
+    environment = os.environ | environment
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=environment)
+
+
+def test_auto_is_settled_by_the_platform_of_the_lowering():
+    assert backends.targets(lowered("cpu")) == ["simd_lstm_forward", "simd_lstm_backward"]
+    assert jaxlstm.explain(X, W, platform="cpu").implementation == "simd"
+    assert not backends.targets(lowered("tpu"))
+    assert str(jaxlstm.explain(X, W, platform="tpu")) == "xla: there is no native kernel for tpu"
+
+
+def test_a_named_implementation_never_falls_back():
+    with pytest.raises(ValueError, match=r"'simd'.*for the cpu platform, not tpu"):
+        lowered("tpu", implementation="simd")
+    with pytest.raises(ValueError, match=r"'simd'.*for the cpu platform, not cuda"):
+        jaxlstm.explain(X, W, platform="cuda", implementation="simd")
+    with jax.enable_x64(), pytest.raises(ValueError, match=r"'simd'.*no float64"):
+        jaxlstm.lstm(X.astype(np.float64), W, implementation="simd")
+    with backends.use("onednn"), pytest.raises(ValueError, match=r"'onednn'.*no float16"):
+        jaxlstm.lstm(X.astype(np.float16), W, implementation="onednn")
+
+
+def test_a_missing_implementation_gives_its_reason():
+    features = jaxlstm.features()
+    assert {*features.implementations, *features.missing} == {"xla", "simd", "onednn", "cuda"}
+    for name in features.missing:
+        with pytest.raises(ValueError, match=f"'{name}'` cannot run"):
+            jaxlstm.lstm(X, W, implementation=name)
+
+
+def test_a_dot_algorithm_goes_to_xla():
+    explanation = jaxlstm.explain(X, W, precision="F32_F32_F32")
+    assert explanation.implementation == "xla"
+    assert "precision" in explanation.reason
+    assert not backends.targets(lowered("cpu", precision="F32_F32_F32"))
+    assert "HIGHEST" in lowered("cpu", precision="highest", implementation="xla")
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in lowered("tpu")
+
+
+def test_a_single_step_on_the_cpu_goes_to_xla():
+    assert jaxlstm.explain(X[:, :1], W, platform="cpu").implementation == "xla"
+    assert jaxlstm.explain(X[:1], W, platform="cpu").implementation == "simd"
+
+
+def test_explain_takes_shapes():
+    x, weights = jax.eval_shape(lambda: (X.astype(jnp.bfloat16), W))
+    mask = jax.ShapeDtypeStruct((3, 5), bool)
+    explanation = jaxlstm.explain(x, weights, mask=mask, reverse=True, platform="cpu")
+    assert jaxlstm.features().instruction_set in explanation.reason
+    with pytest.raises(ValueError, match=r"`platform` must be.*'abacus'"):
+        jaxlstm.explain(x, weights, platform="abacus")
+
+
+def test_export():
+    function = jax.jit(lambda *args: jaxlstm.lstm(*args)[1])
+    exported = jax.export.export(function, disabled_checks=jaxlstm.export_checks())(*PROBLEM.args)
+    assert backends.targets(exported.mlir_module())
+    assert_close(exported.call(*PROBLEM.args), PROBLEM.expected()[0][1])
+
+
+def test_command_line_report_and_instruction_set_variable():
+    report = python("-m", "jaxlstm", JAXLSTM_INSTRUCTION_SET="baseline").stdout
+    assert "simd    available: instruction set baseline" in report
+    assert all(reason in report for reason in jaxlstm.features().missing.values())
+    refusal = python("-m", "jaxlstm", JAXLSTM_INSTRUCTION_SET="mmx").stderr
+    assert "JAXLSTM_INSTRUCTION_SET must be one of" in refusal
+
+
+def test_flax_loads_only_when_used():
+    code = "import sys, jaxlstm; print('flax' in sys.modules, jaxlstm.nnx.LSTM.__name__)"
+    assert python("-c", code).stdout == "False LSTM\n"
+
+
+def test_a_module_built_for_a_newer_jaxlib_is_not_registered(monkeypatch):
+    monkeypatch.setattr(_extension.load("simd").module, "ffi_version", (0, 999))
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", pytest.fail)
+    with pytest.warns(UserWarning, match=r"built for XLA FFI 0\.999"):
+        assert "upgrade JAX" in _extension.load.__wrapped__("simd").error

@@ -1,0 +1,214 @@
+"""The NNX and Linen layers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from backends import Backend, targets
+from flax import linen as nn
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from oracle import assert_close, assert_equal
+
+import jaxlstm
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(4, 6, 3)).astype(np.float32)
+LENGTHS = np.array([6, 0, 3, 1])
+RESET = RNG.random((4, 6)) < 0.3
+NONZERO = {"bias_init": jax.nn.initializers.normal(0.5)}
+
+
+def make_nnx(**settings):
+    layer = jaxlstm.nnx.LSTM(3, 5, **NONZERO | settings, rngs=nnx.Rngs(0))
+    return layer, nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+
+
+def make_linen(**settings):
+    module = jaxlstm.linen.LSTM(5, **NONZERO | settings)
+    variables = module.init(jax.random.key(0), X)
+    return module.bind(variables, rngs={"dropout": jax.random.key(1)}), variables["params"]
+
+
+@pytest.fixture(params=[make_nnx, make_linen], ids=["nnx", "linen"])
+def make(request):
+    """Gives a callable layer with D = 3 and H = 5, and its parameters."""
+    return request.param
+
+
+def by_hand(params, x, carry, **options):
+    finals = []
+    for k, start in enumerate(carry):
+        results = [
+            oracle.lstm(x, jaxlstm.LSTMWeights(**params[name]), own, reverse=reverse, **options)
+            for name, own, reverse in (
+                [(f"layer_{k}", start[0], False), (f"layer_{k}_reverse", start[1], True)]
+                if "layer_0_reverse" in params
+                else [(f"layer_{k}", start, False)]
+            )
+        ]
+        finals.append([final for final, _ in results])
+        x = np.concatenate([y for _, y in results], axis=-1)
+    return finals, x
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_values(make, bidirectional, implementation):
+    layer, params = make(num_layers=2, bidirectional=bidirectional, implementation=implementation)
+    zero = layer.initialize_carry(4)
+    carry = jax.tree.map(lambda a: RNG.normal(size=a.shape).astype(a.dtype), zero)
+    masking = {"seq_lengths": LENGTHS, "mask": np.roll(~RESET, 1), "reset": RESET}
+    actual = layer(X, carry, **masking, return_carry=True)
+    assert_close(actual, by_hand(params, X, carry, **masking))
+    assert jax.tree.structure(actual[0]) == jax.tree.structure(zero)
+    default = layer(X, return_carry=True)
+    assert jax.tree.structure(default[0]) == jax.tree.structure(zero)
+    assert_close(default, by_hand(params, X, zero))
+
+
+def test_padding_does_not_leak_into_the_reverse_direction(make):
+    layer, _ = make(num_layers=2, bidirectional=True)
+    y = layer(np.where(np.arange(6)[:, None] < LENGTHS[:, None, None], X, np.nan), None, LENGTHS)
+    for row, length in enumerate(LENGTHS):
+        assert_close(y[row, :length], layer(X[row, :length]))
+        assert not y[row, length:].any()
+
+
+def test_both_directions_are_one_native_call(make):
+    layer, _ = make(bidirectional=True)
+    text = jax.jit(jax.grad(lambda x: layer(x).sum())).lower(X).as_text()
+    assert [name.split("_")[-1] for name in targets(text)] == ["forward", "backward"]
+
+
+def test_parameter_tree(make):
+    """Checkpoints hold this tree, so it must never change."""
+    _, params = make(num_layers=2, bidirectional=True, dropout_rate=0.1)
+    bottom = {"kernel": (3, 20), "recurrent_kernel": (5, 20), "bias": (20,)}
+    top = bottom | {"kernel": (10, 20)}
+    assert jax.tree.map(np.shape, params) == {
+        "layer_0": bottom,
+        "layer_0_reverse": bottom,
+        "layer_1": top,
+        "layer_1_reverse": top,
+    }
+    assert not np.allclose(params["layer_0"]["kernel"], params["layer_0_reverse"]["kernel"])
+    layer, params = make(use_bias=False)
+    assert set(params["layer_0"]) == {"kernel", "recurrent_kernel"}
+    assert_equal(layer(X), jaxlstm.lstm(X, jaxlstm.LSTMWeights(**params["layer_0"]))[1])
+
+
+def test_gradients_agree_between_frameworks_and_implementations():
+    settings = {"num_layers": 2, "bidirectional": True}
+    layer, params = make_nnx(**settings)
+    module = jaxlstm.linen.LSTM(5, **settings, implementation="xla")
+    actual = nnx.jit(nnx.grad(lambda layer: (layer(X, None, LENGTHS) ** 2).sum()))(layer)
+    expected = Backend("xla").run(
+        jax.grad(lambda p: (module.apply({"params": p}, X, None, LENGTHS) ** 2).sum()), params
+    )
+    assert_close(nnx.to_pure_dict(actual), expected)
+
+
+def test_steps_equal_a_sequence_when_closed_over_by_scan(make):
+    layer, _ = make(num_layers=2, time_major=True)
+    x, reset = X.swapaxes(0, 1), RESET.T
+    carry = [tuple(entry) for entry in layer.initialize_carry((4,))]
+    stepped = jax.lax.scan(lambda carry, inputs: layer.step(carry, *inputs), carry, (x, reset))
+    assert_close(stepped, jax.jit(lambda x: layer(x, reset=reset, return_carry=True))(x))
+
+
+def test_dropout_acts_between_layers_only(make):
+    layer, _ = make(num_layers=2, dropout_rate=0.5)
+    plain, _ = make(num_layers=2)
+    carry, y = layer(X, return_carry=True)
+    expected_carry, expected = plain(X, return_carry=True)
+    assert_equal(layer(X, deterministic=True), expected)
+    assert_equal(carry[0], expected_carry[0])
+    assert np.all(y != 0)
+    assert not np.allclose(y, expected)
+    assert not np.allclose(y, layer(X))
+    assert_equal(make(dropout_rate=0.5)[0](X), make()[0](X))
+
+
+def test_nnx_eval_and_explicit_keys():
+    layer, _ = make_nnx(num_layers=2, dropout_rate=0.5)
+    keyed = jax.jit(lambda key: layer(X, rngs=nnx.Rngs(dropout=key)))
+    assert not np.allclose(keyed(jax.random.key(0)), keyed(jax.random.key(1)))
+    layer.eval()
+    assert_equal(layer(X), layer(X, deterministic=True))
+
+
+@pytest.mark.parametrize(
+    ("settings", "given", "computed"),
+    [
+        ({}, jnp.bfloat16, jnp.float32),
+        ({"dtype": jnp.bfloat16}, jnp.float32, jnp.bfloat16),
+        ({"param_dtype": jnp.bfloat16}, jnp.bfloat16, jnp.bfloat16),
+        ({"param_dtype": jnp.float16}, jnp.float32, jnp.float32),
+    ],
+)
+def test_types(make, settings, given, computed):
+    layer, params = make(**settings)
+    assert all(a.dtype == settings.get("param_dtype", jnp.float32) for a in jax.tree.leaves(params))
+    carry, y = layer(X.astype(given), return_carry=True)
+    assert y.dtype == computed
+    zero = layer.initialize_carry(4, given)
+    assert jax.tree.map(jax.typeof, zero) == jax.tree.map(jax.typeof, carry)
+
+
+def test_sharded_batch_on_an_explicit_mesh(make):
+    layer, _ = make(num_layers=2, bidirectional=True)
+    function = jax.jit(jax.grad(lambda x: (layer(x, None, LENGTHS) ** 2).sum()))
+    expected = function(X)
+    devices = min(jax.device_count(), 2)
+    with jax.set_mesh(jax.make_mesh((devices,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(X, P("d"))
+        assert "all-gather" not in function.lower(x).compile().as_text()
+        assert_close(function(x), expected)
+
+
+def test_linen_layer_called_twice_shares_its_parameters():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            lstm = jaxlstm.linen.LSTM(5, 2)
+            carry, _ = lstm(x[:, :-1], lstm.initialize_carry(4), return_carry=True)
+            return lstm.step(carry, x[:, -1])[1], lstm(x)[:, -1]
+
+    (stepped, whole), variables = Model().init_with_output(jax.random.key(0), X)
+    assert_close(stepped, whole)
+    assert set(variables["params"]["LSTM_0"]) == {"layer_0", "layer_1"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_layers": 0},
+        {"num_layers": 1.5},
+        {"dropout_rate": 1.0},
+        {"bidirectional": "yes"},
+        {"dtype": jnp.int32},
+        {"param_dtype": "wide"},
+        {"implementation": "fast"},
+    ],
+    ids=str,
+)
+def test_bad_settings_are_named(make, settings):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(settings))}` must"):
+        make(**settings)
+
+
+def test_bad_calls_are_named(make):
+    layer, _ = make(num_layers=2)
+    carry = layer.initialize_carry(4)
+    with pytest.raises(ValueError, match=r"`initial_carry` must have one \(c, h\) for each layer"):
+        layer(X, carry[0])
+    with pytest.raises(ValueError, match=r"`carry.c` must have shape \(2, 5\)"):
+        layer(X[:2], carry)
+    with pytest.raises(ValueError, match=r"`x` must have size 3.*\(4, 6, 2\)"):
+        layer(X[..., :2])
+    with pytest.raises(TypeError, match=r"`x` must be float32.*int32"):
+        layer(X.astype(np.int32))
+    with pytest.raises(ValueError, match="`step` needs `bidirectional=False`"):
+        make(bidirectional=True)[0].step(carry, X[:, 0])

@@ -1,0 +1,232 @@
+"""JAX's transforms give the same on each native implementation as on `xla`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import Backend, targets
+from jax import grad, jit, vmap
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from oracle import assert_close, problem
+
+import jaxlstm
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def first(tree, count):
+    return jax.tree.map(lambda a: a[:count], tree)
+
+
+PROBLEMS = [problem(5, 4, 2, 3, seed=seed) for seed in range(6)]
+X, W, CARRY = PROBLEMS[0].args
+XS, WS = stack([p.x for p in PROBLEMS[:2]]), stack([p.weights for p in PROBLEMS])
+N = np.int32([5, 0, 2, 4])
+
+
+def loss_on(backend, masks):
+    def loss(w, x, n, carry=None, **options):
+        carry, y = backend.lstm(x, w, carry, seq_lengths=n if masks else None, **options)
+        return (y**2).sum() + (carry.c * carry.h).sum()
+
+    return loss
+
+
+def scanned(loss):
+    def total(w, x, n):
+        return jax.lax.scan(lambda s, x: (s + loss(w, x, n), None), 0.0, jnp.stack([x, -x]))[0]
+
+    return total
+
+
+def penalty(loss):
+    return grad(lambda w: (grad(loss, 1)(w, X, N) ** 2).sum())(W)
+
+
+def hessian(loss):
+    return jax.hessian(lambda r: loss(W._replace(recurrent_kernel=r), X, N))(W.recurrent_kernel)
+
+
+def linear_in_cotangent(loss):
+    """Differentiates the backward pass alone, which then reads natively saved residuals."""
+    return jax.jvp(jax.vjp(lambda w: loss(w, X, N), W)[1], (jnp.float32(1),), (jnp.float32(2),))
+
+
+USES = {
+    "eager": lambda f: f(W, X, N),
+    "eager grad": lambda f: grad(f, (0, 1, 3))(W, X, N, CARRY),
+    "jit disabled": lambda f: jax.disable_jit()(grad(f))(W, X, N),
+    "remat": lambda f: grad(jax.checkpoint(f))(W, X, N),
+    "jacobian of remat": lambda f: jax.jacrev(
+        jax.checkpoint(lambda w: f(w, X, N) * jnp.arange(3.0))
+    )(W),
+    "nothing mapped": lambda f: vmap(lambda s: s * grad(f, 1)(W, X, N))(jnp.arange(3.0)),
+    "empty map": lambda f: vmap(grad(f), (0, None, None))(first(WS, 0), X, N),
+    "hessian": hessian,
+    "grad of grad": penalty,
+    "jvp of vjp": linear_in_cotangent,
+    "grad in scan": lambda f: grad(scanned(f))(W, X, N),
+    "grad of grad in scan": lambda f: penalty(scanned(f)),
+    "hessian in scan": lambda f: hessian(scanned(f)),
+    "pmap": lambda f: jax.pmap(grad(f), in_axes=(None, 0, None))(W, XS, N),
+}
+
+MAPS = {
+    "inputs": lambda f: vmap(f, (None, 0, None))(W, XS, N),
+    "weights": lambda f: vmap(f, (0, None, None))(WS, X, N),
+    "both": lambda f: vmap(f, (0, 0, None))(first(WS, 2), XS, N),
+    "one": lambda f: vmap(f, (0, None, None))(first(WS, 1), X, N),
+    "rows": lambda f: vmap(f, (None, 0, 0))(W, X, N),
+    "inner axis": lambda f: vmap(f, (None, 2, None))(W, np.moveaxis(XS, 0, 2), N),
+    "bias": lambda f: vmap(lambda b: f(W._replace(bias=b), X, N))(WS.bias),
+    "nested": lambda f: vmap(vmap(f, (None, 0, None)), (0, None, None))(WS, XS, N),
+    "nested inside out": lambda f: vmap(vmap(f, (0, None, None)), (None, 0, None))(WS, XS, N),
+    "directions": lambda f: vmap(lambda r: f(W, X, N, reverse=r))(jnp.array([False, True])),
+}
+
+
+def compare(native, use):
+    expected = use(loss_on(Backend("xla"), native.masks))
+    assert_close(use(loss_on(native, native.masks)), expected)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_transform(native, name):
+    compare(native, USES[name])
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_vmap_is_one_native_call_for_each_pass(native, name):
+    def use(f):
+        return MAPS[name](f), MAPS[name](grad(f, (0, 1)))
+
+    compare(native, use)
+    loss = loss_on(native, native.masks)
+    for function, passes in (loss, 1), (grad(loss), 2):
+        text = jit(lambda f=function: MAPS[name](f)).lower().as_text()
+        assert [target.split("_")[0] for target in targets(text)] == [native.name] * passes
+        assert "stablehlo.while" not in text
+
+
+def test_grad_of_vmap(native):
+    compare(native, lambda f: grad(lambda w: vmap(f, (None, 0, None))(w, XS, N).sum())(W))
+
+
+def test_mapped_lengths(native):
+    compare(native, lambda f: vmap(grad(f), (None, None, 0))(W, X, np.stack([N, N[::-1]])))
+
+
+def test_a_traced_direction_equals_a_static_one(masking_backend):
+    p = problem(6, 3, 4, 5, masking=("seq_lengths", "mask", "reset"))
+
+    def run(reverse):
+        return masking_backend.lstm(*p.args, **p.options, reverse=reverse)
+
+    assert_close(vmap(run)(jnp.array([False, True])), stack([run(False), run(True)]))
+
+
+def test_only_xla_has_forward_mode(native):
+    def derivative(backend):
+        return jax.jacfwd(loss_on(backend, False), 1)(W, X, N)
+
+    expected = grad(loss_on(native, False), 1)(W, X, N)
+    assert_close(derivative(Backend("xla")), expected)
+    with pytest.raises(TypeError, match="custom_vjp"):
+        derivative(native)
+
+
+ROWS = P(), P("d"), P("d")
+GRID = XS.repeat(2, axis=1)[:, :4], np.stack([N, N[::-1]])
+SHARDED = {
+    "inference": (lambda f: f, (W, X, N), ROWS),
+    "grad": (lambda f: grad(f, (0, 1)), (W, X, N), ROWS),
+    "unsharded lengths and carry": (
+        lambda f: grad(f, (0, 1, 3)),
+        (W, X, N, CARRY),
+        (P(), P("d"), P(), P()),
+    ),
+    "two mesh axes": (lambda f: grad(f, (0, 1)), (W, X, N), (P(), P(("d", "e")), P(("d", "e")))),
+    "second batch axis": (lambda f: grad(f, (0, 1)), (W, *GRID), (P(), P(None, "d"), P(None, "d"))),
+    "both batch axes": (lambda f: grad(f, (0, 1)), (W, *GRID), (P(), P("e", "d"), P("e", "d"))),
+    "time major": (
+        lambda f: grad(lambda *args: f(*args, time_major=True), (0, 1)),
+        (W, X.swapaxes(0, 1), N),
+        (P(), P(None, "d"), P("d")),
+    ),
+    "in scan": (lambda f: grad(scanned(f)), (W, X, N), ROWS),
+    "grad of grad": (lambda f: grad(lambda *a: (grad(f, 1)(*a) ** 2).sum()), (W, X, N), ROWS),
+    "mapped, by row": (lambda f: vmap(grad(f), (0, None, None)), (WS, X, N), ROWS),
+    "mapped, by model": (lambda f: vmap(grad(f), (0, None, None)), (WS, X, N), (P("d"), P(), P())),
+    "mapped, by example": (
+        lambda f: vmap(grad(f), (None, 0, None)),
+        (W, XS, N),
+        (P(), P("d"), P()),
+    ),
+}
+
+
+def on_mesh(kind, function, args, specs, shape=(2, 2)):
+    """The results, and the compiled program."""
+    if jax.device_count() < np.prod(shape):
+        pytest.skip(f"needs {np.prod(shape)} devices")
+    with jax.set_mesh(jax.make_mesh(shape, ("d", "e"), axis_types=(kind, kind))):
+        args = [jax.device_put(a, spec) for a, spec in zip(args, specs, strict=True)]
+        compiled = jit(function).lower(*args).compile()
+        return jax.device_get(compiled(*args)), compiled.as_text()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("name", SHARDED)
+def test_sharded_without_gathering(native, name, kind):
+    transform, args, specs = SHARDED[name]
+    expected = transform(loss_on(Backend("xla"), native.masks))(*args)
+    actual, text = on_mesh(kind, transform(loss_on(native, native.masks)), args, specs)
+    assert_close(actual, expected)
+    assert "all-gather" not in text or name == "unsharded lengths and carry"
+    assert targets(text) or name == "grad of grad"
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_arguments_without_a_mesh_context(native, kind):
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("d",), axis_types=(kind,))
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("d")))
+    carry, y = native.lstm(x, W, seq_lengths=N if native.masks else None)
+    assert y.sharding.is_equivalent_to(x.sharding, 3)
+    assert_close((carry, y), Backend("xla").lstm(X, W, seq_lengths=N if native.masks else None))
+    if kind == AxisType.Auto:  # on an explicit mesh, JAX's own gradients need the context
+        compare(native, lambda f: jit(grad(f, (0, 1)))(W, x, N))
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_xla_on_an_explicit_mesh(name):
+    transform, args, specs = SHARDED[name]
+    function = transform(loss_on(Backend("xla"), True))
+    assert_close(on_mesh(AxisType.Explicit, function, args, specs)[0], function(*args))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("shape", [(2, 2), (1, 1)], ids=str)
+def test_sharded_weights_and_features(native, kind, shape):
+    specs = jaxlstm.LSTMWeights(P(None, "e"), P(None, "e"), P("e")), P("d", None, "e"), P("d")
+    compare(native, lambda f: on_mesh(kind, grad(f, (0, 1)), (W, X, N), specs, shape)[0])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("manual", [{"d"}, {"d", "e"}], ids=["some axes", "all axes"])
+def test_shard_map(native, kind, manual):
+    expected = grad(loss_on(Backend("xla"), native.masks), (0, 1))(W, X, N)
+    for backend in native, Backend("xla"):
+        loss = loss_on(backend, native.masks)
+        total = jax.shard_map(
+            lambda *a, loss=loss: jax.lax.psum(loss(*a), "d"),
+            in_specs=ROWS,
+            out_specs=P(),
+            axis_names=manual,
+        )
+        actual, text = on_mesh(kind, grad(total, (0, 1)), (W, X, N), ROWS)
+        assert_close(actual, expected)
+        assert "all-gather" not in text
+        assert bool(targets(text)) == (backend is native)
