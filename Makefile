@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/char_lm.py --steps 2000
@@ -14,6 +14,10 @@ test: $(VENV)/.test
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/lstm.py
+
+# Uses the Python on the path as it is, and needs no network. ARGS names stages, or --rehearse.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -39,12 +39,14 @@ def check(runners: Mapping[str, lstm_peers.Runner], work: lstm_peers.Work) -> No
     wide = (a.astype(np.float32) for a in (*work.arrays, work.dy))
     with jax.default_matmul_precision("highest"):
         expected = lstm_peers.scan(lstm_peers.Work(work.training, *wide))()
+    # On a GPU, every library multiplies float32 as TF32, which has the digits of float16.
+    tolerance = max(TOLERANCES[work.x.dtype.name], TOLERANCES["float16"] * lstm_peers.on_gpu())
     for name, run in runners.items():
         for actual, wanted in zip(run(), expected, strict=True):
             actual = actual.float().cpu() if name == "PyTorch" else actual
             difference = np.asarray(actual).astype(np.float32) - np.asarray(wanted)
             error = np.linalg.norm(difference) / (np.linalg.norm(wanted) or 1)
-            if not error <= TOLERANCES[work.x.dtype.name]:
+            if not error <= tolerance:
                 raise SystemExit(f"{name} is off by {error:.1e} for x of shape {work.x.shape}")
 
 
@@ -90,10 +92,9 @@ def print_table(rows: Sequence[Row]) -> None:
         groups.append(("lax.scan", "Flax"))
     for peers in groups:
         ratios = [speedup(row, *peers) for row in rows]
-        print(
-            f"auto against {'the faster of ' * (len(peers) > 1)}{' and '.join(peers)}: "
-            f"{statistics.geometric_mean(ratios):.2f}x as a geometric mean, {min(ratios):.2f}x at worst"
-        )
+        rival = "the faster of " * (len(peers) > 1) + " and ".join(peers)
+        mean, worst = statistics.geometric_mean(ratios), min(ratios)
+        print(f"auto against {rival}: {mean:.2f}x as a geometric mean, {worst:.2f}x at worst")
 
 
 def draw(tables: Sequence[Sequence[Row]], title: str, path: pathlib.Path) -> None:
@@ -157,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     args.output.mkdir(parents=True, exist_ok=True)
-    machine = timing.processor()
+    machine = jax.devices()[0].device_kind if lstm_peers.on_gpu() else timing.processor()
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     versions = {p: installed[p] for p in ("jax", "flax", "torch", "onnxruntime") if p in installed}
     report = {"machine": machine, "dtype": args.dtype, "versions": versions, "results": []}

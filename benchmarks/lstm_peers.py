@@ -8,7 +8,7 @@ the kernel, the recurrent kernel and the bias. Sequences are time-major, which s
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,8 +18,9 @@ import timing
 from flax import nnx
 
 import jaxlstm
+from jaxlstm._lstm import cuda
 
-Runner = Callable[[], Sequence[Any]]
+Runner = Callable[[], Iterable[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Work:
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
         return self.x, self.kernel, self.recurrent_kernel, self.bias
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
 
 
 def make_work(shape: Sequence[int], dtype: str, training: bool) -> Work:
@@ -71,6 +76,13 @@ def ours(implementation: str, work: Work) -> Runner | None:
     return jitted(lambda x, *w: jaxlstm.lstm(x, jaxlstm.LSTMWeights(*w), **options)[1], work)
 
 
+def our_cuda_kernel(kernel: str, work: Work) -> Runner | None:
+    with cuda.force(kernel):
+        if run := ours("cuda", work):
+            run()  # traced while the kernel is forced
+        return run
+
+
 def scan(work: Work) -> Runner:
     """`lax.scan` as an expert writes it, with the input projection outside the loop."""
 
@@ -102,18 +114,48 @@ def flax(work: Work) -> Runner:
     return jitted(layer, work)
 
 
+def jax_cudnn(work: Work) -> Runner | None:
+    """`jax.experimental.rnn`, which is float32 and batch-major. Only its own call is timed."""
+    if work.x.dtype != np.float32 or not on_gpu():
+        return None
+    from jax.experimental import rnn
+
+    steps, batch, inputs = work.x.shape
+    units = len(work.recurrent_kernel)
+    parts = work.kernel.T, work.recurrent_kernel.T, work.bias, np.zeros_like(work.bias)
+    flat = np.concatenate([part.ravel() for part in parts])
+
+    def layer(x: jax.Array, flat: jax.Array) -> jax.Array:
+        zero, lengths = jnp.zeros((1, batch, units)), jnp.full(batch, steps, jnp.int32)
+        return rnn.lstm(x, zero, zero, flat, lengths, inputs, units, 1, 0.0, False)[0]
+
+    batch_major = dataclasses.replace(work, dy=work.dy.swapaxes(0, 1))
+    run = jitted(layer, batch_major, (work.x.swapaxes(0, 1), flat))
+
+    def as_the_others(sequence: jax.Array, *gradient: jax.Array) -> Iterator[jax.Array]:
+        yield sequence.swapaxes(0, 1)
+        for flat in gradient:
+            kernel, recurrent, bias, _ = jnp.split(flat, np.cumsum([p.size for p in parts[:-1]]))
+            yield from (kernel.reshape(-1, inputs).T, recurrent.reshape(-1, units).T, bias)
+
+    return lambda: as_the_others(*run())  # a generator, so it does nothing until it is checked
+
+
 def pytorch(work: Work) -> Runner | None:
     if not importlib.util.find_spec("torch"):
         return None
     import torch
 
     torch.set_num_threads(timing.cores())
-    dtype = getattr(torch, work.x.dtype.name)
+    if on_gpu() and not torch.cuda.is_available():
+        return None
+    place = {"dtype": getattr(torch, work.x.dtype.name), "device": "cuda" if on_gpu() else "cpu"}
+    wait = torch.cuda.synchronize if on_gpu() else torch.cpu.synchronize
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(array.astype(np.float32), dtype=dtype)
+        return torch.tensor(array.astype(np.float32), **place)
 
-    layer = torch.nn.LSTM(len(work.kernel), len(work.recurrent_kernel), dtype=dtype)
+    layer = torch.nn.LSTM(len(work.kernel), len(work.recurrent_kernel), **place)
     values = work.kernel.T, work.recurrent_kernel.T, work.bias, np.zeros_like(work.bias)
     layer.load_state_dict(dict(zip(layer.state_dict(), map(tensor, values), strict=True)))
     x, dy = tensor(work.x).requires_grad_(work.training), tensor(work.dy)
@@ -121,16 +163,20 @@ def pytorch(work: Work) -> Runner | None:
     def run() -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(work.training):
             y = layer(x)[0]
-        if not work.training:
-            return [y]
-        dx, dkernel, drecurrent, dbias, _ = torch.autograd.grad(y, [x, *layer.parameters()], dy)
-        return dx, dkernel.T, drecurrent.T, dbias
+        results = [y]
+        if work.training:
+            dx, dkernel, drecurrent, dbias, _ = torch.autograd.grad(y, [x, *layer.parameters()], dy)
+            results = [dx, dkernel.T, drecurrent.T, dbias]
+        wait()
+        return results
 
     return run
 
 
 def onnx_runtime(work: Work) -> Runner | None:
-    if work.training or work.x.dtype != np.float32 or not importlib.util.find_spec("onnxruntime"):
+    if work.training or work.x.dtype != np.float32 or on_gpu():
+        return None
+    if not importlib.util.find_spec("onnxruntime"):
         return None
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
@@ -159,11 +205,18 @@ def onnx_runtime(work: Work) -> Runner | None:
     return lambda: [session.run(None, {"X": work.x})[0][:, 0]]
 
 
-OURS = ("auto", "simd", "onednn", "xla")
+OURS = {
+    **{name: functools.partial(ours, name) for name in ("auto", "simd", "onednn", "xla")},
+    **{
+        f"cuda-{kernel}": functools.partial(our_cuda_kernel, kernel)
+        for kernel in ("step", "block", "cluster", "cooperative")
+    },
+}
 BUILDERS: dict[str, Callable[[Work], Runner | None]] = {
-    **{name: functools.partial(ours, name) for name in OURS},
+    **OURS,
     "lax.scan": scan,
     "Flax": flax,
+    "jax.experimental.rnn": jax_cudnn,
     "PyTorch": pytorch,
     "ONNX Runtime": onnx_runtime,
 }

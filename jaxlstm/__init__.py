@@ -1,7 +1,6 @@
 """Fused LSTM kernels for JAX. The Flax layers are in `jaxlstm.nnx` and `jaxlstm.linen`."""
 
 import importlib
-import importlib.metadata
 from types import ModuleType
 
 from jaxlstm._features import Features, export_checks, features
@@ -9,7 +8,7 @@ from jaxlstm._lstm.api import explain, lstm, lstm_step, zero_carry
 from jaxlstm._lstm.dispatch import Explanation
 from jaxlstm._lstm.types import Carry, LSTMWeights
 
-__version__ = importlib.metadata.version("jaxlstm")
+__version__ = "0.1.0"
 
 __all__ = [
     "Carry",

@@ -40,7 +40,7 @@ def floats(name: str, value: Any) -> jax.Array:
 
 
 def booleans(name: str, value: Any) -> jax.Array:
-    """Integers count as true where not 0. Floats are refused: they may be weights, or 0 and -inf."""
+    """Integers are true where not 0. Floats are refused: they may be weights, or 0 and -inf."""
     result = array(name, value)
     if not jnp.isdtype(result.dtype, ("bool", "integral")):
         raise TypeError(f"`{name}` must be boolean or integer, but is {result.dtype}.")
@@ -90,7 +90,7 @@ def check_shape(
 def precision(value: Any) -> Any:
     """What `jax.lax.dot` would make of it now: a pair of `Precision`, or a dot algorithm."""
     if value is None:
-        value = jax.config.jax_default_matmul_precision or "default"
+        value = jax.config.values["jax_default_matmul_precision"] or "default"
     if isinstance(value, str) and value in jax.lax.DotAlgorithmPreset.__members__:
         value = jax.lax.DotAlgorithmPreset[value]
     if value is jax.lax.DotAlgorithmPreset.DEFAULT:

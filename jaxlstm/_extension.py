@@ -20,7 +20,7 @@ PLATFORMS = {"simd": "cpu", "onednn": "cpu", "cuda": "cuda"}
 _NOT_BUILT = {
     "simd": "the package was not compiled; install it with pip",
     "onednn": "not built: CMake found no oneDNN 3.x, or JAXLSTM_ONEDNN was OFF",
-    "cuda": "this version has no CUDA kernels",
+    "cuda": "not built: CMake found no working nvcc 12 or later, or JAXLSTM_CUDA was OFF",
 }
 
 
@@ -53,7 +53,7 @@ def load(implementation: str) -> Extension:
             )
         module.use_instruction_set(choice)
     for target, handler in module.targets().items():
-        jax.ffi.register_ffi_target(target, handler, platform=PLATFORMS[implementation])
+        jax.ffi.register_ffi_target(target, handler, "CUDA" if implementation == "cuda" else "cpu")
     return Extension(module)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import jax
 
-from jaxlstm import _extension
+from jaxlstm import _cards, _extension
 
 # Loading on import registers the targets, which a deserialised `jax.export` program relies on.
 _EXTENSIONS = {name: _extension.load(name) for name in _extension.PLATFORMS}
@@ -39,8 +39,12 @@ def features() -> Features:
     for name, extension in _EXTENSIONS.items():
         if extension.module is None:
             missing[name] = str(extension.error)
-        else:
+        elif name != "cuda":
             details[name] = extension.module.describe()
+        elif reason := _cards.why_unusable(extension.module):
+            missing[name] = reason
+        else:
+            details[name] = _cards.planning_device(extension.module)[0]
     simd = _EXTENSIONS["simd"].module
     return Features(tuple(details), missing, simd.instruction_set() if simd else None, details)
 

@@ -81,7 +81,7 @@ def over_mapped_axes(function: Callable[..., Any], depth: int) -> Callable[..., 
     return mapped
 
 
-def _lower_device(ctx: Any, *args: Any, kernel: Kernel, platform: str | None = None) -> Any:
+def _lower_device(ctx: Any, *args: Any, kernel: Kernel, platform: str = "") -> Any:
     if platform not in kernel.native:
         return mlir.lower_fun(kernel.mapped_twin)(ctx, *args)
 

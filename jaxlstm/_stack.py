@@ -159,7 +159,7 @@ class Stack:
         if carry is None:
             return tuple(finals), x
         # In the caller's own containers, so that it can be the carry of a `lax.scan`.
-        return jax.tree.structure(carry).unflatten(jax.tree.leaves(finals)), x
+        return jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(finals)), x
 
     def _compute_dtype(self, input_dtype: Any) -> Any:
         if self.dtype is not None:

@@ -2,17 +2,22 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 
+import cuda_emulator
 import jax
-import jax.numpy as jnp
 import pytest
 
 import jaxlstm
 from jaxlstm import _extension
+from jaxlstm._lstm import cuda
 
-NATIVE = ["simd", "onednn"]
-ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn"]
+# On a GPU only `cuda` and `xla` are tested. Without one, `cuda` runs on the emulator.
+ON_GPU = os.environ.get("JAXLSTM_TEST_ON_GPU") == "1"
+CUDA = ["cuda-step", "cuda-block", "cuda-cluster", "cuda-cooperative"]
+NATIVE = ["simd", "onednn", "cuda-planned"]
+ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +28,14 @@ class Backend:
     def masks(self):
         return self.name != "onednn"
 
-    def require(self, dtype):
-        if self.name == "onednn" and dtype != jnp.float32:
-            if dtype != jnp.bfloat16 or not _extension.load("onednn").module.has_bfloat16():
-                pytest.skip(f"oneDNN has no {jnp.dtype(dtype)} here")
+    def require(self, x, weights, **options):
+        """Skips the test if oneDNN lacks the type, or a forced CUDA kernel the room."""
+        try:
+            jaxlstm.explain(x, weights, **options, implementation=self.name)
+        except ValueError as error:
+            if re.search(r"'onednn'.* no b?float16|kernel does not fit", str(error)):
+                pytest.skip(str(error))
+            raise
 
     def lstm(self, *args, **options):
         return jaxlstm.lstm(*args, **options, implementation=self.name)
@@ -49,9 +58,17 @@ def targets(text):
 @contextlib.contextmanager
 def use(label):
     name, _, variant = label.partition("-")
-    if reason := jaxlstm.features().missing.get(name):
-        pytest.skip(f"{name}: {reason}")
-    with instruction_set(variant) if variant else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if name == "cuda":
+            stack.enter_context(cuda.force(variant))
+            if not ON_GPU:
+                stack.enter_context(cuda_emulator.installed())
+        elif name != "xla" and ON_GPU:
+            pytest.skip(f"{name} is for the CPU")
+        elif reason := jaxlstm.features().missing.get(name):
+            pytest.skip(f"{name}: {reason}")
+        elif variant:
+            stack.enter_context(instruction_set(variant))
         yield Backend(name)
 
 

@@ -1,22 +1,26 @@
 import os
 
+import backends
 import jax
 import pytest
 
+import jaxlstm
+from jaxlstm import _extension
+
+jax.config.update("jax_platforms", "cuda,cpu" if backends.ON_GPU else "cpu")
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use TF32
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-import backends  # noqa: E402
-
-import jaxlstm  # noqa: E402
-
 
 def pytest_sessionstart():
     """JAXLSTM_REQUIRE names implementations whose absence is a failure and not a skip."""
-    required = os.environ.get("JAXLSTM_REQUIRE", "").split()
-    if absent := set(required) - set(jaxlstm.features().implementations):
-        pytest.exit(f"{sorted(absent)} must be present:\n{jaxlstm.features()}", returncode=1)
+    for name in os.environ.get("JAXLSTM_REQUIRE", "").split():
+        if error := _extension.load(name).error:
+            pytest.exit(f"{name} must be present: {error}", returncode=1)
+    if backends.ON_GPU and (reason := jaxlstm.features().missing.get("cuda")):
+        pytest.exit(f"cuda must be usable: {reason}", returncode=1)
 
 
 def backend_fixture(names):
@@ -30,6 +34,7 @@ def backend_fixture(names):
 
 backend = backend_fixture(backends.ALL)
 masking_backend = backend_fixture([name for name in backends.ALL if name != "onednn"])
+cuda_kernel = backend_fixture(backends.CUDA)
 native = backend_fixture(backends.NATIVE)
 
 

@@ -87,7 +87,8 @@ class Problem:
         return self.x, self.weights, self.carry
 
     def expected(self):
-        return lstm(*self.args, self.cotangents, **self.options)
+        options = {k: v for k, v in self.options.items() if k != "precision"}
+        return lstm(*self.args, self.cotangents, **options)
 
     def solve(self, backend):
         """What `expected` returns, from a backend. Inference must give the same as training."""
@@ -133,6 +134,15 @@ def problem(steps, batch, inputs, units, dtype=jnp.float32, masking=(), seed=0, 
     return Problem(normal(*sequence, inputs), weights, carry(), cotangents, options)
 
 
+def check(backend, p):
+    """The backend's values and gradients must be right, and of the right types."""
+    backend.require(p.x, p.weights, **p.options)
+    actual = p.solve(backend)
+    assert_close(actual, p.expected(), p.x.dtype)
+    types = jax.tree.map(lambda a: a.dtype, (actual, (p.cotangents, p.args)))
+    assert types[0] == types[1]
+
+
 def assert_close(actual, expected, dtype=jnp.float32):
     """Each array must be within a few ulps of its largest entry. NaN never passes.
 
@@ -141,7 +151,7 @@ def assert_close(actual, expected, dtype=jnp.float32):
     ulps = 4 if jnp.dtype(dtype).itemsize == 2 else 32
     leaves = jax.tree.leaves_with_path(wide(actual))
     for (path, a), e in zip(leaves, jax.tree.leaves(wide(expected)), strict=True):
-        bound = ulps * float(jnp.finfo(dtype).eps) * np.abs(e).max(initial=0)
+        bound = ulps * float(jnp.finfo(dtype).eps) * np.abs(e).max(initial=0, where=np.isfinite(e))
         name = jax.tree_util.keystr(path)
         np.testing.assert_allclose(a, e, 0, bound, equal_nan=False, err_msg=name, strict=True)
 

@@ -59,7 +59,9 @@ def test_a_dot_algorithm_goes_to_xla():
     assert explanation.implementation == "xla"
     assert "precision" in explanation.reason
     assert not backends.targets(lowered("cpu", precision="F32_F32_F32"))
-    assert "HIGHEST" in lowered("cpu", precision="highest", implementation="xla")
+    with jax.default_matmul_precision("default"):
+        assert "HIGHEST" in lowered("cpu", precision="highest", implementation="xla")
+        assert "HIGHEST" not in lowered("tpu")
     with jax.default_matmul_precision("highest"):
         assert "HIGHEST" in lowered("tpu")
 

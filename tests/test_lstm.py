@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from backends import Backend
-from oracle import assert_close, assert_equal, problem
+from oracle import assert_close, assert_equal, check, problem
 
 import jaxlstm
 from jaxlstm import Carry, LSTMWeights
@@ -17,13 +17,6 @@ MASKING = ("seq_lengths", "mask", "reset")
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 ONE_CELL = LSTMWeights(np.float32([[0.1, 0.2, 0.3, 0.4]]), np.float32([[0.5, 0.6, 0.7, 0.8]]))
 ONE_ROW = np.float32([[1], [2], [3]])
-
-
-def check(backend, p):
-    actual = p.solve(backend)
-    assert_close(actual, p.expected(), p.x.dtype)
-    types = jax.tree.map(lambda a: a.dtype, (actual, (p.cotangents, p.args)))
-    assert types[0] == types[1]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +55,6 @@ def test_known_derivatives(backend):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("reverse", "time_major"), [(False, False), (True, True)])
 def test_types(backend, dtype, reverse, time_major):
-    backend.require(dtype)
     check(backend, problem(7, 5, 11, 19, dtype, reverse=reverse, time_major=time_major))
 
 
@@ -180,6 +172,7 @@ def test_tiny_and_saturating_input(masking_backend, scale):
 def test_every_16_bit_value_survives_as_a_carry(masking_backend, dtype):
     h = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 16)
     p = problem(1, len(h), 1, 16, dtype, mask=np.zeros((len(h), 1), bool))
+    masking_backend.require(p.x, p.weights)
     carry, _ = masking_backend.lstm(p.x, p.weights, Carry(p.carry.c, h), **p.options)
     # XLA may flush what would be subnormal as a float32.
     with np.errstate(invalid="ignore"):

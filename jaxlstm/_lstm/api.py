@@ -166,8 +166,9 @@ def explain(
     explanations = []
 
     def trace(arrays: dict[int, jax.Array]) -> None:
-        x, weights, options = structure.unflatten(arrays.get(i, a) for i, a in enumerate(leaves))
-        explanations.append(dispatch.choose(validation.prepare(x, weights, **options)[0], platform))
+        filled = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        x, weights, options = jax.tree.unflatten(structure, filled)
+        explanations.append(dispatch.explain(*validation.prepare(x, weights, **options), platform))
 
     jax.eval_shape(trace, abstract)
     return explanations[0]

@@ -1,11 +1,13 @@
 """Which implementation runs on each platform, and why another cannot."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 
-from jaxlstm import _extension
-from jaxlstm._lstm.types import Options
+from jaxlstm import _cards, _extension
+from jaxlstm._lstm import cuda
+from jaxlstm._lstm.types import Operands, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ def choose(options: Options, platform: str) -> Explanation:
             raise _cannot_run(name, f"it is for the {own} platform, not {platform}")
         if refusal := _refusal(name, options):
             raise _cannot_run(name, refusal)
-        return Explanation(name, f"it was asked for by name ({_describe(name)})")
+        return Explanation(name, "it was asked for by name")
     fastest = {"cpu": "simd", "cuda": "cuda"}.get(platform)
     if fastest is None:
         return Explanation("xla", f"there is no native kernel for {platform}")
@@ -42,7 +44,17 @@ def choose(options: Options, platform: str) -> Explanation:
         return Explanation("xla", f"{fastest} cannot run: {refusal}")
     if fastest == "simd" and options.single_step:
         return Explanation("xla", "one step is too little to repay packing the weights for simd")
-    return Explanation(fastest, f"it is the native kernel for {platform} ({_describe(fastest)})")
+    return Explanation(fastest, f"it is the native kernel for {platform}")
+
+
+def explain(options: Options, call: Operands, platform: str) -> Explanation:
+    """`choose`, with a native implementation's own account of what it will run."""
+    choice = choose(options, platform)
+    if choice.implementation == "xla":
+        return choice
+    module: Any = _extension.load(choice.implementation).module
+    detail = cuda.describe(options, call) if choice.implementation == "cuda" else module.describe()
+    return Explanation(choice.implementation, f"{choice.reason} ({detail})")
 
 
 def native_choices(options: Options) -> dict[str, str]:
@@ -61,6 +73,8 @@ def _refusal(name: str, options: Options) -> str | None:
         return "it has no float64"
     if not isinstance(options.precision, tuple):
         return f"it cannot follow the dot algorithm in `precision`, {options.precision}"
+    if name == "cuda":
+        return _cards.too_old(extension.module)
     if name == "onednn":
         if options.masking:
             return "it does not support " + " or ".join(f"`{o}`" for o in options.masking)
@@ -69,12 +83,6 @@ def _refusal(name: str, options: Options) -> str | None:
         if options.dtype == jnp.bfloat16 and not extension.module.has_bfloat16():
             return "it has no bfloat16 on this CPU"
     return None
-
-
-def _describe(name: str) -> str:
-    module = _extension.load(name).module
-    assert module is not None
-    return module.describe()
 
 
 def _cannot_run(name: str, reason: str) -> ValueError:

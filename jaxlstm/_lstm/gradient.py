@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxlstm._kernel import Function, Kernel
-from jaxlstm._lstm import dispatch, native, reference
+from jaxlstm._lstm import cuda, dispatch, native, reference
 from jaxlstm._lstm.types import Options
 from jaxlstm._sharding import Axes
 
@@ -19,13 +19,16 @@ def native_lstm(options: Options) -> Function:
     """The function from `Operands` to y, c and h that runs native code where it can."""
     choices = dispatch.native_choices(options)
 
-    def kernel(
-        call: Callable[..., Arrays], twin: Callable[..., Arrays], ins: list[Axes], outs: list[Axes]
-    ) -> Kernel:
+    def kernel(name: str, twin: Callable[..., Arrays], ins: list[Axes], outs: list[Axes]) -> Kernel:
+        def lowering(implementation: str) -> Function:
+            if implementation == "cuda":
+                return functools.partial(getattr(cuda, name), options)
+            return functools.partial(getattr(native, name), implementation, options)
+
         return Kernel(
-            name=f"lstm_{call.__name__}",
+            name=f"lstm_{name}",
             twin=functools.partial(twin, options),
-            native={p: functools.partial(call, name, options) for p, name in choices.items()},
+            native={platform: lowering(choice) for platform, choice in choices.items()},
             operands=ins,
             results=outs,
             check_platform=functools.partial(dispatch.choose, options),
@@ -35,17 +38,17 @@ def native_lstm(options: Options) -> Function:
     differentiable = operands[:6]
     y = options.sequence_axes("units")
     outputs = [y, *operands[4:6]]
-    inference = kernel(native.inference, reference.inference, operands, outputs)
+    inference = kernel("inference", reference.inference, operands, outputs)
     if options.implementation == "onednn":
         # oneDNN's workspace is opaque, and cannot be mapped or sharded. So nothing is saved, and
         # its backward call runs the forward pass again.
         forward = inference
-        backward = kernel(native.backward, _recompute, operands + outputs, differentiable)
+        backward = kernel("backward", _recompute, operands + outputs, differentiable)
     else:
         saved = [options.sequence_axes("gates"), y, y]
-        forward = kernel(native.forward, reference.forward, operands, outputs + saved)
+        forward = kernel("forward", reference.forward, operands, outputs + saved)
         backward = kernel(
-            native.backward, reference.backward, operands + saved + outputs, differentiable
+            "backward", reference.backward, operands + saved + outputs, differentiable
         )
 
     @jax.custom_vjp

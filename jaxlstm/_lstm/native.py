@@ -1,4 +1,4 @@
-"""The FFI calls. Each takes one device's arrays, with any leading mapped axes.
+"""The CPU's FFI calls. Each takes one device's arrays, with any leading mapped axes.
 
 Their arguments and results are those of the functions of the same name in `reference`.
 """

@@ -25,7 +25,7 @@ def forward(options: Options, *operands: Any) -> Arrays:
 
 
 def backward(options: Options, *args: Any) -> Arrays:
-    """From the operands, the residuals and the cotangents of y, c and h, the first six operands'."""
+    """Takes operands, residuals and the cotangents of y, c and h. Returns those of six operands."""
     *operands, gates, old_c, old_h, dy, dc, dh = args
     call, wide = Operands(*operands), accumulator(options.dtype)
 
@@ -48,6 +48,12 @@ def backward(options: Options, *args: Any) -> Arrays:
     return *product_gradients(options, call, old_h, dz), dc, dh.astype(options.dtype)
 
 
+def project(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """The input's part of every step's pre-activations, in the accumulator's type."""
+    product = _product(options, x, kernel)
+    return product + _like(bias.astype(product.dtype), product)
+
+
 def product_gradients(options: Options, call: Operands, old_h: jax.Array, dz: jax.Array) -> Arrays:
     """The gradients of x and the three weights, from those of the gates' pre-activations."""
 
@@ -65,8 +71,7 @@ def product_gradients(options: Options, call: Operands, old_h: jax.Array, dz: ja
 
 def _forward(options: Options, call: Operands, save: bool) -> Arrays:
     wide = accumulator(options.dtype)
-    projected = _product(options, _if_live(call.flags, call.x), call.kernel)
-    projected += _like(call.bias.astype(wide), projected)
+    projected = project(options, _if_live(call.flags, call.x), call.kernel, call.bias)
     # Narrowed inside the loop, so that its gradient is summed over the steps in the wide type.
     recurrent_kernel = call.recurrent_kernel.astype(wide)
 

@@ -69,6 +69,7 @@ class Options:
     precision: Any
     single_step: bool
     masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
+    cuda_kernel: str | None  # see `cuda.force`
 
     @property
     def time_axis(self) -> int:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm import _arguments
+from jaxlstm._lstm import cuda
 from jaxlstm._lstm.types import LIVE, RESET, Carry, LSTMWeights, Operands, Options, accumulator
 
 
@@ -40,6 +41,7 @@ def prepare(
         time_major=time_major,
         precision=_arguments.precision(precision),
         single_step=x.shape[0 if time_major else -2] == 1,
+        cuda_kernel=cuda.forced_kernel.get(),
         masking=tuple(name for name, value in masking.items() if value is not None),
     )
     batch = x.shape[1:-1] if time_major else x.shape[:-2]

@@ -64,7 +64,8 @@ class LSTM(nn.Module):
     ) -> Any:
         """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
-        carry, y = self._settings().run(*self._parts(x, deterministic), x, initial_carry, **masking)
+        weights, dropout = self._parts(x, deterministic)
+        carry, y = self._settings().run(weights, dropout, x, initial_carry, **masking)
         return (carry, y) if _arguments.flag("return_carry", return_carry) else y
 
     def step(

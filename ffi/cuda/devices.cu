@@ -1,0 +1,76 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "cuda/devices.h"
+#include "cuda/kernels/device.h"
+
+namespace jaxlstm::cuda {
+namespace {
+
+// Takes a whole multiprocessor, as our largest blocks do. It is asked about, and never launched.
+__global__ void __launch_bounds__(kThreads) WholeMultiprocessor() {}
+
+Device Describe(int ordinal) {
+  const auto get = [ordinal](cudaDeviceAttr attribute) {
+    int value = 0;
+    Check(cudaDeviceGetAttribute(&value, attribute, ordinal));
+    return value;
+  };
+  return {10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
+          get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          get(cudaDevAttrClusterLaunch) ? 16 : 1, get(cudaDevAttrCooperativeLaunch) != 0};
+}
+
+// A partitioned card holds smaller clusters than its architecture allows.
+Device WithOccupancy(Device device) {
+  Check(cudaFuncSetAttribute(WholeMultiprocessor, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_bytes));
+  int resident = 0;
+  Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, WholeMultiprocessor, kThreads,
+                                                      device.shared_bytes));
+  device.cooperative = device.cooperative && resident >= 1;
+  // A build for sm_80 alone runs on newer cards from its PTX, which has no clusters.
+  cudaFuncAttributes built{};
+  Check(cudaFuncGetAttributes(&built, WholeMultiprocessor));
+  if (built.ptxVersion < 90) device.cluster_blocks = 1;
+  if (device.cluster_blocks > 1) {
+    Check(cudaFuncSetAttribute(WholeMultiprocessor, cudaFuncAttributeNonPortableClusterSizeAllowed,
+                               1));
+    cudaLaunchConfig_t config{};
+    config.gridDim = device.cluster_blocks;
+    config.blockDim = kThreads;
+    config.dynamicSmemBytes = device.shared_bytes;
+    int largest = 0;
+    Check(cudaOccupancyMaxPotentialClusterSize(&largest, WholeMultiprocessor, &config));
+    device.cluster_blocks = std::min(device.cluster_blocks, largest);
+  }
+  return device;
+}
+
+}  // namespace
+
+Cards FindCards() {
+  int driver = 0, count = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return {{}, "there is no NVIDIA driver"};
+  }
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    return {{}, cudaGetErrorString(error), error == cudaErrorInsufficientDriver};
+  }
+  Cards cards;
+  for (int ordinal = 0; ordinal < count; ++ordinal) cards.devices.push_back(Describe(ordinal));
+  return cards;
+}
+
+Device CurrentDevice() {
+  int ordinal = 0;
+  Check(cudaGetDevice(&ordinal));
+  static auto& known = *new std::map<int, Device>;  // outlives XLA's threads
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (!known.count(ordinal)) known[ordinal] = WithOccupancy(Describe(ordinal));
+  return known[ordinal];
+}
+
+}  // namespace jaxlstm::cuda

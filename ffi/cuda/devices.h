@@ -1,0 +1,24 @@
+// What the CUDA runtime says of this machine's cards.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cuda/plan.h"
+
+namespace jaxlstm::cuda {
+
+struct Cards {
+  std::vector<Device> devices;
+  std::string error;            // why there are none
+  bool driver_too_old = false;  // there is a driver, but not one that can run this build
+};
+
+// Creates no context, and so takes no memory on any card.
+Cards FindCards();
+
+// The card of the calling thread's context, with its limits checked against the kernels' needs.
+// Throws std::runtime_error if CUDA fails.
+Device CurrentDevice();
+
+}  // namespace jaxlstm::cuda

@@ -1,0 +1,264 @@
+// The four kernels of plan.h, as one template, for both passes of cells.h.
+#include <limits>
+#include <stdexcept>
+
+#include "cuda/kernels/cells.h"
+#include "cuda/kernels/lstm.h"
+
+namespace jaxlstm::cuda {
+namespace {
+
+template <class Cells>
+struct Job {
+  Layout layout;
+  Recurrence call;
+  typename Cells::Arrays arrays;
+  int64_t first_phase, last_phase;  // all of them, except in the step kernel
+};
+
+// One thread's view of its block's work.
+template <class Cells, Kernel kKernel>
+class Worker {
+  using Math = typename Cells::Math;
+  using Element = typename Math::Element;
+  static constexpr bool kPersistent = kKernel != Kernel::kStep;
+  static constexpr bool kOperandIsShared = kKernel == Kernel::kBlock || kKernel == Kernel::kCluster;
+
+ public:
+  __device__ explicit Worker(const Job<Cells>& job)
+      : job_(job),
+        layout_(job.layout),
+        plan_(job.layout.plan),
+        units_(job.call.sizes.units),
+        rank_(blockIdx.x % plan_.blocks),
+        group_(blockIdx.x / plan_.blocks),
+        tile_(group_ % static_cast<int>(layout_.tiles)),
+        model_(group_ / static_cast<int>(layout_.tiles)),
+        reverse_(job.call.reverse[model_]) {
+    char* const after_sums = SharedMemory() + layout_.sums_bytes;
+    const int64_t slice = int64_t{model_} * plan_.blocks + rank_;
+    weights_ = kPersistent
+                   ? after_sums
+                   : job.call.workspace + layout_.weights_offset + slice * layout_.weights_bytes;
+    operand_ = kOperandIsShared ? after_sums + layout_.weights_bytes
+                                : job.call.workspace + group_ * layout_.operand_bytes;
+  }
+
+  __device__ __forceinline__ void Run() {
+    const int64_t steps = job_.call.steps;
+    if (job_.first_phase == 0) {
+      // In the workspace, a model's tiles share their weights, and a group's blocks their operand.
+      if (kPersistent || tile_ == 0) PackWeights();
+      if (kOperandIsShared || rank_ == 0) ZeroPadding();
+      // A block's shared memory may be written only once that block has started.
+      if (kKernel == Kernel::kCluster) SyncCluster();
+    }
+
+    Cell cells[kCellsPerThread];
+#pragma unroll
+    for (int i = 0; i < kCellsPerThread; ++i) Begin(cells[i], i);
+
+    for (int64_t phase = job_.first_phase; phase <= job_.last_phase; ++phase) {
+      if (phase > 0) {
+        Multiply<Math>(layout_, weights_, Operand(phase - 1), Sums());
+        __syncthreads();  // the sums come from other warps
+      }
+#pragma unroll
+      for (int i = 0; i < kCellsPerThread; ++i) {
+        if (cells[i].exists) Advance(cells[i], phase);
+      }
+      if (phase == job_.last_phase) break;
+#pragma unroll
+      for (int i = 0; i < kCellsPerThread; ++i) {
+        if (cells[i].exists) Fetch(cells[i], phase + 1);
+      }
+      // The next product needs every block's part of the operand. This also keeps it from
+      // overwriting sums that are still being read, and keeps the phase after it from overwriting
+      // the operand that this one read. The last phase publishes nothing, so a block that leaves
+      // after it has no writes still coming.
+      if (kKernel == Kernel::kBlock) __syncthreads();
+      if (kKernel == Kernel::kCluster) SyncCluster();
+      if (kKernel == Kernel::kCooperative) SyncGrid();
+    }
+
+#pragma unroll
+    for (int i = 0; i < kCellsPerThread; ++i) {
+      if (!cells[i].exists) continue;
+      if (kPersistent || job_.last_phase == steps) {
+        Cells::Finish(job_.arrays, CarryIndex(cells[i]), cells[i].state);
+      } else {
+        *Parked(i) = cells[i].state;
+      }
+    }
+  }
+
+ private:
+  struct Cell {
+    bool exists;  // false past the end of the batch or of the units
+    int row;      // in the tile
+    int unit;     // in the block
+    State state;
+    int flags;
+    typename Cells::Inputs inputs;
+  };
+
+  __device__ float* Sums() const { return reinterpret_cast<float*>(SharedMemory()); }
+  __device__ char* Operand(int64_t phase) const {
+    return operand_ + static_cast<int>(phase & 1) * plan_.rows * layout_.pitch;
+  }
+  __device__ int64_t BatchRow(int row) const { return int64_t{tile_} * plan_.rows + row; }
+  __device__ int Unit(int own) const { return rank_ * plan_.units + own; }
+  __device__ int64_t CarryIndex(const Cell& cell) const {
+    return (model_ * job_.call.sizes.batch + BatchRow(cell.row)) * units_ + Unit(cell.unit);
+  }
+
+  // Where the step kernel keeps a cell's state between launches.
+  __device__ State* Parked(int i) const {
+    State* const all = reinterpret_cast<State*>(job_.call.workspace + layout_.state_offset);
+    return all + int64_t{blockIdx.x} * plan_.units * plan_.rows + i * kThreads + threadIdx.x;
+  }
+
+  __device__ bool HasStep(int64_t phase) const {
+    const int64_t step = Cells::StepOf(phase, job_.call.steps);
+    return step >= 0 && step < job_.call.steps;
+  }
+
+  __device__ Place PlaceOf(const Cell& cell, int64_t phase) const {
+    const int64_t steps = job_.call.steps, batch = job_.call.sizes.batch;
+    const int64_t step = Cells::StepOf(phase, steps), t = reverse_ ? steps - 1 - step : step;
+    const int64_t row = BatchRow(cell.row);
+    const int64_t position = job_.call.time_major ? t * batch + row : row * steps + t;
+    return {model_ * steps * batch + position, Unit(cell.unit), units_};
+  }
+
+  // Copies in the block's slice of the recurrent kernel, with zeros where it runs past an edge.
+  __device__ void PackWeights() const {
+    using Piece = Vector<Element>;
+    const int64_t model_start = int64_t{model_} * units_ * kGates * units_;
+    const int pieces = layout_.chunks * (kChunkBytes / sizeof(Piece));
+    for (int i = threadIdx.x; i < layout_.outputs * pieces; i += kThreads) {
+      const int output = i % layout_.outputs, at = i / layout_.outputs;
+      const int gate = output / plan_.units, unit = Unit(output % plan_.units);
+      Piece piece{};
+#pragma unroll
+      for (int j = 0; j < Piece::kSize; ++j) {
+        const int k = at * Piece::kSize + j;
+        if (unit >= units_ || k >= layout_.depth) continue;
+        const int64_t from = model_start + Cells::Weight(gate, unit, k, units_);
+        piece.at[j] = Math::Factor(Read<Math>(job_.call.recurrent_kernel, from));
+      }
+      reinterpret_cast<Piece*>(weights_ + output * layout_.pitch)[at] = piece;
+    }
+  }
+
+  // Zeroes the parts of both operands that no cell publishes. Cells may be publishing meanwhile.
+  __device__ void ZeroPadding() const {
+    const int padded = layout_.chunks * kChunkBytes / sizeof(Element);
+    for (int row = threadIdx.x / 32; row < 2 * plan_.rows; row += kWarps) {
+      const int used = BatchRow(row % plan_.rows) < job_.call.sizes.batch ? layout_.depth : 0;
+      Element* const values = reinterpret_cast<Element*>(operand_ + row * layout_.pitch);
+      for (int k = used + threadIdx.x % 32; k < padded; k += 32) values[k] = 0;
+    }
+  }
+
+  // Neighbouring threads take neighbouring units, so their global accesses coalesce.
+  __device__ void Begin(Cell& cell, int i) const {
+    const int index = i * kThreads + threadIdx.x;
+    cell = {};
+    cell.row = index / plan_.units;
+    cell.unit = index % plan_.units;
+    cell.exists = cell.row < plan_.rows && BatchRow(cell.row) < job_.call.sizes.batch &&
+                  Unit(cell.unit) < units_;
+    if (!cell.exists) return;
+    const bool first = kPersistent || job_.first_phase == 0;
+    cell.state = first ? Cells::Start(job_.arrays, CarryIndex(cell)) : *Parked(i);
+    Fetch(cell, job_.first_phase);
+  }
+
+  __device__ void Fetch(Cell& cell, int64_t phase) const {
+    if (!HasStep(phase)) return;
+    const Place place = PlaceOf(cell, phase);
+    cell.flags = job_.call.flags[place.position];
+    cell.inputs = Cells::Fetch(job_.arrays, place);
+  }
+
+  __device__ void Advance(Cell& cell, int64_t phase) const {
+    float sums[Cells::kOutputs] = {};
+#pragma unroll
+    for (int gate = 0; gate < Cells::kOutputs; ++gate) {
+      if (phase > 0) sums[gate] = Total(layout_, Sums(), cell.row, gate * plan_.units + cell.unit);
+    }
+    const auto publish = [&](int gate, float value) {
+      if (phase == job_.call.steps) return;
+      const Element factor = Math::Factor(value);
+      char* const at = Operand(phase) + cell.row * layout_.pitch +
+                       (gate * units_ + Unit(cell.unit)) * sizeof(Element);
+      if constexpr (kKernel == Kernel::kCluster) {
+        for (int rank = 0; rank < plan_.blocks; ++rank) {
+          *reinterpret_cast<Element*>(InBlock(at, rank)) = factor;
+        }
+      } else {
+        *reinterpret_cast<Element*>(at) = factor;
+      }
+    };
+    Cells::Advance(job_.arrays, PlaceOf(cell, phase), HasStep(phase), cell.flags, cell.inputs, sums,
+                   cell.state, publish);
+  }
+
+  const Job<Cells>& job_;
+  const Layout& layout_;
+  const Plan& plan_;
+  const int units_;  // H
+  const int rank_, group_, tile_, model_;
+  const bool reverse_;
+  char *weights_, *operand_;
+};
+
+template <class Cells, Kernel kKernel>
+__global__ void __launch_bounds__(kThreads, 1) Lstm(const __grid_constant__ Job<Cells> job) {
+  Worker<Cells, kKernel>(job).Run();
+}
+
+template <class Cells>
+void LaunchCells(void* stream, const Device& device, const Plan& plan, const Recurrence& call,
+                 const typename Cells::Arrays& arrays) {
+  Job<Cells> job{Layout(call.sizes, plan, Cells::kPass), call, arrays, 0, call.steps};
+  if (job.layout.grid > std::numeric_limits<int>::max()) {
+    throw std::invalid_argument("the batch needs more blocks than a CUDA grid has");
+  }
+  const auto launch = [&](auto kernel) { LaunchKernel(kernel, stream, device, job.layout, job); };
+  switch (plan.kernel) {
+    case Kernel::kBlock:
+      return launch(Lstm<Cells, Kernel::kBlock>);
+    case Kernel::kCluster:
+      return launch(Lstm<Cells, Kernel::kCluster>);
+    case Kernel::kCooperative:
+      return launch(Lstm<Cells, Kernel::kCooperative>);
+    case Kernel::kStep:
+      for (int64_t phase = 0; phase <= call.steps; ++phase) {
+        job.first_phase = job.last_phase = phase;
+        launch(Lstm<Cells, Kernel::kStep>);
+      }
+  }
+}
+
+template <template <class> class Cells>
+auto LauncherFor(const Recurrence& call) {
+  if (call.sizes.type == Type::kBF16) return LaunchCells<Cells<BF16>>;
+  if (call.sizes.type == Type::kF16) return LaunchCells<Cells<F16>>;
+  return call.tf32 ? LaunchCells<Cells<TF32>> : LaunchCells<Cells<F32>>;
+}
+
+}  // namespace
+
+void Launch(void* stream, const Device& device, const Plan& plan, const Recurrence& call,
+            const ForwardArrays& arrays) {
+  LauncherFor<Forward>(call)(stream, device, plan, call, arrays);
+}
+
+void Launch(void* stream, const Device& device, const Plan& plan, const Recurrence& call,
+            const BackwardArrays& arrays) {
+  LauncherFor<Backward>(call)(stream, device, plan, call, arrays);
+}
+
+}  // namespace jaxlstm::cuda

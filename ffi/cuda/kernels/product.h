@@ -1,0 +1,144 @@
+// The recurrent product of one block, in each kind of arithmetic.
+#pragma once
+
+#include "cuda/kernels/device.h"
+#include "cuda/plan.h"
+
+namespace jaxlstm::cuda {
+
+// Each has an Element type, conversions to and from it, and Factor, which rounds a value for use in
+// a product.
+struct F32 {
+  using Element = float;
+  static constexpr bool kTensorCores = false;
+  static __device__ float Widen(float value) { return value; }
+  static __device__ float Narrow(float value) { return value; }
+  static __device__ float Factor(float value) { return value; }
+};
+
+struct TF32 : F32 {
+  static constexpr bool kTensorCores = true;
+  static __device__ float Factor(float value) { return RoundToTF32(value); }  // mma would truncate
+  static __device__ void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    MmaTF32(c, a, b);
+  }
+};
+
+struct BF16 {
+  using Element = uint16_t;
+  static constexpr bool kTensorCores = true;
+  static __device__ float Widen(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
+  static __device__ uint16_t Narrow(float value) { return ToBF16(value); }
+  static __device__ uint16_t Factor(float value) { return ToBF16(value); }
+  static __device__ void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    MmaBF16(c, a, b);
+  }
+};
+
+struct F16 {
+  using Element = uint16_t;
+  static constexpr bool kTensorCores = true;
+  static __device__ float Widen(uint16_t bits) { return FromF16(bits); }
+  static __device__ uint16_t Narrow(float value) { return ToF16(value); }
+  static __device__ uint16_t Factor(float value) { return ToF16(value); }
+  static __device__ void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    MmaF16(c, a, b);
+  }
+};
+
+// Sixteen bytes that move in one instruction.
+template <class Element>
+struct alignas(16) Vector {
+  static constexpr int kSize = 16 / sizeof(Element);
+  Element at[kSize];
+};
+
+template <class Element>
+__device__ Vector<Element> LoadVector(const char* address) {
+  return *reinterpret_cast<const Vector<Element>*>(address);
+}
+
+// Adds one chunk of depth to a warp's sums of 16 outputs by up to kMmasPerLoad tiles of 8 rows. As
+// in an mma, lane 4g + q holds outputs g and g + 8 of rows 2q and 2q + 1.
+template <class Math>
+__device__ void MultiplyChunk(float (&sums)[kMmasPerLoad][4], const char* weights,
+                              const char* operand, int pitch, int tiles) {
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  if constexpr (Math::kTensorCores) {
+    // A sum does not care in which order the depth comes, so long as both factors agree. So each
+    // lane takes 16 adjacent bytes of its rows, where the manual's order would take four loads.
+    const auto upper = LoadVector<uint32_t>(weights + g * pitch + 16 * q);
+    const auto lower = LoadVector<uint32_t>(weights + (g + 8) * pitch + 16 * q);
+#pragma unroll
+    for (int tile = 0; tile < kMmasPerLoad; ++tile) {
+      if (tile >= tiles) break;
+      const auto row = LoadVector<uint32_t>(operand + (tile * kMmaRows + g) * pitch + 16 * q);
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        Math::Mma(sums[tile], {upper.at[i], lower.at[i], upper.at[i + 1], lower.at[i + 1]},
+                  {row.at[i], row.at[i + 1]});
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int at = 0; at < kChunkBytes; at += 16) {
+      const auto upper = LoadVector<float>(weights + g * pitch + at);
+      const auto lower = LoadVector<float>(weights + (g + 8) * pitch + at);
+#pragma unroll
+      for (int tile = 0; tile < kMmasPerLoad; ++tile) {
+        if (tile >= tiles) break;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const auto row = LoadVector<float>(operand + (tile * kMmaRows + 2 * q + j) * pitch + at);
+#pragma unroll
+          for (int k = 0; k < 4; ++k) {
+            sums[tile][j] += upper.at[k] * row.at[k];
+            sums[tile][2 + j] += lower.at[k] * row.at[k];
+          }
+        }
+      }
+    }
+  }
+}
+
+// sums[split][row][output] = operand[row] times weights[output], over that split's part of the
+// depth. The operand is another block's fresh write, so it must never be read through the
+// read-only cache: no __ldg or __restrict__ here.
+template <class Math>
+__device__ void Multiply(const Layout& layout, const char* weights, const char* operand,
+                         float* sums) {
+  constexpr int kBandRows = kMmaRows * kMmasPerLoad;
+  const int rows = layout.plan.rows, pitch = layout.pitch;
+  const int across = layout.outputs / kMmaOutputs, bands = (rows + kBandRows - 1) / kBandRows;
+  for (int piece = threadIdx.x / 32; piece < across * bands * layout.splits; piece += kWarps) {
+    const int output = piece % across * kMmaOutputs, row = piece / across % bands * kBandRows;
+    const int split = piece / (across * bands), tiles = (rows - row) / kMmaRows;
+    float own[kMmasPerLoad][4] = {};
+#pragma unroll 2
+    for (int chunk = split; chunk < layout.chunks; chunk += layout.splits) {
+      MultiplyChunk<Math>(own, weights + output * pitch + chunk * kChunkBytes,
+                          operand + row * pitch + chunk * kChunkBytes, pitch, tiles);
+    }
+    const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    float* const out = sums + (split * rows + row + 2 * q) * layout.sums_pitch + output + g;
+#pragma unroll
+    for (int tile = 0; tile < kMmasPerLoad; ++tile) {
+      if (tile >= tiles) break;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        out[(tile * kMmaRows + i % 2) * layout.sums_pitch + i / 2 * 8] = own[tile][i];
+      }
+    }
+  }
+}
+
+// Adds the splits of one sum, always in the same order.
+__device__ inline float Total(const Layout& layout, const float* sums, int row, int output) {
+  float total = 0;
+  for (int split = 0; split < layout.splits; ++split) {
+    total += sums[(split * layout.plan.rows + row) * layout.sums_pitch + output];
+  }
+  return total;
+}
+
+}  // namespace jaxlstm::cuda

@@ -1,0 +1,148 @@
+// The signatures of the CUDA LSTM targets. jaxlstm/_lstm/cuda.py is the other side.
+#include "cuda/devices.h"
+#include "cuda/kernels/lstm.h"
+#include "cuda/stream.h"
+#include "xla/buffers.h"
+#include "xla/targets.h"
+
+namespace jaxlstm {
+namespace {
+
+// Reads the arguments that every target starts with: recurrent_kernel, flags and reverse.
+class Reader : public BufferReader {
+ public:
+  Reader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major, bool tf32)
+      : BufferReader(args, results, /*result_rank=*/4) {
+    const auto flags = SizesOf(1, "flags", 3);
+    models_ = flags[0], outer_ = flags[1], inner_ = flags[2];
+    common.steps = time_major ? outer_ : inner_;
+    common.sizes = {models_, time_major ? inner_ : outer_, SizesOf(0, "recurrent_kernel", 3)[1],
+                    TypeOf(0, "recurrent_kernel")};
+    common.time_major = time_major;
+    common.tf32 = tf32;
+    if (common.steps == 0) throw std::invalid_argument("T must not be 0");
+    if (results.get<ffi::AnyBuffer>(0).value()->dimensions().size() != 4) {
+      throw std::invalid_argument("the first result must have 4 axes");
+    }
+    const int64_t units = common.sizes.units;
+    type = ToXla(common.sizes.type);
+    common.recurrent_kernel =
+        Argument("recurrent_kernel", type, {models_, units, kGates * units}).data;
+    common.flags = Argument("flags", ffi::U8, {models_, outer_, inner_}).Slice<uint8_t>(0);
+    common.reverse = Argument("reverse", ffi::PRED, {models_}).Slice<bool>(0);
+  }
+
+  using Next = decltype(&BufferReader::Argument);
+
+  // [M, S, gates * H]
+  template <class T = void>
+  T* Sequence(Next next, const char* name, ffi::DataType element, int gates = 1) {
+    const int64_t width = gates * common.sizes.units;
+    return (this->*next)(name, element, {models_, outer_, inner_, width}).template Slice<T>(0);
+  }
+
+  // [M, B, H]
+  template <class T = void>
+  T* State(Next next, const char* name, ffi::DataType element) {
+    const cuda::Sizes& s = common.sizes;
+    return (this->*next)(name, element, {models_, s.batch, s.units}).template Slice<T>(0);
+  }
+
+  // The last result. XLA allocates it, since a handler that may be captured in a graph cannot.
+  void ReadWorkspace(cuda::Pass pass) {
+    common.workspace = Result("workspace", ffi::U8, {WorkspaceBytes(common.sizes, pass)}).data;
+    Finish();
+  }
+
+  cuda::Recurrence common{};
+  ffi::DataType type;
+
+ private:
+  int64_t models_, outer_, inner_;
+};
+
+constexpr Reader::Next kIn = &BufferReader::Argument, kOut = &BufferReader::Result;
+
+// ..., projected, c, h -> y, c, h[, residuals], workspace
+template <bool kSave>
+cuda::ForwardArrays ReadForward(Reader& r) {
+  cuda::ForwardArrays a{};
+  a.projected = r.Sequence<float>(kIn, "projected", ffi::F32, kGates);
+  a.c = r.State<float>(kIn, "c", ffi::F32);
+  a.h = r.State(kIn, "h", r.type);
+  a.y = r.Sequence(kOut, "y", r.type);
+  a.final_c = r.State<float>(kOut, "final c", ffi::F32);
+  a.final_h = r.State(kOut, "final h", r.type);
+  if (kSave) {
+    a.saved.gates = r.Sequence<float>(kOut, "saved gates", ffi::F32, kGates);
+    a.saved.c = r.Sequence<float>(kOut, "saved c", ffi::F32);
+    a.saved.h = r.Sequence(kOut, "saved h", r.type);
+  }
+  r.ReadWorkspace(cuda::Pass::kForward);
+  return a;
+}
+
+// ..., saved gates, saved c, dy, dc, dh -> dz, dc, dh, workspace
+cuda::BackwardArrays ReadBackward(Reader& r) {
+  cuda::BackwardArrays a{};
+  a.gates = r.Sequence<float>(kIn, "saved gates", ffi::F32, kGates);
+  a.old_c = r.Sequence<float>(kIn, "saved c", ffi::F32);
+  a.dy = r.Sequence(kIn, "dy", r.type);
+  a.final_dc = r.State<float>(kIn, "final dc", ffi::F32);
+  a.final_dh = r.State(kIn, "final dh", r.type);
+  a.dz = r.Sequence(kOut, "dz", r.type, kGates);
+  a.dc = r.State<float>(kOut, "dc", ffi::F32);
+  a.dh = r.State(kOut, "dh", r.type);
+  r.ReadWorkspace(cuda::Pass::kBackward);
+  return a;
+}
+
+// `kernel` is an index in kKernelNames to force one, or -1.
+template <auto kRead, bool kMayCooperate>
+ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
+               bool tf32, int32_t kernel) {
+  return Guarded([&] {
+    Reader reader(args, results, time_major, tf32);
+    const auto arrays = kRead(reader);
+    const cuda::Sizes& sizes = reader.common.sizes;
+    if (sizes.models == 0 || sizes.batch == 0) return;
+    cuda::Device device = cuda::CurrentDevice();
+    device.cooperative = device.cooperative && kMayCooperate;
+    const auto plan = cuda::Choose(sizes, device, cuda::KernelAt(kernel));
+    if (!plan) throw std::invalid_argument("the forced kernel does not fit this card");
+    cuda::Launch(stream, device, *plan, reader.common, arrays);
+  });
+}
+
+// A cooperative launch has not been tried under graph capture. So each pass has one handler that
+// XLA may capture and that never makes such a launch, and one that it may not capture.
+template <auto kRead, bool kMayCooperate>
+XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = [] {
+    auto binding = ffi::Ffi::Bind()
+                       .Ctx<cuda::StreamContext>()
+                       .RemainingArgs()
+                       .RemainingRets()
+                       .Attr<bool>("time_major")
+                       .Attr<bool>("tf32")
+                       .Attr<int32_t>("kernel");
+    constexpr auto kRun = Run<kRead, kMayCooperate>;
+    return (kMayCooperate ? binding.To(kRun)
+                          : binding.To(kRun, {ffi::Traits::kCmdBufferCompatible}))
+        .release();
+  }();
+  return handler->Call(frame);
+}
+
+}  // namespace
+
+std::vector<Target> LstmTargets() {
+  return {{"jaxlstm_cuda_lstm_inference", Handler<ReadForward<false>, false>},
+          {"jaxlstm_cuda_lstm_forward", Handler<ReadForward<true>, false>},
+          {"jaxlstm_cuda_lstm_backward", Handler<ReadBackward, false>},
+          {"jaxlstm_cuda_lstm_inference_cooperative", Handler<ReadForward<false>, true>},
+          {"jaxlstm_cuda_lstm_forward_cooperative", Handler<ReadForward<true>, true>},
+          {"jaxlstm_cuda_lstm_backward_cooperative", Handler<ReadBackward, true>}};
+}
+
+}  // namespace jaxlstm

@@ -1,0 +1,52 @@
+"""What the CUDA module finds on this machine, and whether our kernels can run on it."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import jax
+
+_OLDEST_CAPABILITY = 80
+
+
+@functools.cache
+def _find(module: ModuleType) -> Any:
+    return module.find_cards()
+
+
+def too_old(module: ModuleType) -> str | None:
+    """Why the card or driver that is present cannot run the kernels. Absence is no reason."""
+    cards = _find(module)
+    if cards.driver_too_old:
+        return f"the NVIDIA driver is too old for this build ({cards.error})"
+    oldest = min((device.capability for device in cards.devices), default=_OLDEST_CAPABILITY)
+    if oldest < _OLDEST_CAPABILITY:
+        return f"it needs sm_{_OLDEST_CAPABILITY} or later, but this GPU is sm_{oldest}"
+    return None
+
+
+def why_unusable(module: ModuleType) -> str | None:
+    """Why the kernels cannot run here and now."""
+    if reason := too_old(module):
+        return reason
+    if not _find(module).devices:
+        return f"it was built, but found no GPU: {_find(module).error}"
+    try:
+        jax.devices("cuda")
+    except RuntimeError as error:
+        return f"it was built, but JAX has no CUDA backend: {error}"
+    return None
+
+
+def planning_device(module: ModuleType) -> tuple[str, Any]:
+    """A description and the limits of the first card, or of an H100 if there is none."""
+    if devices := _find(module).devices:
+        return f"an sm_{devices[0].capability} GPU", devices[0]
+    h100 = module.Device(
+        capability=90,
+        multiprocessors=132,
+        shared_bytes=227 << 10,
+        cluster_blocks=16,
+        cooperative=True,
+    )
+    return "an H100, as no GPU is present", h100

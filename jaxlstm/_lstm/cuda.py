@@ -1,0 +1,173 @@
+"""The lowering for CUDA: an FFI call for the recurrence, and XLA for the large products around it.
+
+The arguments and results are those of the functions of the same name in `reference`, on one
+device's arrays with any leading mapped axes.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlstm import _cards, _extension
+from jaxlstm._kernel import over_mapped_axes
+from jaxlstm._lstm import reference
+from jaxlstm._lstm.types import Operands, Options
+
+Arrays = Sequence[jax.Array]
+
+forced_kernel: contextvars.ContextVar[str | None] = contextvars.ContextVar("kernel", default=None)
+
+
+@contextlib.contextmanager
+def force(kernel: str) -> Iterator[None]:
+    """For tests and benchmarks: calls traced inside use the named kernel, or the "planned" one."""
+    token = forced_kernel.set(kernel)
+    try:
+        yield
+    finally:
+        forced_kernel.reset(token)
+
+
+def describe(options: Options, call: Operands) -> str:
+    """Names the kernel for a call that is not mapped."""
+    if call.c.size == 0:
+        return "no kernel"
+    plan = _plan(options, 1, math.prod(call.c.shape[:-1]), call.c.shape[-1])
+    return (
+        f"the {plan.kernel} kernel, with {plan.blocks} block(s) for each {plan.rows} rows, "
+        f"planned for {_cards.planning_device(_module())[0]}"
+    )
+
+
+def inference(options: Options, *args: jax.Array) -> Arrays:
+    return _forward(options, args, save=False)
+
+
+def forward(options: Options, *args: jax.Array) -> Arrays:
+    return _forward(options, args, save=True)
+
+
+def backward(options: Options, *args: jax.Array) -> Arrays:
+    call = _Call(options, args)
+    gates, old_c, old_h, dy, dc, dh = args[len(Operands._fields) :]
+    results = [(options.dtype, 4)]
+    dz, dc, dh = call.run("backward", [gates, old_c, dy], [dc, dh], results)
+
+    def products(old_h: jax.Array, dz: jax.Array, *operands: jax.Array) -> Arrays:
+        return reference.product_gradients(options, Operands(*operands), old_h, dz)
+
+    return *over_mapped_axes(products, len(call.mapped))(old_h, dz, *call.operands), dc, dh
+
+
+def _forward(options: Options, args: Arrays, save: bool) -> Arrays:
+    call = _Call(options, args)
+    x, kernel, _, bias, c, h, _, _ = call.operands
+    # Skipped steps need no masking here, since the kernel does not use their projection.
+    project = over_mapped_axes(functools.partial(reference.project, options), len(call.mapped))
+    y = (options.dtype, 1)
+    results = [y, (c.dtype, 4), (c.dtype, 1), y] if save else [y]
+    return call.run("forward" if save else "inference", [project(x, kernel, bias)], [c, h], results)
+
+
+class _Call:
+    """Brings one call to the handlers' form, which has one axis of models and one of rows.
+
+    A mapped axis along which the recurrent kernel and the direction are shared joins the rows, so
+    that it fills the tiles. The other mapped axes become the models.
+    """
+
+    def __init__(self, options: Options, args: Arrays) -> None:
+        self.options = options
+        self.operands = call = Operands(*args[: len(Operands._fields)])
+        depth = call.reverse.ndim
+        self.mapped = jnp.broadcast_shapes(*(a.shape[:depth] for a in args))
+        self.per_model = jnp.broadcast_shapes(
+            call.recurrent_kernel.shape[:depth], call.reverse.shape
+        )
+        self.model_axes = [i for i in range(depth) if self.per_model[i] != 1]
+        self.row_axes = [i for i in range(depth) if self.per_model[i] == 1]
+        *self.batch, self.units = call.c.shape[depth:]
+        self.models = math.prod(self.per_model)
+        self.rows = math.prod([*(self.mapped[i] for i in self.row_axes), *self.batch])
+
+    def run(
+        self, name: str, sequences: Arrays, state: Arrays, results: Sequence[tuple[Any, int]]
+    ) -> Arrays:
+        """Returns the first sequence, the two states, then the other sequences.
+
+        `results` gives each sequence's type, and its width in multiples of H.
+        """
+        call, options, depth = self.operands, self.options, len(self.mapped)
+        flags = self._fold(call.flags[..., None], is_sequence=True)[..., 0]
+        args = [self._by_model(call.recurrent_kernel), flags, self._by_model(call.reverse)]
+        args += [self._fold(a, is_sequence=True) for a in sequences]
+        args += [self._fold(a, is_sequence=False) for a in state]
+
+        types = [jax.ShapeDtypeStruct((*flags.shape, n * self.units), t) for t, n in results]
+        types[1:1] = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args[-2:]]
+        sizes = self.models, self.rows, self.units
+        space = _module().workspace_bytes(*sizes, options.dtype.itemsize, name == "backward")
+        cooperative = _plan(options, *sizes).kernel == "cooperative"
+        target = f"jaxlstm_cuda_lstm_{name}" + "_cooperative" * cooperative
+        *values, _ = jax.ffi.ffi_call(target, [*types, jax.ShapeDtypeStruct((space,), jnp.uint8)])(
+            *args,
+            time_major=options.time_major,
+            tf32=set(options.precision) == {jax.lax.Precision.DEFAULT},
+            kernel=np.int32(_forced_index(options)),
+        )
+
+        sequence = call.flags.shape[depth:]
+        return [
+            self._unfold(value, (*(sequence if value.ndim == 4 else self.batch), value.shape[-1]))
+            for value in values
+        ]
+
+    def _by_model(self, array: jax.Array) -> jax.Array:
+        inner = array.shape[len(self.mapped) :]
+        return jnp.broadcast_to(array, self.per_model + inner).reshape(self.models, *inner)
+
+    def _order(self, rank: int, is_sequence: bool) -> list[int]:
+        """The axes of an array in the handlers' order."""
+        inner = list(range(len(self.mapped), rank))
+        time = int(is_sequence and self.options.time_major)
+        return [*self.model_axes, *inner[:time], *self.row_axes, *inner[time:]]
+
+    def _fold(self, array: jax.Array, is_sequence: bool) -> jax.Array:
+        inner = array.shape[len(self.mapped) :]
+        middle = [self.rows]
+        if is_sequence:
+            middle.insert(0 if self.options.time_major else 1, inner[self.options.time_axis])
+        full = jnp.broadcast_to(array, self.mapped + inner)
+        ordered = full.transpose(self._order(full.ndim, is_sequence))
+        return ordered.reshape(self.models, *middle, inner[-1])
+
+    def _unfold(self, array: jax.Array, inner: tuple[int, ...]) -> jax.Array:
+        shape = self.mapped + inner
+        order = self._order(len(shape), is_sequence=array.ndim == 4)
+        return array.reshape([shape[i] for i in order]).transpose(np.argsort(order).tolist())
+
+
+def _module() -> Any:
+    return _extension.load("cuda").module
+
+
+def _forced_index(options: Options) -> int:
+    is_forced = options.cuda_kernel not in (None, "planned")
+    return _module().kernels.index(options.cuda_kernel) if is_forced else -1
+
+
+def _plan(options: Options, models: int, rows: int, units: int) -> Any:
+    name, device = _cards.planning_device(_module())
+    plan = _module().plan(
+        models, rows, units, options.dtype.itemsize, device, _forced_index(options)
+    )
+    if plan is None:
+        raise ValueError(f"The {options.cuda_kernel} kernel does not fit H = {units} on {name}.")
+    return plan

@@ -1,0 +1,14 @@
+# The real CUDA module, built for the CPU. The headers in this folder take the place of the two in
+# ffi/ that touch the hardware.
+cmake_minimum_required(VERSION 3.24)
+project(jaxlstm_cuda_emulator LANGUAGES CXX)
+
+include(../../cmake/common.cmake)
+
+set(kernels "${ffi}/cuda/kernels/lstm.cu")
+set_source_files_properties("${kernels}" PROPERTIES LANGUAGE CXX)
+add_module(_cuda emulator.cc instructions.cc "${kernels}"
+  "${ffi}/cuda/lstm_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
+target_include_directories(_cuda BEFORE PRIVATE .)
+# Fibers jump between stacks, which a fortified longjmp refuses.
+target_compile_options(_cuda PRIVATE -O2 -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)

@@ -1,0 +1,53 @@
+// Stands in for ffi/cuda/kernels/device.h, and for the parts of CUDA C++ that the kernels use.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#include "cuda/plan.h"
+
+#define __device__
+#define __forceinline__ inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+namespace jaxlstm::cuda {
+
+struct Index {
+  unsigned x;
+};
+extern Index threadIdx, blockIdx;
+
+void __syncthreads();
+void SyncCluster();
+void SyncGrid();
+char* SharedMemory();
+char* InBlock(char* shared, int rank);
+
+inline float __uint_as_float(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+float FromF16(uint16_t bits);
+uint16_t ToF16(float value);
+uint16_t ToBF16(float value);
+float RoundToTF32(float value);
+
+void MmaF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+void MmaBF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+void MmaTF32(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+
+// Runs `thread` as every thread of the grid. Throws std::runtime_error where a card would fail.
+void Emulate(const Device& device, const Layout& layout, const std::function<void()>& thread);
+
+template <class Argument>
+void LaunchKernel(void (*kernel)(Argument), void* /*stream*/, const Device& device,
+                  const Layout& layout, const Argument& argument) {
+  Emulate(device, layout, [&] { kernel(argument); });
+}
+
+}  // namespace jaxlstm::cuda

@@ -1,0 +1,98 @@
+"""The real CUDA module, without a GPU: what nvcc makes of it, and what JAX lowers to it."""
+
+import importlib.util
+import json
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+import types
+
+import backends
+import jax
+import jax.numpy as jnp
+import pytest
+from oracle import problem
+
+import jaxlstm
+from jaxlstm import _cards, _extension
+
+TESTS = pathlib.Path(__file__).parent
+MODULE = _extension.load("cuda").module
+pytestmark = pytest.mark.skipif(MODULE is None, reason="the CUDA module was not built")
+
+
+def training(x, weights, **options):
+    def loss(x, weights):
+        return jaxlstm.lstm(x, weights, **options)[1].astype(jnp.float32).sum()
+
+    traced = jax.jit(jax.grad(loss, (0, 1))).trace(x, weights)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("implementation", ["auto", "cuda"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_training_lowers_to_our_calls(implementation, dtype):
+    p = problem(6, 3, 4, 5, dtype, ("seq_lengths", "mask", "reset"), implementation=implementation)
+    text = training(p.x, p.weights, **p.options)
+    assert backends.targets(text) == ["cuda_lstm_forward", "cuda_lstm_backward"]
+    assert "stablehlo.while" not in text
+    explanation = jaxlstm.explain(p.x, p.weights, platform="cuda", **p.options)
+    assert explanation.implementation == "cuda"
+    assert "the block kernel" in explanation.reason
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "driver_too_old", "reason"),
+    [([90, 75], False, "this GPU is sm_75"), ([], True, "driver is too old")],
+)
+def test_an_old_card_sends_auto_to_xla(monkeypatch, capabilities, driver_too_old, reason):
+    devices = [MODULE.Device(c, 40, 64 << 10, 1, True) for c in capabilities]
+    cards = types.SimpleNamespace(devices=devices, error="", driver_too_old=driver_too_old)
+    monkeypatch.setattr(_cards, "_find", lambda _: cards)
+    x, weights, _ = problem(2, 3, 4, 5).args
+    explanation = jaxlstm.explain(x, weights, platform="cuda")
+    assert explanation.implementation == "xla"
+    assert reason in explanation.reason
+    assert reason in jaxlstm.features().missing["cuda"]
+    with pytest.raises(ValueError, match=reason):
+        jaxlstm.explain(x, weights, platform="cuda", implementation="cuda")
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_no_kernel_spills_registers(architecture, tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not on the path")
+    ffi = TESTS.parent / "ffi"
+    flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Xptxas=-v", "-keep", f"-I{ffi}"]
+    command = ["nvcc", *flags, ffi / "cuda/kernels/lstm.cu"]
+    report = subprocess.run(
+        command, capture_output=True, text=True, check=True, cwd=tmp_path
+    ).stderr
+    usage = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
+    assert usage == ["0"] * 3 * 32  # two passes, four kernels, four kinds of arithmetic
+    ptx = (tmp_path / "lstm.ptx").read_text()
+    assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
+    assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
+
+
+def test_training_compiles_for_an_h100():
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        assert "cuda" not in os.environ.get("JAXLSTM_REQUIRE", "").split()
+        pytest.skip("JAX's CUDA plugin is not installed")
+    # nvcc knows where its toolkit is, even when what is on the path is a wrapper.
+    dry_run = subprocess.run(["nvcc", "--dryrun", "-c", "a.cu"], capture_output=True, text=True)
+    toolkit = re.search(r"#\$ _HERE_=(.*)/bin", dry_run.stderr)[1]
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit}",
+    }
+    command = [sys.executable, TESTS / "compile_for_h100.py"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == {
+        "256": ["cuda_lstm_forward", "cuda_lstm_backward"],
+        "768": ["cuda_lstm_forward_cooperative", "cuda_lstm_backward_cooperative"],
+    }
