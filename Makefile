@@ -14,6 +14,8 @@ test: $(VENV)/.test
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/lstm.py
+	$(BIN)/python benchmarks/softmax.py
+	$(BIN)/python benchmarks/vecmath.py
 
 # Uses the Python on the path as it is, and needs no network. ARGS names stages, or --rehearse.
 gpu-check:

@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import pathlib
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,27 +34,31 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 Row = dict[str, Any]
 
 
-def check(runners: Mapping[str, lstm_peers.Runner], work: lstm_peers.Work) -> None:
-    """Exits unless every library computes the same thing."""
+def checked_runners(names: Sequence[str], work: lstm_peers.Work) -> dict[str, lstm_peers.Runner]:
+    """Those that can do the work and get it right. It is fatal if one of ours goes wrong."""
     wide = (a.astype(np.float32) for a in (*work.arrays, work.dy))
     with jax.default_matmul_precision("highest"):
         expected = lstm_peers.scan(lstm_peers.Work(work.training, *wide))()
     # On a GPU, every library multiplies float32 as TF32, which has the digits of float16.
-    tolerance = max(TOLERANCES[work.x.dtype.name], TOLERANCES["float16"] * lstm_peers.on_gpu())
-    for name, run in runners.items():
-        for actual, wanted in zip(run(), expected, strict=True):
-            actual = actual.float().cpu() if name == "PyTorch" else actual
-            difference = np.asarray(actual).astype(np.float32) - np.asarray(wanted)
-            error = np.linalg.norm(difference) / (np.linalg.norm(wanted) or 1)
-            if not error <= tolerance:
-                raise SystemExit(f"{name} is off by {error:.1e} for x of shape {work.x.shape}")
+    tolerance = max(TOLERANCES[work.x.dtype.name], TOLERANCES["float16"] * timing.on_gpu())
+    runners = {}
+    for name in names:
+        try:
+            if run := lstm_peers.BUILDERS[name](work):
+                pairs = zip(run(), expected, strict=True)
+                if not (error := np.max([timing.relative_error(*p) for p in pairs])) <= tolerance:
+                    raise ArithmeticError(f"{name} is off by {error:.1e}")
+                runners[name] = run
+        except Exception as error:
+            if name in lstm_peers.OURS:
+                raise
+            print(f"{name} is left out for x of shape {work.x.shape}: {error}")
+    return runners
 
 
 def measure(shape: Sequence[int], mode: str, args: argparse.Namespace) -> Row:
     work = lstm_peers.make_work(shape, args.dtype, mode == "training")
-    built = {name: lstm_peers.BUILDERS[name](work) for name in dict.fromkeys(["auto", *args.only])}
-    runners = {name: run for name, run in built.items() if run}
-    check(runners, work)
+    runners = checked_runners(list(dict.fromkeys(["auto", *args.only])), work)
     times = timing.interleave(runners, args.rounds)
     steps, batch, inputs, units = shape
     flops = 8 * steps * batch * (inputs + units) * units * (3 if work.training else 1)
@@ -83,7 +87,7 @@ def print_table(rows: Sequence[Row]) -> None:
     print("| --- " * (len(names) + 2) + "|")
     for row in rows:
         times = (row["times"][name] for name in names)
-        cells = [f"{time['milliseconds']:.3g} ±{time['spread'] / 2:.0%}" for time in times]
+        cells = [str(timing.Timing(**time)) for time in times]
         shape = ", ".join(map(str, row["shape"]))
         print("| " + " | ".join([shape, *cells, f"{row['auto_gflops']:.0f}"]) + " |")
     print()
@@ -158,7 +162,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     args.output.mkdir(parents=True, exist_ok=True)
-    machine = jax.devices()[0].device_kind if lstm_peers.on_gpu() else timing.processor()
+    machine = timing.machine()
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     versions = {p: installed[p] for p in ("jax", "flax", "torch", "onnxruntime") if p in installed}
     report = {"machine": machine, "dtype": args.dtype, "versions": versions, "results": []}

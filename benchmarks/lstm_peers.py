@@ -37,10 +37,6 @@ class Work:
         return self.x, self.kernel, self.recurrent_kernel, self.bias
 
 
-def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
-
-
 def make_work(shape: Sequence[int], dtype: str, training: bool) -> Work:
     steps, batch, inputs, units = shape
     rng = np.random.default_rng(0)
@@ -62,9 +58,7 @@ def jitted(layer: Callable[..., jax.Array], work: Work, arrays: Any = None) -> R
     def run(arrays: Any, dy: jax.Array) -> Sequence[jax.Array]:
         return jax.vjp(layer, *arrays)[1](dy) if work.training else [layer(*arrays)]
 
-    args = jax.device_put((arrays or work.arrays, work.dy))
-    compiled = jax.jit(run)
-    return lambda: jax.block_until_ready(compiled(*args))
+    return timing.jitted(run, arrays or work.arrays, work.dy)
 
 
 def ours(implementation: str, work: Work) -> Runner | None:
@@ -116,7 +110,7 @@ def flax(work: Work) -> Runner:
 
 def jax_cudnn(work: Work) -> Runner | None:
     """`jax.experimental.rnn`, which is float32 and batch-major. Only its own call is timed."""
-    if work.x.dtype != np.float32 or not on_gpu():
+    if work.x.dtype != np.float32 or not timing.on_gpu():
         return None
     from jax.experimental import rnn
 
@@ -147,10 +141,13 @@ def pytorch(work: Work) -> Runner | None:
     import torch
 
     torch.set_num_threads(timing.cores())
-    if on_gpu() and not torch.cuda.is_available():
+    if timing.on_gpu() and not torch.cuda.is_available():
         return None
-    place = {"dtype": getattr(torch, work.x.dtype.name), "device": "cuda" if on_gpu() else "cpu"}
-    wait = torch.cuda.synchronize if on_gpu() else torch.cpu.synchronize
+    place = {
+        "dtype": getattr(torch, work.x.dtype.name),
+        "device": "cuda" if timing.on_gpu() else "cpu",
+    }
+    wait = torch.cuda.synchronize if timing.on_gpu() else torch.cpu.synchronize
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array.astype(np.float32), **place)
@@ -174,7 +171,7 @@ def pytorch(work: Work) -> Runner | None:
 
 
 def onnx_runtime(work: Work) -> Runner | None:
-    if work.training or work.x.dtype != np.float32 or on_gpu():
+    if work.training or work.x.dtype != np.float32 or timing.on_gpu():
         return None
     if not importlib.util.find_spec("onnxruntime"):
         return None

@@ -7,7 +7,11 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
 
 # Each library leaves its threads spinning for a while, which would slow whichever ran next.
 PAUSE_SECONDS = 0.05
@@ -20,6 +24,38 @@ class Timing:
 
     milliseconds: float
     spread: float
+
+    def __str__(self) -> str:
+        return f"{self.milliseconds:.3g} ±{self.spread / 2:.0%}"
+
+
+class Table:
+    """Prints rows of timings as they come, with the first one's speed-up over each peer."""
+
+    def __init__(self, *labels: str) -> None:
+        self.labels = labels
+
+    def add(self, labels: Sequence[str], times: Mapping[str, Timing]) -> None:
+        ours, *peers = (name for name in times if name != "copy")
+        if self.labels:  # the header, once
+            header = [*self.labels, *times, *(f"against {peer}" for peer in peers)]
+            print("| " + " | ".join(header) + " |\n" + "| --- " * len(header) + "|")
+            self.labels = ()
+        ratios = (f"{times[peer].milliseconds / times[ours].milliseconds:.1f}x" for peer in peers)
+        print("| " + " | ".join([*labels, *map(str, times.values()), *ratios]) + " |", flush=True)
+
+
+def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    compiled, on_device = jax.jit(function), jax.device_put(args)
+    return lambda: jax.block_until_ready(compiled(*on_device))
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """As a share of the norm of `expected`. `actual` may be a PyTorch tensor."""
+    if hasattr(actual, "cpu"):
+        actual = actual.double().cpu()
+    actual, expected = (np.asarray(a).astype(np.float64) for a in (actual, expected))
+    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
 
 
 def interleave(functions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
@@ -50,7 +86,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
 
 
-def processor() -> str:
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def machine() -> str:
+    if on_gpu():
+        return jax.devices()[0].device_kind
     info = pathlib.Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{found[1] if found else platform.machine()}, {cores()} cores"

@@ -25,7 +25,8 @@ if(NOT EXISTS "${jaxlib_dir}/include/xla/ffi/api/ffi.h")
   message(FATAL_ERROR "The XLA FFI headers are missing: install jaxlib for ${Python_EXECUTABLE}.")
 endif()
 
-add_library(jaxlstm_xla STATIC "${ffi}/xla/buffers.cc" "${ffi}/xla/lstm_buffers.cc")
+add_library(jaxlstm_xla STATIC "${ffi}/xla/buffers.cc"
+  "${ffi}/xla/lstm_buffers.cc" "${ffi}/xla/softmax_buffers.cc")
 target_include_directories(jaxlstm_xla PUBLIC "${ffi}")
 target_include_directories(jaxlstm_xla SYSTEM PUBLIC "${jaxlib_dir}/include")
 target_compile_options(jaxlstm_xla PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")

@@ -19,7 +19,8 @@ else()
 endif()
 
 if(dnnl_FOUND)
-  add_module(_onednn ffi/onednn/lstm.cc ffi/onednn/lstm_handlers.cc ffi/onednn/module.cc)
+  add_module(_onednn ffi/onednn/lstm.cc ffi/onednn/lstm_handlers.cc ffi/onednn/module.cc
+    ffi/onednn/softmax.cc ffi/onednn/softmax_handlers.cc)
   target_link_libraries(_onednn PRIVATE DNNL::dnnl)
   # The wheel's folder is gone after an isolated build, so Python finds that library instead.
   if(NOT wheel_dir)

@@ -10,8 +10,11 @@ add_module(_simd
   ffi/cpu/simd/instruction_sets.cc
   ffi/cpu/simd/lstm.cc
   ffi/cpu/simd/memory.cc
+  ffi/cpu/simd/rows.cc
   ffi/cpu/simd/schedule.cc
-  ffi/cpu/simd/team.cc)
+  ffi/cpu/simd/team.cc
+  ffi/cpu/softmax_handlers.cc
+  ffi/cpu/vecmath_handlers.cc)
 target_link_libraries(_simd PRIVATE Threads::Threads)
 
 # Compiles the inner loops once more, with the given compiler flags.

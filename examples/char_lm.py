@@ -35,7 +35,7 @@ class Model(nnx.Module):
     def losses(self, windows: jax.Array) -> jax.Array:
         """The loss in nats of each character but the first in [B, T + 1] windows."""
         logits = self.output(self.lstm(self.embed(windows[:, :-1])))
-        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:])
+        return jaxlstm.cross_entropy(logits, windows[:, 1:])
 
 
 def read_text(path: pathlib.Path | None, window: int) -> str:

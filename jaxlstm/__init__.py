@@ -1,12 +1,15 @@
-"""Fused LSTM kernels for JAX. The Flax layers are in `jaxlstm.nnx` and `jaxlstm.linen`."""
+"""Fused LSTM and softmax kernels for JAX. Flax layers are in `jaxlstm.nnx` and `jaxlstm.linen`."""
 
 import importlib
 from types import ModuleType
 
+from jaxlstm import vecmath
+from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
+from jaxlstm._dispatch import Explanation
 from jaxlstm._features import Features, export_checks, features
 from jaxlstm._lstm.api import explain, lstm, lstm_step, zero_carry
-from jaxlstm._lstm.dispatch import Explanation
 from jaxlstm._lstm.types import Carry, LSTMWeights
+from jaxlstm._softmax.api import log_softmax, softmax, softmin
 
 __version__ = "0.1.0"
 
@@ -15,11 +18,17 @@ __all__ = [
     "Explanation",
     "Features",
     "LSTMWeights",
+    "cross_entropy",
     "explain",
     "export_checks",
     "features",
+    "linear_cross_entropy",
+    "log_softmax",
     "lstm",
     "lstm_step",
+    "softmax",
+    "softmin",
+    "vecmath",
     "zero_carry",
 ]
 

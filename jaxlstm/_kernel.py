@@ -20,6 +20,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxlstm import _sharding
+from jaxlstm._dispatch import Request
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -47,6 +48,24 @@ class Kernel:
     operands: Sequence[_sharding.Axes]
     results: Sequence[_sharding.Axes]
     check_platform: Callable[[str], object]
+
+    @classmethod
+    def build(
+        cls,
+        request: Request,
+        options: Any,
+        name: str,
+        twin: Function,
+        native: Function,
+        operands: Sequence[_sharding.Axes],
+        results: Sequence[_sharding.Axes],
+    ) -> "Kernel":
+        """From `twin(options, *arrays)` and `native(implementation, options, *arrays)`."""
+        choices = request.native_choices().items()
+        natives = {p: functools.partial(native, choice, options) for p, choice in choices}
+        return cls(
+            name, functools.partial(twin, options), natives, operands, results, request.choose
+        )
 
     def __call__(self, *args: jax.Array) -> Sequence[jax.Array]:
         # The program is a parameter, not built at lowering, because JAX has to find the

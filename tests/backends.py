@@ -10,12 +10,14 @@ import jax
 import pytest
 
 import jaxlstm
-from jaxlstm import _extension
+from jaxlstm import _cards, _extension
 from jaxlstm._lstm import cuda
 
 # On a GPU only `cuda` and `xla` are tested. Without one, `cuda` runs on the emulator.
 ON_GPU = os.environ.get("JAXLSTM_TEST_ON_GPU") == "1"
 CUDA = ["cuda-step", "cuda-block", "cuda-cluster", "cuda-cooperative"]
+if ON_GPU and _cards.planning_device(_extension.load("cuda").module)[1].capability < 90:
+    CUDA.remove("cuda-cluster")
 NATIVE = ["simd", "onednn", "cuda-planned"]
 ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
 
@@ -23,10 +25,15 @@ ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
 @dataclasses.dataclass(frozen=True)
 class Backend:
     name: str
+    like: str | None = None  # another backend, to whose abilities this one is held
 
     @property
     def masks(self):
-        return self.name != "onednn"
+        return (self.like or self.name) != "onednn"
+
+    @property
+    def has_vecmath(self):
+        return (self.like or self.name) == "simd"
 
     def require(self, x, weights, **options):
         """Skips the test if oneDNN lacks the type, or a forced CUDA kernel the room."""
@@ -40,13 +47,13 @@ class Backend:
     def lstm(self, *args, **options):
         return jaxlstm.lstm(*args, **options, implementation=self.name)
 
-    def run(self, function, *args):
+    def run(self, function, *args, loops=True):
         """Jits and runs `function`, once its program has shown that this backend does the work."""
         lowered = jax.jit(function).lower(*args)
         text = lowered.as_text()
         expected = set() if self.name == "xla" else {self.name}
         assert {target.split("_")[0] for target in targets(text)} == expected
-        assert ("stablehlo.while" in text) == (self.name == "xla")
+        assert ("stablehlo.while" in text) == (loops and self.name == "xla")
         return lowered.compile()(*args)
 
 

@@ -48,7 +48,8 @@ def main():
         def one(reverse):
             return jaxlstm.lstm(x, weights, seq_lengths=jnp.arange(16), reverse=reverse)[1]
 
-        return jax.vmap(one)(jnp.array([False, True])).astype(jnp.float32).sum()
+        y = jax.vmap(one)(jnp.array([False, True]))
+        return jaxlstm.cross_entropy(y, jnp.zeros(y.shape[:-1], int)).sum()
 
     calls = {}
     for units, dtype in (256, jnp.float32), (768, jnp.bfloat16):

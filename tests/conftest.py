@@ -34,6 +34,10 @@ def backend_fixture(names):
 
 backend = backend_fixture(backends.ALL)
 masking_backend = backend_fixture([name for name in backends.ALL if name != "onednn"])
+# For the ops that have one CUDA choice. oneDNN has no masks, and is not exact in confident rows.
+ROW_BACKENDS = [name for name in backends.ALL if name not in backends.CUDA] + ["cuda-planned"]
+row_backend = backend_fixture(ROW_BACKENDS)
+exact_backend = backend_fixture([name for name in ROW_BACKENDS if name != "onednn"])
 cuda_kernel = backend_fixture(backends.CUDA)
 native = backend_fixture(backends.NATIVE)
 

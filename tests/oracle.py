@@ -1,4 +1,4 @@
-"""The LSTM in float64 NumPy, a row and a step at a time, written from the documented rules."""
+"""The ops in float64 NumPy, written from the documented rules, and how to compare with them."""
 
 import dataclasses
 
@@ -72,6 +72,12 @@ def lstm(x, weights, carry, cotangents=None, *, time_major=False, reverse=False,
             dweights.recurrent_kernel[...] += total[len(kernel) : -1]
             dweights.bias[...] += total[-1]
     return (final, y) if cotangents is None else ((final, y), (dx, dweights, dcarry))
+
+
+def log_softmax(x, axis=-1, keep=True):
+    x = np.where(keep, x, -np.inf)
+    with np.errstate(invalid="ignore"):
+        return np.where(keep, x - np.logaddexp.reduce(x, axis, keepdims=True), -np.inf)
 
 
 @dataclasses.dataclass

@@ -78,6 +78,16 @@ def test_no_kernel_spills_registers(architecture, tmp_path):
     assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
 
 
+def test_the_softmax_family_lowers_to_our_calls():
+    def loss(x):
+        return jaxlstm.cross_entropy(jaxlstm.log_softmax(x), jnp.zeros(3, int)).sum()
+
+    traced = jax.jit(jax.grad(loss)).trace(jax.ShapeDtypeStruct((3, 5), jnp.float16))
+    targets = backends.targets(traced.lower(lowering_platforms=("cuda",)).as_text())
+    ops, passes = ("softmax", "cross_entropy"), ("forward", "backward")
+    assert set(targets) == {f"cuda_{op}_{name}" for op in ops for name in passes}
+
+
 def test_training_compiles_for_an_h100():
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         assert "cuda" not in os.environ.get("JAXLSTM_REQUIRE", "").split()
@@ -92,7 +102,8 @@ def test_training_compiles_for_an_h100():
     command = [sys.executable, TESTS / "compile_for_h100.py"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
+    loss = ["cuda_cross_entropy_forward", "cuda_cross_entropy_backward"]
     assert json.loads(result.stdout) == {
-        "256": ["cuda_lstm_forward", "cuda_lstm_backward"],
-        "768": ["cuda_lstm_forward_cooperative", "cuda_lstm_backward_cooperative"],
+        "256": ["cuda_lstm_forward", *loss, "cuda_lstm_backward"],
+        "768": ["cuda_lstm_forward_cooperative", *loss, "cuda_lstm_backward_cooperative"],
     }

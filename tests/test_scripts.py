@@ -56,6 +56,14 @@ def test_char_lm_refuses_a_bad_file_in_one_line(tmp_path, content, message):
     assert "Traceback" not in result.stderr
 
 
+def test_softmax_benchmark(tmp_path):
+    args = "--shape", 3, 50, "--dtype", "bfloat16", "--rounds", 2
+    result = run(tmp_path, "benchmarks/softmax.py", *args)
+    assert result.returncode == 0, result.stderr
+    assert "| cross_entropy | bfloat16 | 3 x 50 |" in result.stdout
+    assert "times the logits" in result.stdout
+
+
 def test_benchmark(tmp_path):
     pytest.importorskip("matplotlib")
     result = run(

@@ -71,7 +71,7 @@ USES = {
     "grad in scan": lambda f: grad(scanned(f))(W, X, N),
     "grad of grad in scan": lambda f: penalty(scanned(f)),
     "hessian in scan": lambda f: hessian(scanned(f)),
-    "pmap": lambda f: jax.pmap(grad(f), in_axes=(None, 0, None))(W, XS, N),
+    "pmap": lambda f: jax.pmap(grad(f), in_axes=(None, 0, None))(W, XS[: jax.device_count()], N),
 }
 
 MAPS = {

@@ -1,4 +1,4 @@
-"""Builds, tests, sanitises and benchmarks the CUDA kernels, in about ten minutes and offline.
+"""Builds, tests, sanitises and benchmarks the CUDA kernels, offline.
 
 It uses the JAX, Flax, PyTorch, pytest, nanobind and CMake that are installed, and installs nothing.
 Each stage has a time limit, and writes STAGE.log and its line of summary.json as it ends.
@@ -28,6 +28,13 @@ SHAPES = [
 ]
 LONG_SHAPE = (1024, 16, 768, 768)
 
+IS_FRESH = """
+import sys, jaxlstm._cuda as module
+assert module.__file__.startswith(sys.argv[1]), "an editable jaxlstm hides this build"
+"""
+# Tuning XLA's own products would take most of the tests' time.
+UNTUNED = "--xla_gpu_autotune_level=0"
+
 Command = Sequence[object]
 
 
@@ -49,6 +56,7 @@ def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
         [cmake, "--build", BUILD, "--parallel", os.cpu_count()],
         [cmake, "--install", BUILD, "--prefix", SITE],
         [*python, "-m", "jaxlstm"],
+        [*python, "-c", IS_FRESH, SITE],
     ]
 
     def pytest(*files: str, only: str) -> Command:
@@ -63,7 +71,7 @@ def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
         # With an allocation for each buffer, an overrun does not land in XLA's own pool.
         environment = {
             "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-            "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer=",
+            "XLA_FLAGS": f"{UNTUNED} --xla_gpu_enable_command_buffer=",
         }
         return Stage(90, [[*prefix, *python, ROOT / "tools/sanitizer_cases.py"]], environment)
 
@@ -73,20 +81,38 @@ def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
         flags += ["--dtype", dtype, "--mode", "training", "--rounds", 3, "--output", output / dtype]
         peers = ["lax.scan", "jax.experimental.rnn", "PyTorch", "cuda-step", "cuda-cooperative"]
         command = [sys.executable, ROOT / "benchmarks/lstm.py", *flags, "--only", *peers]
-        return Stage(150, [command])
+        return Stage(240, [command])
 
+    rows = (
+        [(8, 50)] if rehearse else [(65536, 1000), (8192, 10_000), (2048, 50_257), (1024, 128_000)]
+    )
+    softmax = [part for shape in rows for part in ("--shape", *shape)]
+    softmax += ["--dtype", "bfloat16", "--work", "softmax", "log_softmax", "cross_entropy"]
     return {
         "build": Stage(300, build),
-        "kernels": Stage(240, [pytest("lstm", "cuda_kernels", only="cuda")]),
+        "kernels": Stage(
+            240,
+            [pytest("lstm", "cuda_kernels", "softmax", "cross_entropy", only="cuda")],
+            {"XLA_FLAGS": UNTUNED},
+        ),
         "graphs": Stage(
             90,
-            [pytest("lstm", "cuda_kernels", only="cuda and (test_types or largest or same_bits)")],
-            {"XLA_FLAGS": "--xla_gpu_graph_min_graph_size=1"},
+            [
+                pytest(
+                    "lstm", "cuda_kernels", "softmax", only="cuda and (types or largest or options)"
+                )
+            ],
+            {"XLA_FLAGS": f"{UNTUNED} --xla_gpu_graph_min_graph_size=1"},
         ),
         "memcheck": sanitizer("memcheck"),
         "racecheck": sanitizer("racecheck"),
         **{f"benchmark-{dtype}": benchmark(dtype) for dtype in ("float16", "bfloat16", "float32")},
-        "transforms": Stage(240, [pytest("transforms", only="cuda")]),
+        "benchmark-softmax": Stage(
+            120, [[sys.executable, ROOT / "benchmarks/softmax.py", *softmax]]
+        ),
+        "transforms": Stage(
+            240, [pytest("transforms", "row_transforms", only="cuda")], {"XLA_FLAGS": UNTUNED}
+        ),
     }
 
 

@@ -3,14 +3,20 @@
 import itertools
 import pathlib
 import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 
 import backends
 import oracle
+
+import jaxlstm
 
 ARITHMETIC = [
     (jnp.float32, "highest"),
@@ -19,13 +25,60 @@ ARITHMETIC = [
     (jnp.float16, "default"),
 ]
 
+
+def replay_alone(function: Callable[[], Any]) -> Any:
+    """Runs `function`, and each of its FFI calls again as a program of its own.
+
+    XLA packs a program's temporaries into one allocation, where the sanitizer would miss an
+    overrun. A lone call's buffers are all arguments or results, which have an allocation each.
+    """
+    real, calls = jax.ffi.ffi_call, []
+
+    def record(*target: Any) -> Callable[..., Any]:
+        def call(*args: jax.Array, **attributes: Any) -> Any:
+            calls.append((target, [np.ones(a.shape, a.dtype) for a in args], attributes))
+            return real(*target)(*args, **attributes)
+
+        return call
+
+    with mock.patch.object(jax.ffi, "ffi_call", record):
+        result = jax.block_until_ready(function())
+    assert calls, "no kernel ran"
+    for target, args, attributes in calls:
+        jax.block_until_ready(real(*target)(*args, **attributes))
+    return result
+
+
+def check_lstm(label: str, dtype: Any, precision: str) -> None:
+    problem = oracle.problem(
+        4, 11, 3, 37, dtype, ("seq_lengths", "mask", "reset"), precision=precision
+    )
+    with backends.use(label) as backend:
+        actual = replay_alone(lambda: problem.solve(backend))
+    is_tf32 = dtype == jnp.float32 and precision == "default"
+    oracle.assert_close(actual, problem.expected(), jnp.float16 if is_tf32 else dtype)
+
+
+def check_rows(dtype: Any, shape: tuple[int, ...]) -> None:
+    x = np.random.default_rng(0).normal(size=shape).astype(dtype)
+
+    def total(x: jax.Array, implementation: str) -> jax.Array:
+        y = jaxlstm.softmax(x, 1, x > -1, implementation=implementation)
+        labels = np.zeros(shape[:-1], int)
+        return jaxlstm.cross_entropy(x + y, labels, implementation=implementation).sum()
+
+    with backends.use("cuda-planned"):
+        actual = replay_alone(lambda: jax.grad(total)(x, "cuda"))
+    oracle.assert_close(actual, jax.grad(total)(x, "xla"), dtype)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cuda,cpu" if backends.ON_GPU else "cpu")
     for label, (dtype, precision) in itertools.product(backends.CUDA, ARITHMETIC):
-        masking = ("seq_lengths", "mask", "reset")
-        problem = oracle.problem(4, 11, 3, 37, dtype, masking, precision=precision)
-        is_tf32 = dtype == jnp.float32 and precision == "default"
-        with backends.use(label) as backend:
-            actual = problem.solve(backend)
-        oracle.assert_close(actual, problem.expected(), jnp.float16 if is_tf32 else dtype)
+        check_lstm(label, dtype, precision)
         print(label, jnp.dtype(dtype), precision, "is right", flush=True)
+    for dtype, shape in itertools.product(
+        [jnp.float32, jnp.float16], [(19, 37), (3, 2051), (2, 5, 11)]
+    ):
+        check_rows(dtype, shape)
+        print("softmax and cross-entropy", jnp.dtype(dtype), shape, "are right", flush=True)

@@ -1,3 +1,4 @@
+#include "cpu/pool.h"
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/simd/lstm.h"
 #include "xla/lstm_buffers.h"
@@ -5,11 +6,6 @@
 
 namespace jaxlstm {
 namespace {
-
-simd::ThreadPool Borrow(ffi::ThreadPool& pool) {
-  return {pool.num_threads(),
-          [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
-}
 
 template <bool kSave>
 ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
@@ -28,10 +24,7 @@ ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
   });
 }
 
-auto Binding() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<bool>(
-      "time_major");
-}
+auto Binding() { return BindWithPool().Attr<bool>("time_major"); }
 
 XLA_FFI_DEFINE_HANDLER(kInference, Forward<false>, Binding());
 XLA_FFI_DEFINE_HANDLER(kForward, Forward<true>, Binding());

@@ -7,7 +7,8 @@
 
 NB_MODULE(_simd, module) {
   using namespace jaxlstm::simd;
-  jaxlstm::ExportTargets(module);
+  using namespace jaxlstm;
+  ExportTargets(module, {LstmTargets(), SoftmaxTargets(), VecmathTargets()});
   module.def("describe", [] { return std::string("instruction set ") + ActiveKernels().name; });
   module.def("instruction_set", [] { return ActiveKernels().name; });
   module.def("instruction_sets", SupportedInstructionSets);

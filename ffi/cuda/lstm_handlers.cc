@@ -12,7 +12,7 @@ namespace {
 class Reader : public BufferReader {
  public:
   Reader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major, bool tf32)
-      : BufferReader(args, results, /*result_rank=*/4) {
+      : BufferReader(args, results) {
     const auto flags = SizesOf(1, "flags", 3);
     models_ = flags[0], outer_ = flags[1], inner_ = flags[2];
     common.steps = time_major ? outer_ : inner_;
@@ -21,9 +21,6 @@ class Reader : public BufferReader {
     common.time_major = time_major;
     common.tf32 = tf32;
     if (common.steps == 0) throw std::invalid_argument("T must not be 0");
-    if (results.get<ffi::AnyBuffer>(0).value()->dimensions().size() != 4) {
-      throw std::invalid_argument("the first result must have 4 axes");
-    }
     const int64_t units = common.sizes.units;
     type = ToXla(common.sizes.type);
     common.recurrent_kernel =
@@ -61,22 +58,20 @@ class Reader : public BufferReader {
   int64_t models_, outer_, inner_;
 };
 
-constexpr Reader::Next kIn = &BufferReader::Argument, kOut = &BufferReader::Result;
-
 // ..., projected, c, h -> y, c, h[, residuals], workspace
 template <bool kSave>
 cuda::ForwardArrays ReadForward(Reader& r) {
   cuda::ForwardArrays a{};
-  a.projected = r.Sequence<float>(kIn, "projected", ffi::F32, kGates);
-  a.c = r.State<float>(kIn, "c", ffi::F32);
-  a.h = r.State(kIn, "h", r.type);
-  a.y = r.Sequence(kOut, "y", r.type);
-  a.final_c = r.State<float>(kOut, "final c", ffi::F32);
-  a.final_h = r.State(kOut, "final h", r.type);
+  a.projected = r.Sequence<float>(kArgument, "projected", ffi::F32, kGates);
+  a.c = r.State<float>(kArgument, "c", ffi::F32);
+  a.h = r.State(kArgument, "h", r.type);
+  a.y = r.Sequence(kResult, "y", r.type);
+  a.final_c = r.State<float>(kResult, "final c", ffi::F32);
+  a.final_h = r.State(kResult, "final h", r.type);
   if (kSave) {
-    a.saved.gates = r.Sequence<float>(kOut, "saved gates", ffi::F32, kGates);
-    a.saved.c = r.Sequence<float>(kOut, "saved c", ffi::F32);
-    a.saved.h = r.Sequence(kOut, "saved h", r.type);
+    a.saved.gates = r.Sequence<float>(kResult, "saved gates", ffi::F32, kGates);
+    a.saved.c = r.Sequence<float>(kResult, "saved c", ffi::F32);
+    a.saved.h = r.Sequence(kResult, "saved h", r.type);
   }
   r.ReadWorkspace(cuda::Pass::kForward);
   return a;
@@ -85,14 +80,14 @@ cuda::ForwardArrays ReadForward(Reader& r) {
 // ..., saved gates, saved c, dy, dc, dh -> dz, dc, dh, workspace
 cuda::BackwardArrays ReadBackward(Reader& r) {
   cuda::BackwardArrays a{};
-  a.gates = r.Sequence<float>(kIn, "saved gates", ffi::F32, kGates);
-  a.old_c = r.Sequence<float>(kIn, "saved c", ffi::F32);
-  a.dy = r.Sequence(kIn, "dy", r.type);
-  a.final_dc = r.State<float>(kIn, "final dc", ffi::F32);
-  a.final_dh = r.State(kIn, "final dh", r.type);
-  a.dz = r.Sequence(kOut, "dz", r.type, kGates);
-  a.dc = r.State<float>(kOut, "dc", ffi::F32);
-  a.dh = r.State(kOut, "dh", r.type);
+  a.gates = r.Sequence<float>(kArgument, "saved gates", ffi::F32, kGates);
+  a.old_c = r.Sequence<float>(kArgument, "saved c", ffi::F32);
+  a.dy = r.Sequence(kArgument, "dy", r.type);
+  a.final_dc = r.State<float>(kArgument, "final dc", ffi::F32);
+  a.final_dh = r.State(kArgument, "final dh", r.type);
+  a.dz = r.Sequence(kResult, "dz", r.type, kGates);
+  a.dc = r.State<float>(kResult, "dc", ffi::F32);
+  a.dh = r.State(kResult, "dh", r.type);
   r.ReadWorkspace(cuda::Pass::kBackward);
   return a;
 }

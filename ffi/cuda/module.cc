@@ -23,7 +23,7 @@ Sizes SizesOf(int64_t models, int64_t batch, int64_t units, int itemsize) {
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  ExportTargets(module);
+  ExportTargets(module, {LstmTargets(), SoftmaxTargets()});
   module.attr("kernels") =
       nb::cast(std::vector<std::string>(std::begin(kKernelNames), std::end(kKernelNames)));
 

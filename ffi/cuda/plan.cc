@@ -15,7 +15,7 @@ constexpr int kPortableCluster = 8;  // larger ones leave multiprocessors idle
 // launch with taller tiles is expected to win.
 constexpr int kMostClusterWaves = 2;
 
-int64_t Grid(const Sizes& sizes, const Plan& plan) {
+int64_t Blocks(const Sizes& sizes, const Plan& plan) {
   return sizes.models * CeilDiv(sizes.batch, plan.rows) * plan.blocks;
 }
 
@@ -47,7 +47,7 @@ std::optional<Plan> Cluster(const Sizes& sizes, const Device& device) {
   for (int blocks = 2; blocks <= device.cluster_blocks; blocks *= 2) {
     const Plan plan = Divided(Kernel::kCluster, sizes, blocks);
     const bool better = !best || (blocks <= kPortableCluster && plan.units < best->units &&
-                                  Grid(sizes, plan) <= device.multiprocessors);
+                                  Blocks(sizes, plan) <= device.multiprocessors);
     if (better && Fits(sizes, plan, device)) best = plan;
   }
   return best;
@@ -57,7 +57,7 @@ std::optional<Plan> Cluster(const Sizes& sizes, const Device& device) {
 std::optional<Plan> Cooperative(const Sizes& sizes, const Device& device) {
   for (int rows = kMmaRows; device.cooperative && rows <= kMostRows; rows *= 2) {
     const Plan plan = Spread(Kernel::kCooperative, sizes, rows);
-    if (Grid(sizes, plan) <= device.multiprocessors && Fits(sizes, plan, device)) return plan;
+    if (Blocks(sizes, plan) <= device.multiprocessors && Fits(sizes, plan, device)) return plan;
   }
   return {};
 }
@@ -87,13 +87,13 @@ std::optional<Plan> Choose(const Sizes& sizes, const Device& device, std::option
   if (const auto block = Block(sizes, device)) return block;
   const auto cluster = Cluster(sizes, device), cooperative = Cooperative(sizes, device);
   const bool crowded =
-      cluster && Grid(sizes, *cluster) > kMostClusterWaves * device.multiprocessors;
+      cluster && Blocks(sizes, *cluster) > kMostClusterWaves * device.multiprocessors;
   if (cluster && !(crowded && cooperative)) return cluster;
   return cooperative ? cooperative : Step(sizes, device);
 }
 
 Layout::Layout(const Sizes& sizes, const Plan& chosen, Pass pass)
-    : plan(chosen), tiles(CeilDiv(sizes.batch, plan.rows)), grid(Grid(sizes, plan)) {
+    : plan(chosen), tiles(CeilDiv(sizes.batch, plan.rows)), grid(Blocks(sizes, plan)) {
   outputs = plan.units * (pass == Pass::kForward ? kGates : 1);
   depth = sizes.units * (pass == Pass::kForward ? 1 : kGates);
   chunks = CeilDiv(depth * SizeOf(sizes.type), kChunkBytes);

@@ -12,11 +12,10 @@
 #include <optional>
 
 #include "core/lstm.h"
+#include "cuda/grid.h"
 
 namespace jaxlstm::cuda {
 
-constexpr int kWarps = 16;
-constexpr int kThreads = 32 * kWarps;
 constexpr int kCellsPerThread = 2;  // their state and next inputs stay in registers
 constexpr int kMmaOutputs = 16;     // the m of an mma, which runs over the weights' rows
 constexpr int kMmaRows = 8;         // its n, which runs over the batch

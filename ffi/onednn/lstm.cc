@@ -5,11 +5,12 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <oneapi/dnnl/dnnl.hpp>
 #include <stdexcept>
 #include <tuple>
 #include <unordered_map>
 #include <vector>
+
+#include "onednn/engine.h"
 
 namespace jaxlstm::onednn {
 namespace {
@@ -20,12 +21,6 @@ using DataType = dnnl::memory::data_type;
 
 // A model has a few shapes. The bound is for programs whose shapes never repeat.
 constexpr size_t kCachedPrimitives = 64;
-
-// Never destroyed, since XLA's threads may still be running when the process exits.
-const dnnl::engine& Engine() {
-  static const auto* engine = new dnnl::engine(dnnl::engine::kind::cpu, 0);
-  return *engine;
-}
 
 // Our arrays as oneDNN describes them, all in one type. Its gate order is ours.
 struct Layouts {

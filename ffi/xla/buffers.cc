@@ -21,6 +21,13 @@ std::string Describe(const Sizes& sizes) {
   return "[" + text + "]";
 }
 
+Type FromXla(ffi::DataType found, const char* name) {
+  for (Type type : {Type::kF32, Type::kBF16, Type::kF16}) {
+    if (ToXla(type) == found) return type;
+  }
+  Refuse(name, " must be F32, BF16 or F16, but is ", found);
+}
+
 }  // namespace
 
 ffi::DataType ToXla(Type type) {
@@ -41,11 +48,11 @@ int64_t BufferReader::slices() const {
 }
 
 Type BufferReader::TypeOf(size_t index, const char* name) const {
-  const ffi::DataType found = ArgumentAt(index, name).element_type();
-  for (Type type : {Type::kF32, Type::kBF16, Type::kF16}) {
-    if (ToXla(type) == found) return type;
-  }
-  Refuse(name, " must be F32, BF16 or F16, but is ", found);
+  return FromXla(ArgumentAt(index, name).element_type(), name);
+}
+
+Type BufferReader::ResultTypeOf(size_t index, const char* name) const {
+  return FromXla(ResultAt(index, name).element_type(), name);
 }
 
 ffi::Span<const int64_t> BufferReader::SizesOf(size_t index, const char* name, size_t rank) const {

@@ -64,6 +64,9 @@ class BufferReader {
  public:
   using Shape = std::initializer_list<int64_t>;
 
+  // For a call without mapped axes.
+  BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results)
+      : args_(args), results_(results) {}
   // The mapped axes are those of the first result, before its last `result_rank`.
   BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results, size_t result_rank);
 
@@ -72,6 +75,7 @@ class BufferReader {
 
   // The type and the unmapped sizes of an argument, for working out what to expect of the others.
   Type TypeOf(size_t index, const char* name) const;
+  Type ResultTypeOf(size_t index, const char* name) const;
   ffi::Span<const int64_t> SizesOf(size_t index, const char* name, size_t rank) const;
 
   MappedBuffer Argument(const char* name, ffi::DataType type, Shape shape);
@@ -92,5 +96,8 @@ class BufferReader {
   size_t next_argument_ = 0;
   size_t next_result_ = 0;
 };
+
+// For code that reads an argument in one pass and a result in another.
+constexpr auto kArgument = &BufferReader::Argument, kResult = &BufferReader::Result;
 
 }  // namespace jaxlstm

@@ -71,7 +71,7 @@ LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRe
   const MappedBuffer y = r.Result("y", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer c = r.Result("final c", ffi::F32, {s.batch, s.units});
   const MappedBuffer h = r.Result("final h", r.type, {s.batch, s.units});
-  if (has_residuals) r.ReadResiduals(&BufferReader::Result);
+  if (has_residuals) r.ReadResiduals(kResult);
   r.Finish();
 
   LstmCalls<LstmForward> all{s, {}};
@@ -85,7 +85,7 @@ LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::Remaining
                                          bool time_major, bool has_residuals) {
   LstmReader r(args, results, time_major);
   const LstmShape& s = r.shape;
-  if (has_residuals) r.ReadResiduals(&BufferReader::Argument);
+  if (has_residuals) r.ReadResiduals(kArgument);
   const MappedBuffer dy = r.Argument("dy", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer final_dc = r.Argument("final dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer final_dh = r.Argument("final dh", r.type, {s.batch, s.units});

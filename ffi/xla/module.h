@@ -7,12 +7,14 @@
 
 namespace jaxlstm {
 
-inline void ExportTargets(nanobind::module_& module) {
+inline void ExportTargets(nanobind::module_& module, std::vector<std::vector<Target>> ops) {
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.def("targets", [] {
+  module.def("targets", [ops] {
     nanobind::dict targets;
-    for (const Target& target : LstmTargets()) {
-      targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
+    for (const std::vector<Target>& op : ops) {
+      for (const Target& target : op) {
+        targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
+      }
     }
     return targets;
   });

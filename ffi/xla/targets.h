@@ -12,7 +12,9 @@ struct Target {
   XLA_FFI_Handler* handler;
 };
 
-// Each module defines this for its own implementation.
+// Each module defines those of these that its implementation has.
 std::vector<Target> LstmTargets();
+std::vector<Target> SoftmaxTargets();
+std::vector<Target> VecmathTargets();
 
 }  // namespace jaxlstm

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import _arguments, _sharding
+from jaxlstm._dispatch import Explanation
 from jaxlstm._lstm import dispatch, gradient, reference, validation
 from jaxlstm._lstm.types import LIVE, Carry, LSTMWeights, Operands, Options
 
@@ -76,7 +77,7 @@ def lstm(
 def _run(options: Options, static_reverse: bool | None, call: Operands) -> Sequence[jax.Array]:
     if static_reverse is not None:
         call = call._replace(reverse=static_reverse)
-    is_native = bool(dispatch.native_choices(options))
+    is_native = bool(dispatch.request(options).native_choices())
     if is_native:
         flags = jnp.full(call.x.shape[:-1], LIVE, jnp.uint8) if call.flags is None else call.flags
         call = call._replace(flags=flags, reverse=jnp.asarray(call.reverse))
@@ -151,7 +152,7 @@ def zero_carry(
 
 def explain(
     x: Any, weights: LSTMWeights, *, platform: str | None = None, **options: Any
-) -> dispatch.Explanation:
+) -> Explanation:
     """Says which implementation `lstm` would run, and why. It raises whatever `lstm` would.
 
     Args:

@@ -119,7 +119,7 @@ class _Call:
         *values, _ = jax.ffi.ffi_call(target, [*types, jax.ShapeDtypeStruct((space,), jnp.uint8)])(
             *args,
             time_major=options.time_major,
-            tf32=set(options.precision) == {jax.lax.Precision.DEFAULT},
+            tf32=jax.lax.Precision.HIGHEST not in options.precision,
             kernel=np.int32(_forced_index(options)),
         )
 

@@ -17,22 +17,15 @@ Arrays = Sequence[jax.Array]
 @functools.cache
 def native_lstm(options: Options) -> Function:
     """The function from `Operands` to y, c and h that runs native code where it can."""
-    choices = dispatch.native_choices(options)
+    request = dispatch.request(options)
 
     def kernel(name: str, twin: Callable[..., Arrays], ins: list[Axes], outs: list[Axes]) -> Kernel:
-        def lowering(implementation: str) -> Function:
+        def lowering(implementation: str, *args: Any) -> Arrays:
             if implementation == "cuda":
-                return functools.partial(getattr(cuda, name), options)
-            return functools.partial(getattr(native, name), implementation, options)
+                return getattr(cuda, name)(*args)
+            return getattr(native, name)(implementation, *args)
 
-        return Kernel(
-            name=f"lstm_{name}",
-            twin=functools.partial(twin, options),
-            native={platform: lowering(choice) for platform, choice in choices.items()},
-            operands=ins,
-            results=outs,
-            check_platform=functools.partial(dispatch.choose, options),
-        )
+        return Kernel.build(request, options, f"lstm_{name}", twin, lowering, ins, outs)
 
     operands = options.operand_axes()
     differentiable = operands[:6]

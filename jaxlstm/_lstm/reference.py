@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._lstm.types import LIVE, RESET, Operands, Options, accumulator
+from jaxlstm._lstm.types import LIVE, RESET, Operands, Options
+from jaxlstm._numerics import accumulator
 
 Arrays = Sequence[jax.Array]
 

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm import _sharding
@@ -83,8 +82,3 @@ class Options:
         state = (*_sharding.batch_axes(self.batch_rank), "units")
         weights = [("inputs", "gates"), ("units", "gates"), ("gates",)]
         return [self.sequence_axes("inputs"), *weights, state, state, self.sequence_axes(), ()]
-
-
-def accumulator(dtype: Any) -> np.dtype:
-    """The type of sums, and of c, for input of type `dtype`."""
-    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxlstm import _arguments
 from jaxlstm._lstm import cuda
-from jaxlstm._lstm.types import LIVE, RESET, Carry, LSTMWeights, Operands, Options, accumulator
+from jaxlstm._lstm.types import LIVE, RESET, Carry, LSTMWeights, Operands, Options
+from jaxlstm._numerics import accumulator
 
 
 def prepare(

@@ -1,5 +1,6 @@
 """Layers for Flax NNX."""
 
 from jaxlstm.nnx._lstm import LSTM
+from jaxlstm.nnx._softmax import LogSoftmax, Softmax, SoftmaxOutput
 
-__all__ = ["LSTM"]
+__all__ = ["LSTM", "LogSoftmax", "Softmax", "SoftmaxOutput"]

@@ -59,7 +59,7 @@ struct Block {
 
 // The blocks that are on the card together: a cluster, a cooperative grid, or just one.
 struct Residents {
-  Kernel kernel;
+  Grid grid;
   const std::function<void()>* body;
   bool ignore_barriers;
   std::vector<Block> blocks;
@@ -162,12 +162,12 @@ void __syncthreads() {
 }
 
 void SyncCluster() {
-  Require(residents->kernel == Kernel::kCluster, "a cluster barrier without a cluster");
+  Require(residents->grid.cluster > 1, "a cluster barrier without a cluster");
   Wait(residents->all, residents->blocks.size() * kThreads);
 }
 
 void SyncGrid() {
-  Require(residents->kernel == Kernel::kCooperative, "a grid barrier in an ordinary launch");
+  Require(residents->grid.cooperative, "a grid barrier in an ordinary launch");
   Wait(residents->all, residents->blocks.size() * kThreads);
 }
 
@@ -181,8 +181,8 @@ void MeetWarp(void* data, void (*together)(void* const (&)[32])) {
 char* SharedMemory() { return OwnBlock().memory.data() + kGuardBytes; }
 
 char* InBlock(char* shared, int rank) {
-  const bool exists = residents->kernel == Kernel::kCluster && rank >= 0 &&
-                      rank < static_cast<int>(residents->blocks.size());
+  const bool exists =
+      residents->grid.cluster > 1 && rank >= 0 && rank < static_cast<int>(residents->blocks.size());
   Require(exists, "no such block in the cluster");
   if (!exists) return shared;
   Block& peer = residents->blocks[rank];
@@ -191,13 +191,11 @@ char* InBlock(char* shared, int rank) {
   return peer.memory.data() + (shared - OwnBlock().memory.data());
 }
 
-void Emulate(const Device& device, const Layout& layout, const std::function<void()>& thread) {
-  const Kernel kernel = layout.plan.kernel;
-  const bool cluster = kernel == Kernel::kCluster, cooperative = kernel == Kernel::kCooperative;
-  const int64_t together = cooperative ? layout.grid : cluster ? layout.plan.blocks : 1;
-  const int most = cluster ? device.cluster_blocks : device.multiprocessors;
-  if (layout.grid < 1 || layout.grid % together || together > most ||
-      layout.shared_bytes > device.shared_bytes) {
+void Emulate(const Grid& grid, const std::function<void()>& thread) {
+  const int64_t together = grid.cooperative ? grid.blocks : grid.cluster;
+  const int most = grid.cooperative ? kH100.multiprocessors : kH100.cluster_blocks;
+  if (grid.blocks < 1 || grid.blocks % together || together > most ||
+      grid.shared_bytes > grid.shared_limit || grid.shared_limit > kH100.shared_bytes) {
     throw std::runtime_error("emulator: a card would refuse this launch");
   }
 
@@ -205,10 +203,10 @@ void Emulate(const Device& device, const Layout& layout, const std::function<voi
   const std::lock_guard<std::mutex> lock(one_at_a_time);
   const int order = std::stoi(Setting("EMULATOR_ORDER", "0"));
   const std::string fault = Setting("EMULATOR_FAULT", "");
-  const size_t shared_bytes = layout.shared_bytes - (fault == "overrun" ? 2 * kChunkBytes : 0);
-  for (int64_t done = 0; done < layout.grid; done += together) {
-    Residents run{kernel, &thread, fault == "barrier", std::vector<Block>(together), {}, {}};
-    RunResidents(run, order == 1 ? done : layout.grid - together - done, shared_bytes, order);
+  const size_t shared_bytes = grid.shared_bytes - (fault == "overrun" ? 2 * kChunkBytes : 0);
+  for (int64_t done = 0; done < grid.blocks; done += together) {
+    Residents run{grid, &thread, fault == "barrier", std::vector<Block>(together), {}, {}};
+    RunResidents(run, order == 1 ? done : grid.blocks - together - done, shared_bytes, order);
   }
 }
 

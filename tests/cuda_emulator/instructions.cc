@@ -1,5 +1,5 @@
-// The PTX conversions and mma instructions that the kernels use, from their descriptions in the PTX
-// manual. Nothing here is shared with the kernels.
+// The PTX conversions, shuffle and mma instructions that the kernels use, from their descriptions
+// in the PTX manual. Nothing here is shared with the kernels.
 #include <algorithm>
 #include <cmath>
 
@@ -59,6 +59,20 @@ void Mma(void* const (&lanes)[32]) {
 }
 
 }  // namespace
+
+float ShuffleXor(float value, int distance) {
+  struct Exchange {
+    float given, received;
+    int distance;
+  } own{value, 0, distance};
+  MeetWarp(&own, [](void* const(&lanes)[32]) {
+    for (int lane = 0; lane < 32; ++lane) {
+      Exchange& exchange = *static_cast<Exchange*>(lanes[lane]);
+      exchange.received = static_cast<Exchange*>(lanes[lane ^ exchange.distance])->given;
+    }
+  });
+  return own.received;
+}
 
 float FromF16(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;

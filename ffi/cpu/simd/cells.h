@@ -2,7 +2,7 @@
 // adds one function here and leaves the tiles alone.
 #pragma once
 
-#include "cpu/simd/activations.h"
+#include "cpu/simd/functions.h"
 #include "cpu/simd/kernels.h"
 
 namespace jaxlstm::simd {
@@ -18,7 +18,7 @@ void ForwardCells(const ForwardCell* cells, int64_t count, Units units, const fl
         const int64_t at = u * kGates + gate * kLanes;
         return Load(cell.z, at) + Load(bias, at);
       };
-      const Vec i = Sigmoid(z(0)), f = Sigmoid(z(1)), g = Tanh(z(2)), o = Sigmoid(z(3));
+      const Vec i = GateSigmoid(z(0)), f = GateSigmoid(z(1)), g = Tanh(z(2)), o = GateSigmoid(z(3));
       const Vec old_c = Load(cell.old_c, u);
       const Vec c = f * old_c + i * g;
       const Vec h = o * Tanh(c);

@@ -22,11 +22,7 @@ JAXLSTM_INLINE Vec Interleave(Vec a, Vec b) {
   if constexpr (sizeof...(kLane) < kLanes) {
     return Interleave<kHalf, kLane..., sizeof...(kLane)>(a, b);
   } else {
-#if defined(__clang__)
-    return __builtin_shufflevector(a, b, (kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...);
-#else
-    return __builtin_shuffle(a, b, Ints{(kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...});
-#endif
+    return JAXLSTM_SHUFFLE(a, b, (kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...);
   }
 }
 

@@ -3,7 +3,10 @@
 
 #include "cpu/simd/cells.h"
 #include "cpu/simd/convert.h"
+#include "cpu/simd/cross_entropy.h"
+#include "cpu/simd/elementwise.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/softmax.h"
 
 #define JAXLSTM_QUOTE_AS_IS(name) #name
 #define JAXLSTM_QUOTE(name) JAXLSTM_QUOTE_AS_IS(name)
@@ -31,6 +34,11 @@ const Kernels JAXLSTM_INSTRUCTION_SET::kKernels = {
     JAXLSTM_BY_TYPE(Widen),
     JAXLSTM_BY_TYPE(WidenTransposed),
     JAXLSTM_BY_TYPE(Narrow),
+    SoftmaxLines,
+    SoftmaxLines,
+    CrossEntropyRows,
+    CrossEntropyRows,
+    ApplyElementwise,
 };
 
 }  // namespace jaxlstm::simd

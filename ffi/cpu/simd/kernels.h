@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/lstm.h"
+#include "core/softmax.h"
 
 namespace jaxlstm::simd {
 
@@ -51,6 +52,18 @@ struct Units {
   int64_t begin, end, total;
 };
 
+enum class Function { kExp, kLog, kErf, kTanh, kSigmoid };
+
+// y = function(x), for `count` elements.
+struct Elementwise {
+  Function function;
+  bool f64;  // if so, `type` means nothing
+  Type type;
+  int64_t count;
+  const void* x;
+  void* y;
+};
+
 struct Kernels {
   const char* name;
   int lanes;      // floats in a vector
@@ -71,6 +84,14 @@ struct Kernels {
                            int64_t to_stride, int64_t rows, int64_t count);
   // Rounds one run to the nearest, ties to even.
   void (*narrow)(Type, const float* from, void* to, int64_t count);
+
+  // Each does a range of lines, rows or elements. A line is a row if I is 1, and otherwise up to
+  // `lanes` neighbouring columns.
+  void (*softmax_forward)(const SoftmaxForward&, int64_t begin, int64_t end);
+  void (*softmax_backward)(const SoftmaxBackward&, int64_t begin, int64_t end);
+  void (*cross_entropy_forward)(const CrossEntropyForward&, int64_t begin, int64_t end);
+  void (*cross_entropy_backward)(const CrossEntropyBackward&, int64_t begin, int64_t end);
+  void (*elementwise)(const Elementwise&, int64_t begin, int64_t end);
 };
 
 namespace baseline {

@@ -21,6 +21,9 @@ constexpr int64_t kStepWorkPerThread = 24000;
 // That pays while the recurrent weights fit a core's cache.
 constexpr int64_t kCachedWeightBytes = 1 << 20;
 
+// Going backward, each of those threads also has weight gradients of its own. This bounds them all.
+constexpr int64_t kMostRowSplitBytes = 256 << 20;
+
 // Rows that share their weights and, going backward, their weight gradients.
 template <class Call>
 using Model = std::vector<Row<Call>>;
@@ -51,7 +54,8 @@ Plan MakePlan(const Kernels& kernels, const LstmShape& shape, int64_t models, in
   if (threads == 1 || models % threads == 0 || models >= 4 * threads) {
     return {Split::kModels, threads};
   }
-  const bool cached = recurrent * sizeof(float) <= kCachedWeightBytes;
+  const bool cached = recurrent * sizeof(float) <= kCachedWeightBytes &&
+                      weights * sizeof(float) * threads <= kMostRowSplitBytes;
   if (cached && rows / threads >= std::min(4, kernels.tile_rows)) return {Split::kRows, threads};
   const int by_unit = at_most(recurrent * rows / kStepWorkPerThread, threads);
   const int by_row = cached ? at_most(rows, threads) : 1;

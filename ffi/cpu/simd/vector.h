@@ -11,6 +11,15 @@
 #include <immintrin.h>
 #endif
 
+#include "core/types.h"
+
+// The lanes of a and then b that the constant indices name.
+#if defined(__clang__)
+#define JAXLSTM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define JAXLSTM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+
 #define JAXLSTM_INLINE inline __attribute__((always_inline))
 
 namespace jaxlstm::simd {
@@ -41,6 +50,17 @@ JAXLSTM_INLINE T Least(T a, T b) {
   return a < b ? a : b;
 }
 
+// GCC would do this in two halves.
+JAXLSTM_INLINE Bits Extend(Halves v) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)v);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Bits);
+#endif
+}
+
 // Storage types. Narrowing rounds to the nearest, ties to even, and keeps NaN a NaN.
 struct F32 {
   using Element = float;
@@ -52,9 +72,7 @@ struct F32 {
 struct BF16 {
   using Element = uint16_t;
   using Packed = Halves;
-  static JAXLSTM_INLINE Vec Widen(Halves v) {
-    return (Vec)(__builtin_convertvector(v, Bits) << 16);
-  }
+  static JAXLSTM_INLINE Vec Widen(Halves v) { return (Vec)(Extend(v) << 16); }
   static JAXLSTM_INLINE Halves Narrow(Vec v) {
     const Bits bits = (Bits)v;
     const Bits rounded = v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
@@ -92,6 +110,24 @@ struct F16 {
   }
 #endif
 };
+
+// Calls `body` with a value of the storage type that `type` names.
+template <class Body>
+JAXLSTM_INLINE void WithType(Type type, Body body) {
+  type == Type::kF32 ? body(F32{}) : type == Type::kBF16 ? body(BF16{}) : body(F16{});
+}
+
+// `count` bytes, one to a lane, and 0 in the other lanes.
+JAXLSTM_INLINE Ints LoadBytes(const uint8_t* from, int count) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(-1, _mm_maskz_loadu_epi8((1u << count) - 1, from));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  Bytes bytes{};
+  __builtin_memcpy(&bytes, from, count);
+  return __builtin_convertvector(bytes, Ints);
+#endif
+}
 
 // Reads elements [at, at + count) of an array of any alignment, and fills the other lanes with 0.
 template <class T = F32>

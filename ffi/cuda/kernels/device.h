@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/plan.h"
+#include "cuda/grid.h"
 
 namespace jaxlstm::cuda {
 
@@ -32,6 +32,11 @@ __device__ inline char* InBlock(char* shared, int rank) {
 __device__ inline void SyncCluster() { __trap(); }
 __device__ inline char* InBlock(char* shared, int) { return shared; }
 #endif
+
+// The value of the lane whose index differs in the bits of `distance`. The whole warp must call it.
+__device__ inline float ShuffleXor(float value, int distance) {
+  return __shfl_xor_sync(~0u, value, distance);
+}
 
 __device__ inline float FromF16(uint16_t bits) {
   float value;
@@ -76,26 +81,27 @@ inline void Check(cudaError_t error) {
 }
 
 template <class Argument>
-void LaunchKernel(void (*kernel)(Argument), void* stream, const Device& device,
-                  const Layout& layout, const Argument& argument) {
+void LaunchKernel(void (*kernel)(Argument), void* stream, const Grid& grid,
+                  const Argument& argument) {
+  if (grid.blocks > kMostBlocks) throw std::invalid_argument("too many rows for a CUDA grid");
   cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(layout.grid);
+  config.gridDim = static_cast<unsigned>(grid.blocks);
   config.blockDim = kThreads;
-  config.dynamicSmemBytes = layout.shared_bytes;
+  config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  if (layout.shared_bytes > 48 << 10) {
+  if (grid.shared_bytes > 48 << 10) {
     // Always the card's limit, so that a call on another thread cannot lower it under this one.
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               device.shared_bytes));
+                               grid.shared_limit));
   }
   cudaLaunchAttribute attribute{};
   config.attrs = &attribute;
-  if (layout.plan.kernel == Kernel::kCluster) {
+  if (grid.cluster > 1) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(layout.plan.blocks), 1, 1};
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
     config.numAttrs = 1;
-  } else if (layout.plan.kernel == Kernel::kCooperative) {
+  } else if (grid.cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
     config.numAttrs = 1;

@@ -1,7 +1,4 @@
 // The four kernels of plan.h, as one template, for both passes of cells.h.
-#include <limits>
-#include <stdexcept>
-
 #include "cuda/kernels/cells.h"
 #include "cuda/kernels/lstm.h"
 
@@ -223,10 +220,10 @@ template <class Cells>
 void LaunchCells(void* stream, const Device& device, const Plan& plan, const Recurrence& call,
                  const typename Cells::Arrays& arrays) {
   Job<Cells> job{Layout(call.sizes, plan, Cells::kPass), call, arrays, 0, call.steps};
-  if (job.layout.grid > std::numeric_limits<int>::max()) {
-    throw std::invalid_argument("the batch needs more blocks than a CUDA grid has");
-  }
-  const auto launch = [&](auto kernel) { LaunchKernel(kernel, stream, device, job.layout, job); };
+  const Grid grid{job.layout.grid, job.layout.shared_bytes, device.shared_bytes,
+                  plan.kernel == Kernel::kCluster ? plan.blocks : 1,
+                  plan.kernel == Kernel::kCooperative};
+  const auto launch = [&](auto kernel) { LaunchKernel(kernel, stream, grid, job); };
   switch (plan.kernel) {
     case Kernel::kBlock:
       return launch(Lstm<Cells, Kernel::kBlock>);

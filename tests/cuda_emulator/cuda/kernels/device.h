@@ -5,7 +5,7 @@
 #include <cstring>
 #include <functional>
 
-#include "cuda/plan.h"
+#include "cuda/grid.h"
 
 #define __device__
 #define __forceinline__ inline
@@ -32,6 +32,8 @@ inline float __uint_as_float(uint32_t bits) {
   return value;
 }
 
+float ShuffleXor(float value, int distance);
+
 float FromF16(uint16_t bits);
 uint16_t ToF16(float value);
 uint16_t ToBF16(float value);
@@ -42,12 +44,12 @@ void MmaBF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 void MmaTF32(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 
 // Runs `thread` as every thread of the grid. Throws std::runtime_error where a card would fail.
-void Emulate(const Device& device, const Layout& layout, const std::function<void()>& thread);
+void Emulate(const Grid& grid, const std::function<void()>& thread);
 
 template <class Argument>
-void LaunchKernel(void (*kernel)(Argument), void* /*stream*/, const Device& device,
-                  const Layout& layout, const Argument& argument) {
-  Emulate(device, layout, [&] { kernel(argument); });
+void LaunchKernel(void (*kernel)(Argument), void* /*stream*/, const Grid& grid,
+                  const Argument& argument) {
+  Emulate(grid, [&] { kernel(argument); });
 }
 
 }  // namespace jaxlstm::cuda

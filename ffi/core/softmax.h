@@ -1,0 +1,58 @@
+// The softmax family as the kernels see it. Arrays are dense and row-major, no output overlaps
+// another array, and all of them outlive the call.
+#pragma once
+
+#include <cstdint>
+
+#include "core/types.h"
+
+namespace jaxlstm {
+
+// What both passes of a softmax share. It normalises scale * x along N of [M, O, N, I].
+struct SoftmaxSetup {
+  int64_t models, outer, width, inner;  // M, O, N, I
+  Type x_type, y_type;
+  bool log;
+  const float* scale;   // [M]: the reciprocal of the temperature, of either sign
+  const uint8_t* mask;  // [M, O, N, I], or null. Where it is 0, y is 0 or -inf and dx is 0.
+};
+
+struct SoftmaxForward : SoftmaxSetup {
+  const void* x;
+  void* y;
+};
+
+struct SoftmaxBackward : SoftmaxSetup {
+  const void* y;
+  const void* dy;  // of y's type
+  void* dx;        // of x's type
+};
+
+// As in jaxlstm/_cross_entropy/types.py. Any other label outside [0, V) gives NaN.
+constexpr int32_t kIgnoredLabel = -1;
+
+struct CrossEntropySetup {
+  int64_t rows, width;  // R, V
+  Type type;
+  float smoothing;
+  const void* logits;     // [R, V]
+  const int32_t* labels;  // [R]
+};
+
+// A row's log-sum-exp in two parts. Their sum would round the second away if the logits are large.
+struct LogSumExp {
+  float largest, log_sum;
+};
+
+struct CrossEntropyForward : CrossEntropySetup {
+  float* loss;       // [R]
+  LogSumExp* saved;  // [R]
+};
+
+struct CrossEntropyBackward : CrossEntropySetup {
+  const LogSumExp* saved;  // [R]
+  const float* dloss;      // [R]
+  void* dlogits;           // [R, V]
+};
+
+}  // namespace jaxlstm

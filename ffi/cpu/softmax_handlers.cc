@@ -1,0 +1,34 @@
+#include "cpu/pool.h"
+#include "cpu/simd/instruction_sets.h"
+#include "cpu/simd/rows.h"
+#include "xla/softmax_buffers.h"
+#include "xla/targets.h"
+
+namespace jaxlstm {
+namespace {
+
+template <auto kRead, class Option>
+ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+               Option option) {
+  return Guarded(
+      [&] { simd::Run(simd::ActiveKernels(), Borrow(pool), kRead(args, results, option)); });
+}
+
+XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool>), BindWithPool().Attr<bool>("log"));
+XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool>),
+                       BindWithPool().Attr<bool>("log"));
+XLA_FFI_DEFINE_HANDLER(kLoss, (Run<ReadCrossEntropyForward, float>),
+                       BindWithPool().Attr<float>("smoothing"));
+XLA_FFI_DEFINE_HANDLER(kLossBackward, (Run<ReadCrossEntropyBackward, float>),
+                       BindWithPool().Attr<float>("smoothing"));
+
+}  // namespace
+
+std::vector<Target> SoftmaxTargets() {
+  return {{"jaxlstm_simd_softmax_forward", kForward},
+          {"jaxlstm_simd_softmax_backward", kBackward},
+          {"jaxlstm_simd_cross_entropy_forward", kLoss},
+          {"jaxlstm_simd_cross_entropy_backward", kLossBackward}};
+}
+
+}  // namespace jaxlstm

@@ -1,0 +1,141 @@
+"""The public cross-entropy functions."""
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxlstm import _arguments, _numerics, _sharding
+from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference
+from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    implementation: str = "auto",
+) -> jax.Array:
+    """The softmax cross-entropy of each row with its integer label.
+
+    Args:
+        logits: Floats [..., V].
+        labels: Integers [...]. One outside [0, V) makes its row's loss and gradient NaN.
+        ignore_index: A label whose rows have a loss and a gradient of 0.
+        label_smoothing: The share of the target, in [0, 1], that is spread evenly over all classes.
+        implementation: "auto", "xla", "simd" or "cuda", as in `lstm`.
+
+    Returns:
+        The losses [...], in float32, or in float64 if the logits are.
+    """
+    logits = _arguments.floats("logits", logits)
+    if logits.ndim == 0:
+        raise ValueError("`logits` must have shape [..., V], but is a scalar.")
+    labels = _check_labels(labels, "logits", logits.shape[:-1], logits.shape[-1], ignore_index)
+    return _run(
+        _options(implementation, logits.dtype, labels.ndim, label_smoothing), logits, labels
+    )
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    chunk_size: int = 128,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """`cross_entropy(x @ kernel + bias, labels)`, with neither pass holding all the logits.
+
+    Args:
+        x: Floats [..., D]. The kernel and bias are cast to its type. Logits are at least float32.
+        kernel: [D, V].
+        labels: As in `cross_entropy`.
+        bias: [V], or None.
+        ignore_index: As in `cross_entropy`.
+        label_smoothing: As in `cross_entropy`.
+        chunk_size: The most rows whose logits exist at once.
+        precision: As in `jax.lax.dot`.
+        implementation: As in `cross_entropy`.
+    """
+    x, kernel = _arguments.floats("x", x), _arguments.floats("kernel", kernel)
+    if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"`x` must have shape [..., D] and `kernel` [D, V], but they have {x.shape} and "
+            f"{kernel.shape}."
+        )
+    classes = kernel.shape[1]
+    bias = jnp.zeros(classes, x.dtype) if bias is None else _arguments.floats("bias", bias)
+    _arguments.check_shape("bias", bias, (classes,), f"to match `kernel` of shape {kernel.shape}")
+    labels = _check_labels(labels, "x", x.shape[:-1], classes, ignore_index)
+    options = _options(implementation, _numerics.accumulator(x.dtype), 1, label_smoothing)
+    static = options, _arguments.count("chunk_size", chunk_size), _arguments.precision(precision)
+    return _run_linear(*static, x, kernel.astype(x.dtype), bias.astype(x.dtype), labels)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    is_native = bool(dispatch.request(options).native_choices())
+    if logits.size == 0:  # so no label is a class
+        return jnp.where(labels == IGNORED, 0, jnp.nan).astype(_numerics.accumulator(options.dtype))
+    args = _sharding.align([logits, labels], [options.axes("classes"), options.axes()])
+    if is_native:
+        return gradient.native_cross_entropy(options)(*args)
+    return reference.forward(options, *args)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_linear(options: Options, chunk_size: int, precision: Any, *args: jax.Array) -> jax.Array:
+    batch = _sharding.batch_axes(args[-1].ndim)
+    aligned = _sharding.align(
+        args, [(*batch, "inputs"), ("inputs", "classes"), ("classes",), batch]
+    )
+    function: Any = functools.partial(
+        chunked.projected_loss,
+        functools.partial(_run, options),
+        chunk_size=chunk_size,
+        precision=precision,
+    )
+    if any((sharding := jax.typeof(aligned[-1]).sharding).spec):
+        # An explicit mesh refuses most reshapes of a sharded axis.
+        function = jax.sharding.auto_axes(function, out_sharding=sharding)
+    return function(*aligned)
+
+
+def _options(implementation: Any, dtype: np.dtype, batch_rank: int, smoothing: Any) -> Options:
+    if not isinstance(smoothing, numbers.Real) or not 0 <= float(smoothing) <= 1:
+        raise ValueError(f"`label_smoothing` must be a number in [0, 1], but is {smoothing!r}.")
+    return Options(_arguments.implementation(implementation), dtype, batch_rank, float(smoothing))
+
+
+def _check_labels(
+    labels: Any, other: str, shape: tuple[int, ...], classes: int, ignore_index: Any
+) -> jax.Array:
+    """Returns int32 labels that are each a class, IGNORED or INVALID."""
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer | None):
+        raise TypeError(f"`ignore_index` must be an integer or None, but is {ignore_index!r}.")
+    if classes >= 2**31:
+        raise ValueError(f"There must be fewer than 2**31 classes, but there are {classes}.")
+    # NumPy's labels are judged by NumPy, since JAX would wrap 64-bit values.
+    on_host = isinstance(labels, np.ndarray | np.generic)
+    labels = labels if on_host else _arguments.array("labels", labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"`labels` must be integer, but is {labels.dtype}.")
+    _arguments.check_shape("labels", labels, shape, f"that of `{other}` without its last axis")
+    where: Any = np.where if on_host else jnp.where
+    limits, number = np.iinfo(labels.dtype), labels.dtype.type
+    last = number(min(max(classes - 1, 0), limits.max))
+    coded = where((labels >= 0) & (labels <= last), labels.astype(np.int32), INVALID)
+    if ignore_index is not None and limits.min <= ignore_index <= limits.max:
+        coded = where(labels == number(ignore_index), IGNORED, coded)
+    return jnp.asarray(coded, jnp.int32)

@@ -1,0 +1,11 @@
+"""What each implementation of cross-entropy lacks."""
+
+from jaxlstm._cross_entropy.types import Options
+from jaxlstm._dispatch import Request, lacks_type
+
+
+def request(options: Options) -> Request:
+    def lacks(name: str) -> str | None:
+        return "it has no cross-entropy" if name == "onednn" else lacks_type(name, options.dtype)
+
+    return Request(options.implementation, lacks)

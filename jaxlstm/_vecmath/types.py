@@ -1,0 +1,14 @@
+"""What is static about a call of an elementwise function."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    implementation: str
+    function: str
+    dtype: np.dtype
+    rank: int
+    large: bool  # see `dispatch.LARGE`

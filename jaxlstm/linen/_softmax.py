@@ -1,0 +1,93 @@
+"""The softmax layers for Linen."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.typing import ArrayLike, DTypeLike
+
+import jaxlstm
+from jaxlstm import _arguments, _output
+
+
+class _Normaliser(nn.Module):
+    axis: int = -1
+    _: dataclasses.KW_ONLY
+    temperature: float = 1.0
+    dtype: DTypeLike | None = None
+    implementation: str = "auto"
+
+    @nn.nowrap
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("temperature", "dtype", "implementation")}
+
+
+class Softmax(_Normaliser):
+    """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters."""
+
+    def __call__(
+        self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
+    ) -> jax.Array:
+        return jaxlstm.softmax(x, self.axis, where, lengths=lengths, **self._options())
+
+
+class LogSoftmax(_Normaliser):
+    """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters."""
+
+    def __call__(
+        self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
+    ) -> jax.Array:
+        return jaxlstm.log_softmax(x, self.axis, where, lengths=lengths, **self._options())
+
+
+class SoftmaxOutput(nn.Module):
+    """A dense output layer that gives log-probabilities when called, and a fused `loss`.
+
+    It has the attributes, methods and parameters of `jaxlstm.nnx.SoftmaxOutput`, but for these:
+
+    Attributes:
+        features: V, the number of classes.
+        embedding: An `nn.Embed` whose [V, D] table serves as the kernel.
+    """
+
+    features: int
+    _: dataclasses.KW_ONLY
+    embedding: nn.Embed | None = None
+    use_bias: bool = True
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: nn.initializers.Initializer = _output.KERNEL_INIT
+    bias_init: nn.initializers.Initializer = _output.BIAS_INIT
+    precision: jax.lax.PrecisionLike = None
+    implementation: str = "auto"
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        """From [..., D], the log-probabilities [..., V]."""
+        return self._settings().log_probabilities(x, *self._weights(x))
+
+    def loss(self, x: ArrayLike, labels: ArrayLike, **options: Any) -> jax.Array:
+        """Each row's loss, from `jaxlstm.linear_cross_entropy`, which takes the `options`."""
+        return self._settings().loss(x, *self._weights(x), labels, **options)
+
+    @nn.nowrap
+    def _settings(self) -> _output.Output:
+        return _output.Output(self.dtype, self.precision, self.implementation)
+
+    @nn.compact
+    def _weights(self, x: Any) -> tuple[jax.Array, jax.Array | None]:
+        x, classes = _arguments.floats("x", x), _arguments.count("features", self.features)
+        dtype = _arguments.float_dtype("param_dtype", self.param_dtype)
+        if x.ndim == 0:
+            raise ValueError("`x` must have an axis of features, but is a scalar.")
+        if self.embedding is not None:
+            kernel = _output.tied_kernel(self.embedding.embedding, self.embedding.features, classes)
+        else:
+            saved = self.variables.get("params", {}).get("kernel")
+            # The kernel's own width, so that a mismatch is reported as one between it and x.
+            width = x.shape[-1] if saved is None else len(nn.unbox(saved))
+            kernel = self.param("kernel", self.kernel_init, (width, classes), dtype)
+        return kernel, self.param(
+            "bias", self.bias_init, (classes,), dtype
+        ) if self.use_bias else None

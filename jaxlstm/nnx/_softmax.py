@@ -1,0 +1,119 @@
+"""The softmax layers for NNX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+import jaxlstm
+from jaxlstm import _arguments, _output
+
+
+class _Normaliser(nnx.Module):
+    def __init__(
+        self,
+        axis: int = -1,
+        *,
+        temperature: float = 1.0,
+        dtype: DTypeLike | None = None,
+        implementation: str = "auto",
+    ) -> None:
+        self.axis = axis
+        self.temperature = temperature
+        self.dtype = dtype
+        self.implementation = _arguments.implementation(implementation)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("temperature", "dtype", "implementation")}
+
+
+class Softmax(_Normaliser):
+    """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters."""
+
+    def __call__(
+        self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
+    ) -> jax.Array:
+        return jaxlstm.softmax(x, self.axis, where, lengths=lengths, **self._options())
+
+
+class LogSoftmax(_Normaliser):
+    """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters."""
+
+    def __call__(
+        self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
+    ) -> jax.Array:
+        return jaxlstm.log_softmax(x, self.axis, where, lengths=lengths, **self._options())
+
+
+class SoftmaxOutput(nnx.Module):
+    """A dense output layer that gives log-probabilities when called, and a fused `loss`.
+
+    Its parameters are `kernel`, [D, V], and `bias`, [V], as in `nnx.Linear`.
+
+    Args:
+        in_features: D, the size of the input's last axis.
+        num_classes: V.
+        embedding: An `nnx.Embed` whose [V, D] table serves as the kernel. The layer then has no
+            `kernel` of its own.
+        use_bias: Whether there is a bias.
+        dtype: The type to compute in. The default promotes the input's with the kernel's.
+        param_dtype: The parameters' type.
+        kernel_init: The kernel's initialiser.
+        bias_init: The bias's initialiser.
+        precision: As in `jax.lax.dot`.
+        implementation: As in `jaxlstm.cross_entropy`.
+        rngs: The source of `params` keys.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        embedding: nnx.Embed | None = None,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = _output.KERNEL_INIT,
+        bias_init: nnx.Initializer = _output.BIAS_INIT,
+        precision: jax.lax.PrecisionLike = None,
+        implementation: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _arguments.count("in_features", in_features)
+        self.num_classes = _arguments.count("num_classes", num_classes)
+        self._settings = _output.Output(dtype, precision, implementation)
+        _arguments.float_dtype("param_dtype", param_dtype)
+
+        def param(init: nnx.Initializer, *shape: int) -> nnx.Param:
+            return nnx.Param(init(rngs.params(), shape, param_dtype))
+
+        if not isinstance(embedding, nnx.Embed | None):
+            raise TypeError(
+                f"`embedding` must be an nnx.Embed, but is a {type(embedding).__name__}."
+            )
+        self.embedding = embedding
+        self.kernel = param(kernel_init, in_features, num_classes) if embedding is None else None
+        self.bias = param(bias_init, num_classes) if _arguments.flag("use_bias", use_bias) else None
+        self._weights()  # checks the embedding's shape
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        """From [..., D], the log-probabilities [..., V]."""
+        return self._settings.log_probabilities(x, *self._weights())
+
+    def loss(self, x: ArrayLike, labels: ArrayLike, **options: Any) -> jax.Array:
+        """Each row's loss, from `jaxlstm.linear_cross_entropy`.
+
+        `options` may hold its `ignore_index`, `label_smoothing` and `chunk_size`.
+        """
+        return self._settings.loss(x, *self._weights(), labels, **options)
+
+    def _weights(self) -> tuple[jax.Array, jax.Array | None]:
+        bias = None if self.bias is None else self.bias[...]
+        if self.kernel is not None:
+            return self.kernel[...], bias
+        assert self.embedding is not None
+        table = self.embedding.embedding[...]
+        return _output.tied_kernel(table, self.in_features, self.num_classes), bias

@@ -1,0 +1,38 @@
+"""Elementwise functions on our CPU kernels.
+
+Each takes an array of any float type, and returns that type. `implementation` is "auto", "xla" or
+"simd". "auto" takes the kernel only for the types and sizes at which it beats XLA. All support both
+`jax.grad` and `jax.jvp`.
+"""
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxlstm._vecmath.api import apply as _apply
+
+__all__ = ["erf", "exp", "log", "sigmoid", "tanh"]
+
+
+def exp(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+    """e to the power x."""
+    return _apply("exp", x, implementation)
+
+
+def log(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+    """The natural logarithm."""
+    return _apply("log", x, implementation)
+
+
+def erf(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+    """The error function."""
+    return _apply("erf", x, implementation)
+
+
+def tanh(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+    """The hyperbolic tangent."""
+    return _apply("tanh", x, implementation)
+
+
+def sigmoid(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+    """1 / (1 + exp(-x))."""
+    return _apply("sigmoid", x, implementation)

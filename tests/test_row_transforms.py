@@ -1,0 +1,77 @@
+"""The softmax family and vecmath under the transforms of test_transforms.py."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from backends import Backend, targets
+from jax import grad
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from oracle import assert_close
+from test_transforms import MAPS, ROWS, SHARDED, USES, N, W, X, on_mesh
+
+import jaxlstm
+
+
+def loss_on(backend, linear=False):
+    """One loss through every op that the backend has, with the arguments of the LSTM's."""
+    on = {"implementation": backend.name}
+
+    def loss(w, x, n, *_):
+        logits = x @ w.kernel + jnp.broadcast_to(w.bias, (*x.shape[:-1], 12))
+        lengths = jnp.broadcast_to(jnp.expand_dims(n, -1), x.shape[:-1]) + 1
+        temperature = 1 + w.recurrent_kernel[0, 0] ** 2
+        masked = {"lengths": lengths} if backend.masks else {}
+        total = (jaxlstm.softmax(logits, temperature=temperature, **masked, **on) ** 2).sum()
+        total += (jaxlstm.log_softmax(logits, -2, **on) ** 2).sum() / 50
+        if backend.masks:
+            total += jaxlstm.cross_entropy(logits, lengths, ignore_index=1, **on).sum()
+        if backend.masks and linear:
+            total += jaxlstm.linear_cross_entropy(x, w.kernel, lengths, chunk_size=4, **on).sum()
+        if backend.has_vecmath:
+            total += (jaxlstm.vecmath.tanh(logits, **on) ** 2).sum()
+        return total
+
+    return loss
+
+
+def plain(native, **options):
+    return loss_on(Backend("xla", like=native.name), **options)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_transform(native, name):
+    assert_close(USES[name](loss_on(native)), USES[name](plain(native)))
+
+
+@pytest.mark.parametrize("name", [name for name in MAPS if name != "directions"])
+def test_vmap(native, name):
+    def use(loss):
+        return lambda: MAPS[name](jax.value_and_grad(loss, (0, 1)))
+
+    actual = native.run(use(loss_on(native)), loops=False)
+    assert_close(actual, jax.jit(use(plain(native)))())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("name", ["grad", "both batch axes", "mapped, by row", "mapped, by model"])
+def test_sharded_without_gathering(native, name, kind):
+    transform, args, specs = SHARDED[name]
+    actual, text = on_mesh(kind, transform(loss_on(native)), args, specs)
+    assert_close(actual, jax.jit(transform(plain(native)))(*args))
+    assert "all-gather" not in text
+    assert targets(text)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
+def test_sharded_with_the_fused_projection(native, kind, manual):
+    expected = jax.jit(grad(plain(native, linear=True), (0, 1)))(W, X, N)
+    for loss in loss_on(native, linear=True), plain(native, linear=True):
+        if manual:
+            loss = jax.shard_map(
+                lambda *a, f=loss: jax.lax.psum(f(*a), "d"), in_specs=ROWS, out_specs=P()
+            )
+        actual, text = on_mesh(kind, grad(loss, (0, 1)), (W, X, N), ROWS)
+        assert_close(actual, expected)
+        assert "all-gather" not in text

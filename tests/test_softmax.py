@@ -1,0 +1,176 @@
+"""Softmax and its layers, on every implementation and instruction set."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import Backend
+from flax import nnx
+from oracle import assert_close, assert_equal, log_softmax, wide
+
+import jaxlstm
+from jaxlstm import _extension
+
+DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
+
+
+def normal(shape, dtype=np.float32, seed=0):
+    return (2 * np.random.default_rng(seed).normal(size=shape)).astype(dtype)
+
+
+def check(backend, name, x, axis=-1, where=None, temperature=1.0, dtype=None):
+    out = dtype or x.dtype
+    if backend.name == "onednn":
+        has_bfloat16 = _extension.load("onednn").module.has_bfloat16()
+        types = [jnp.float32, jnp.bfloat16][: 1 + has_bfloat16]
+        if where is not None or x.dtype not in types or out not in types:
+            with pytest.raises(ValueError, match="'onednn'` cannot run"):
+                getattr(jaxlstm, name)(x, axis, where, dtype=dtype, implementation="onednn")
+            return
+    dy = normal(x.shape, out, seed=1)
+
+    def function(x, dy):
+        options = {"temperature": temperature, "dtype": dtype, "implementation": backend.name}
+        y, pull_back = jax.vjp(lambda x: getattr(jaxlstm, name)(x, axis, where, **options), x)
+        return y, *pull_back(dy)
+
+    y, dx = backend.run(function, x, dy, loops=False)
+    assert (y.dtype, dx.dtype) == (out, x.dtype)
+    keep = np.broadcast_to(True if where is None else where, x.shape)
+    scale = (-1 if name == "softmin" else 1) / temperature
+    log_p, dy = log_softmax(wide(x) * scale, axis, keep), np.where(keep, wide(dy), 0)
+    p = np.exp(log_p)
+    if name == "log_softmax":
+        expected = log_p, scale * (dy - p * dy.sum(axis, keepdims=True))
+    else:
+        expected = p, scale * p * (dy - (p * dy).sum(axis, keepdims=True))
+    assert_close(y, expected[0], out)
+    assert_close(dx, expected[1], max(x.dtype, out, key=lambda t: float(jnp.finfo(t).eps)))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((19, 37), -1), ((3, 4099), 1), ((3, 7, 21), 1)],
+    ids=["short", "long", "inner"],
+)
+def test_values_and_gradients(row_backend, name, dtype, shape, axis):
+    check(row_backend, name, normal(shape, dtype), axis)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "axis", "mask", "options"),
+    [
+        ("softmin", (5, 33), 1, None, {"temperature": 0.7}),
+        ("softmax", (1,), 0, None, {}),
+        ("softmax", (9, 3), 0, None, {"dtype": jnp.bfloat16}),
+        ("softmax", (2, 70001), 1, None, {}),
+        ("log_softmax", (6, 35), 1, (6, 35), {"temperature": 3}),
+        ("softmax", (2, 2500), 1, (2500,), {}),
+        ("softmin", (4, 3, 19), 0, (4, 1, 19), {}),
+    ],
+    ids=str,
+)
+def test_options(row_backend, name, shape, axis, mask, options):
+    where = mask and np.random.default_rng(2).random(mask) < 0.6
+    check(row_backend, name, normal(shape), axis, where, **options)
+
+
+def test_16_bit_input_with_a_wide_result(row_backend):
+    check(row_backend, "log_softmax", normal((3, 41), jnp.float16), dtype=jnp.float32)
+
+
+def test_known_values(exact_backend):
+    on = {"implementation": exact_backend.name}
+    zeros = np.zeros(70_000, np.float16)
+    np.testing.assert_allclose(jaxlstm.softmax(zeros, **on), 1.43e-5, rtol=3e-3)
+    np.testing.assert_allclose(jaxlstm.log_softmax(zeros, **on), -11.156, rtol=1e-3)
+    y, pull_back = jax.vjp(lambda x: jaxlstm.log_softmax(x, **on), np.float32([0, -30]))
+    np.testing.assert_allclose(y, [-9.357623e-14, -30], rtol=1e-5)
+    np.testing.assert_allclose(*pull_back(np.float32([1, 0])), [9.357623e-14, -9.357623e-14], 1e-5)
+    y, pull_back = jax.vjp(
+        lambda x: jaxlstm.softmax(x, where=[1, 0, 1], **on), np.float32([1, np.nan, 3])
+    )
+    np.testing.assert_allclose(y, [0.1192, 0, 0.8808], atol=1e-4)
+    np.testing.assert_allclose(*pull_back(np.float32([1, np.nan, 3])), [-0.20999, 0, 0.20999], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_special_rows_follow_jax(exact_backend, name):
+    inf, nan = np.inf, np.nan
+    x = np.float32([[0, -inf, 1], [-inf] * 3, [inf, 0, 1], [nan, 0, 1], [3e38, -3e38, 3e38]])
+    actual = getattr(jaxlstm, name)(x, implementation=exact_backend.name)
+    np.testing.assert_allclose(actual, getattr(jax.nn, name)(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_lengths_empty_rows_and_a_learned_temperature(exact_backend, name):
+    x, lengths = normal((5, 4)), np.array([9, 0, 2, -1])
+    keep = np.arange(5)[:, None] < lengths
+    x[~keep] = np.nan
+    dy = np.where(keep, normal(x.shape, seed=1), np.float32(np.nan))
+
+    def function(x, temperature):
+        options = {"temperature": temperature, "implementation": exact_backend.name}
+        return getattr(jaxlstm, name)(x, 0, lengths=lengths, **options)
+
+    def expected(temperature):
+        log_p = log_softmax(wide(x) / temperature, 0, keep)
+        return log_p if name == "log_softmax" else np.exp(log_p)
+
+    y, pull_back = jax.vjp(function, x, 0.8)
+    dx, dtemperature = pull_back(dy)
+    assert_close(y, expected(0.8))
+    assert np.isfinite(dx).all()
+    assert not np.asarray(dx)[~keep].any()
+    slope = (expected(0.8 + 1e-6)[keep] - expected(0.8 - 1e-6)[keep]) @ dy[keep] / 2e-6
+    assert float(dtemperature) == pytest.approx(slope, rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
+def test_empty(row_backend, shape):
+    total = jax.grad(lambda x: jaxlstm.softmax(x, implementation=row_backend.name).sum())
+    assert total(np.zeros(shape, np.float32)).shape == shape
+
+
+def test_float64():
+    with jax.enable_x64():
+        check(Backend("xla"), "log_softmax", normal((3, 9), np.float64), temperature=0.3)
+        assert jaxlstm.softmax(normal(3, np.float64)).dtype == jnp.float64
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x": np.ones((2, 3), int)}, "`x` must be float"),
+        ({"axis": 2}, r"`axis`.*\(2, 3\).*is 2"),
+        ({"axis": (0, 1)}, "`axis` must be one integer"),
+        ({"where": np.ones(2, bool)}, r"`where` must broadcast.*\(2, 3\).*\(2,\)"),
+        ({"where": np.ones((1, 2, 3), bool)}, "`where` must broadcast"),
+        ({"lengths": np.ones(3, int)}, r"`lengths` must have shape \(2,\)"),
+        ({"temperature": 0}, "`temperature` must be positive"),
+        ({"temperature": np.float32(-1)}, "`temperature` must be positive"),
+        ({"temperature": np.nan}, "`temperature` must be positive"),
+        ({"temperature": "hot"}, "`temperature` must be one real number"),
+        ({"dtype": jnp.int32}, "`dtype` must be float"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxlstm.softmax(**{"x": normal((2, 3))} | options)
+
+
+@pytest.mark.parametrize(("layer", "name"), [("Softmax", "softmax"), ("LogSoftmax", "log_softmax")])
+def test_layers(layer, name):
+    x, lengths, options = (
+        normal((4, 3)),
+        np.array([4, 2, 1]),
+        {"temperature": 2, "dtype": jnp.float16},
+    )
+    expected = getattr(jaxlstm, name)(x, 0, lengths=lengths, **options)
+    in_nnx = getattr(jaxlstm.nnx, layer)(0, **options)
+    assert_equal(nnx.jit(lambda layer: layer(x, lengths=lengths))(in_nnx), expected)
+    assert_equal(
+        getattr(jaxlstm.linen, layer)(0, **options).apply({}, x, lengths=lengths), expected
+    )
