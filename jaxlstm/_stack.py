@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxlstm
 from jaxlstm import _arguments
+from jaxlstm._lstm.cell import STANDARD, Cell
 
 Initializer = Callable[..., jax.Array]
 Dropout = Callable[[jax.Array], jax.Array]
@@ -19,7 +20,11 @@ Weights = Mapping[str, jaxlstm.LSTMWeights]
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
-BIAS_INIT = jax.nn.initializers.zeros
+BIAS_INIT = PEEPHOLE_INIT = jax.nn.initializers.zeros
+PROJECTION_INIT = KERNEL_INIT
+ACTIVATIONS = STANDARD
+
+_MERGES = ("concat", "sum", "separate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,21 +34,43 @@ class Stack:
     hidden_features: int
     num_layers: int
     bidirectional: bool
+    merge: str
+    reverse: bool
     dropout_rate: float
     use_bias: bool
+    use_peepholes: bool
+    projection_features: int | None
+    activations: Sequence[Any]
+    cell_clip: float | None
     time_major: bool
     dtype: Any
     param_dtype: Any
     kernel_init: Initializer
     recurrent_kernel_init: Initializer
     bias_init: Initializer
+    peephole_init: Initializer
+    projection_init: Initializer
     precision: Any
+    checkpoint_every: int | None
     implementation: str
 
     def __post_init__(self) -> None:
         _arguments.count("num_layers", self.num_layers)
-        for name in ("bidirectional", "use_bias", "time_major"):
+        for name in ("bidirectional", "reverse", "use_bias", "use_peepholes", "time_major"):
             _arguments.flag(name, getattr(self, name))
+        for name in ("projection_features", "checkpoint_every"):
+            if getattr(self, name) is not None:
+                _arguments.count(name, getattr(self, name))
+        if self.merge not in _MERGES:
+            raise ValueError(f"`merge` must be one of {_MERGES}, but is {self.merge!r}.")
+        if self.merge != "concat" and not self.bidirectional:
+            raise ValueError(f"`merge={self.merge!r}` needs `bidirectional=True`.")
+        if self.reverse and self.bidirectional:
+            raise ValueError("`reverse=True` needs `bidirectional=False`.")
+        Cell.check(self.activations, self.cell_clip, self.use_peepholes)
+        # As tuples, since `jit` hashes the settings.
+        activations = tuple(a if isinstance(a, str) else tuple(a) for a in self.activations)
+        object.__setattr__(self, "activations", activations)
         if not isinstance(self.dropout_rate, numbers.Real) or not 0 <= self.dropout_rate < 1:
             raise ValueError(f"`dropout_rate` must be in [0, 1), but is {self.dropout_rate!r}.")
         _arguments.float_dtype("param_dtype", self.param_dtype)
@@ -54,6 +81,11 @@ class Stack:
     @property
     def has_dropout(self) -> bool:
         return self.dropout_rate > 0 and self.num_layers > 1
+
+    @property
+    def output_features(self) -> int:
+        """The width of one direction's h."""
+        return self.projection_features or self.hidden_features
 
     def names(self, layer: int) -> list[str]:
         """What one layer's directions are called in the parameter tree. Checkpoints hold these."""
@@ -67,23 +99,28 @@ class Stack:
             wide = jnp.float32 if jnp.dtype(self.param_dtype).itemsize == 2 else self.param_dtype
             return lambda key: jnp.asarray(init(key, shape, wide), self.param_dtype)
 
-        tree, units = {}, self.hidden_features
+        tree, units, outputs = {}, self.hidden_features, self.output_features
         for layer in range(self.num_layers):
             for name in self.names(layer):
                 tree[name] = {
                     "kernel": leaf(self.kernel_init, in_features, 4 * units),
-                    "recurrent_kernel": leaf(self.recurrent_kernel_init, units, 4 * units),
+                    "recurrent_kernel": leaf(self.recurrent_kernel_init, outputs, 4 * units),
                 }
                 if self.use_bias:
                     tree[name]["bias"] = leaf(self.bias_init, 4 * units)
-            in_features = units * len(self.names(layer))
+                if self.use_peepholes:
+                    tree[name]["peephole"] = leaf(self.peephole_init, 3, units)
+                if self.projection_features:
+                    tree[name]["projection"] = leaf(self.projection_init, units, outputs)
+            in_features = outputs * (2 if self.bidirectional and self.merge != "sum" else 1)
         return tree
 
     def initialize_carry(self, batch_shape: int | Sequence[int], dtype: Any) -> tuple[Any, ...]:
         dtype = self._compute_dtype(self.param_dtype if dtype is None else dtype)
-        units = self.hidden_features
-        shapes = (jax.ShapeDtypeStruct((rows, 4 * units), dtype) for rows in (1, units))
-        weights = jaxlstm.LSTMWeights(*shapes)
+        units, outputs = self.hidden_features, self.output_features
+        shapes = (1, 4 * units), (outputs, 4 * units), (units, outputs)
+        kernel, recurrent, projection = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+        weights = jaxlstm.LSTMWeights(kernel, recurrent, projection=projection)
 
         def carry() -> jaxlstm.Carry:  # new arrays each time, so that all can be donated
             zero = functools.partial(jaxlstm.zero_carry, batch_shape=batch_shape)
@@ -95,16 +132,16 @@ class Stack:
 
     def run(
         self, weights: Weights, dropout: Dropout, x: Any, carry: Any, **masking: Any
-    ) -> tuple[tuple[Any, ...], jax.Array]:
-        def direction(x: jax.Array, weights: Any, carry: Any, reverse: Any = False) -> Any:
+    ) -> tuple[tuple[Any, ...], Any]:
+        def direction(x: jax.Array, weights: Any, carry: Any, reverse: Any = self.reverse) -> Any:
             return jaxlstm.lstm(
                 x,
                 weights,
                 carry,
                 reverse=reverse,
                 time_major=self.time_major,
-                precision=self.precision,
-                implementation=self.implementation,
+                checkpoint_every=self.checkpoint_every,
+                **self._cell_options(),
                 **masking,
             )
 
@@ -115,28 +152,27 @@ class Stack:
             reverse = jnp.array([False, True])
             (c, h), y = jax.vmap(direction, (None, 0, 0, 0))(x, stacked, start, reverse)
             final = jaxlstm.Carry(c[0], h[0]), jaxlstm.Carry(c[1], h[1])
-            return final, jnp.concatenate([y[0], y[1]], axis=-1)
+            return final, y[0] + y[1] if self.merge == "sum" else jnp.concatenate([*y], axis=-1)
 
         layer = both_directions if self.bidirectional else direction
-        return self._through_layers(layer, weights, dropout, x, carry, "initial_carry")
+        carry, y = self._through_layers(layer, weights, dropout, x, carry, "initial_carry")
+        return carry, tuple(jnp.split(y, 2, axis=-1)) if self.merge == "separate" else y
 
     def step(
         self, weights: Weights, dropout: Dropout, x_t: Any, carry: Any, reset: Any
     ) -> tuple[tuple[Any, ...], jax.Array]:
-        if self.bidirectional:
-            raise ValueError("`step` needs `bidirectional=False`: later inputs are not known yet.")
+        for name in ("bidirectional", "reverse"):
+            if getattr(self, name):
+                raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
 
         def layer(x: jax.Array, weights: Any, carry: Any) -> Any:
-            return jaxlstm.lstm_step(
-                x,
-                weights,
-                carry,
-                reset=reset,
-                precision=self.precision,
-                implementation=self.implementation,
-            )
+            return jaxlstm.lstm_step(x, weights, carry, reset=reset, **self._cell_options())
 
         return self._through_layers(layer, weights, dropout, x_t, carry, "carry")
+
+    def _cell_options(self) -> dict[str, Any]:
+        names = "activations", "cell_clip", "precision", "implementation"
+        return {name: getattr(self, name) for name in names}
 
     def _through_layers(
         self,
@@ -181,5 +217,6 @@ class Stack:
                 f"`{name}` must have one {entry} for each layer, as `initialize_carry` gives: "
                 f"{expected}, but is {outline(carry)}."
             )
-        if len(shapes := {a.shape for a in jax.tree.leaves(carry)}) > 1:
-            raise ValueError(f"The arrays of `{name}` must have one shape, but have {shapes}.")
+        for i, field in enumerate("ch"):
+            if len(shapes := {a.shape for a in jax.tree.leaves(carry)[i::2]}) > 1:
+                raise ValueError(f"Each {field} of `{name}` must have one shape, but has {shapes}.")

@@ -17,17 +17,82 @@ def wide(tree):
     return jax.tree.map(lambda a: np.asarray(a).astype(np.float64), tree)
 
 
-def lstm(x, weights, carry, cotangents=None, *, time_major=False, reverse=False, **masking):
+def hard_sigmoid(x, a=0.2, b=0.5):
+    return np.clip(a * x + b, 0, 1), a * (np.abs(a * x + b - 0.5) < 0.5)
+
+
+# Each gives a value and a slope.
+ACTIVATIONS = {
+    "sigmoid": lambda x: (sigmoid(x), sigmoid(x) * sigmoid(-x)),
+    "tanh": lambda x: (np.tanh(x), 1 - np.tanh(x) ** 2),
+    "relu": lambda x: (np.maximum(x, 0), x > 0),
+    "affine": lambda x, a, b: (a * x + b, a),
+    "leaky_relu": lambda x, a=0.01: (np.where(x < 0, a * x, x), np.where(x < 0, a, 1)),
+    "thresholded_relu": lambda x, a=1: (x * (x > a), x > a),
+    "scaled_tanh": lambda x, a, b: (a * np.tanh(b * x), a * b * (1 - np.tanh(b * x) ** 2)),
+    "hard_sigmoid": hard_sigmoid,
+    "elu": lambda x, a=1: (
+        np.where(x > 0, x, a * np.expm1(-abs(x))),
+        np.where(x > 0, 1, a * np.exp(-abs(x))),
+    ),
+    "softsign": lambda x: (x / (1 + abs(x)), (1 + abs(x)) ** -2),
+    "softplus": lambda x: (np.logaddexp(x, 0), sigmoid(x)),
+}
+
+
+def step(x, w, old_c, old_h, activations, cell_clip):
+    """Returns c and h, and a function from their cotangents to those of x and the old c and h.
+
+    That function also appends the factors of the weights' gradients to the lists in `factors`.
+    """
+    specs = ((a,) if isinstance(a, str) else a for a in activations)
+    gate, candidate, output = (lambda x, s=s: ACTIVATIONS[s[0]](x, *s[1:]) for s in specs)
+    peep = np.zeros((3, 1)) if w.peephole is None else w.peephole
+    z = np.split(x @ w.kernel + old_h @ w.recurrent_kernel + w.bias, 4)
+    (i, di), (f, df) = gate(z[0] + peep[0] * old_c), gate(z[1] + peep[1] * old_c)
+    g, dg = candidate(z[2])
+    raw = f * old_c + i * g
+    c = raw if cell_clip is None else np.clip(raw, -cell_clip, cell_clip)
+    (o, do), (s, ds) = gate(z[3] + peep[2] * c), output(c)
+
+    def pull_back(dc, dh, factors):
+        if w.projection is not None:
+            factors.projection.append((o * s, dh))
+            dh = w.projection @ dh
+        dz_o = dh * s * do
+        dc = (dc + dh * o * ds + dz_o * peep[2]) * (c == raw)
+        dz_i, dz_f = dc * g * di, dc * old_c * df
+        dz = np.concatenate([dz_i, dz_f, dc * i * dg, dz_o])
+        factors.kernel.append((x, dz))
+        factors.recurrent_kernel.append((old_h, dz))
+        factors.bias.append(([1], dz))
+        factors.peephole.append(([1], np.concatenate([dz_i * old_c, dz_f * old_c, dz_o * c])))
+        return w.kernel @ dz, dc * f + dz_i * peep[0] + dz_f * peep[1], w.recurrent_kernel @ dz
+
+    return c, o * s if w.projection is None else o * s @ w.projection, pull_back
+
+
+def lstm(
+    x,
+    weights,
+    carry,
+    cotangents=None,
+    *,
+    time_major=False,
+    reverse=False,
+    activations=("sigmoid", "tanh", "tanh"),
+    cell_clip=None,
+    **masking,
+):
     """Returns (carry, y) and, given their cotangents, the gradients of (x, weights, carry)."""
     x, weights, carry, cotangents = wide((x, weights, carry, cotangents))
-    kernel, recurrent, bias = weights[:3]
 
     def rows(a):
         return np.moveaxis(a, 0, x.ndim - 2) if time_major else a
 
-    y = np.zeros((*x.shape[:-1], len(recurrent)))
+    y = np.zeros((*x.shape[:-1], len(weights.recurrent_kernel)))
     final, dcarry = (Carry(*map(np.zeros_like, carry)) for _ in range(2))
-    dx, dweights = np.zeros_like(x), jax.tree.map(np.zeros_like, weights)
+    dx, factors = np.zeros_like(x), LSTMWeights([], [], [], [], [])
     steps = rows(x).shape[-2]
     mask = rows(masking.get("mask", np.ones(x.shape[:-1], bool)))
     reset = rows(masking.get("reset", np.zeros(x.shape[:-1], bool)))
@@ -39,39 +104,35 @@ def lstm(x, weights, carry, cotangents=None, *, time_major=False, reverse=False,
             boundary = t + 1 if reverse else t
             if boundary < length and reset[row][boundary]:
                 c, h = np.zeros_like(c), np.zeros_like(h)
-                tape.append(None)
+                tape.append((t, None))
             if mask[row][t]:
-                i, f, g, o = np.split(rows(x)[row][t] @ kernel + h @ recurrent + bias, 4)
-                i, f, g, o = sigmoid(i), sigmoid(f), np.tanh(g), sigmoid(o)
-                tape.append((t, c, h, i, f, g, o))
-                c = f * c + i * g
-                rows(y)[row][t] = h = o * np.tanh(c)
+                c, h, pull_back = step(rows(x)[row][t], weights, c, h, activations, cell_clip)
+                rows(y)[row][t] = h
+                tape.append((t, pull_back))
         final.c[row], final.h[row] = c, h
         if cotangents is None:
             continue
 
-        dc, dh, read, all_dz = cotangents[0][0][row], cotangents[0][1][row], [], []
-        for entry in reversed(tape):
-            if entry is None:
+        dc, dh = cotangents[0][0][row], cotangents[0][1][row]
+        for t, pull_back in reversed(tape):
+            if pull_back is None:
                 dc, dh = np.zeros_like(dc), np.zeros_like(dh)
-                continue
-            t, c, h, i, f, g, o = entry
-            squashed = np.tanh(f * c + i * g)
-            dh = dh + rows(cotangents[1])[row][t]
-            dc = dc + dh * o * (1 - squashed**2)
-            di, df, dg = dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g**2)
-            dz = np.concatenate([di, df, dg, dh * squashed * o * (1 - o)])
-            rows(dx)[row][t] = kernel @ dz
-            read.append(np.concatenate([rows(x)[row][t], h, [1]]))
-            all_dz.append(dz)
-            dc, dh = dc * f, recurrent @ dz
+            else:
+                rows(dx)[row][t], dc, dh = pull_back(dc, dh + rows(cotangents[1])[row][t], factors)
         dcarry.c[row], dcarry.h[row] = dc, dh
-        if read:
-            total = np.array(read).T @ np.array(all_dz)
-            dweights.kernel[...] += total[: len(kernel)]
-            dweights.recurrent_kernel[...] += total[len(kernel) : -1]
-            dweights.bias[...] += total[-1]
-    return (final, y) if cotangents is None else ((final, y), (dx, dweights, dcarry))
+    if cotangents is None:
+        return final, y
+
+    def gradient(weight, pairs):
+        if not pairs:
+            return np.zeros_like(weight)
+        left, right = map(np.array, zip(*pairs, strict=True))
+        return (left.T @ right).reshape(weight.shape)
+
+    dweights = (
+        None if w is None else gradient(w, f) for w, f in zip(weights, factors, strict=True)
+    )
+    return (final, y), (dx, LSTMWeights(*dweights), dcarry)
 
 
 def log_softmax(x, axis=-1, keep=True):
@@ -93,8 +154,7 @@ class Problem:
         return self.x, self.weights, self.carry
 
     def expected(self):
-        options = {k: v for k, v in self.options.items() if k != "precision"}
-        return lstm(*self.args, self.cotangents, **options)
+        return lstm(*self.args, self.cotangents, **self.options)
 
     def solve(self, backend):
         """What `expected` returns, from a backend. Inference must give the same as training."""
@@ -112,8 +172,23 @@ class Problem:
         return outputs, gradients
 
 
-def problem(steps, batch, inputs, units, dtype=jnp.float32, masking=(), seed=0, **options):
-    """Random arrays of the given sizes. `masking` names the options to draw as well."""
+def problem(
+    steps,
+    batch,
+    inputs,
+    units,
+    dtype=jnp.float32,
+    masking=(),
+    seed=0,
+    peepholes=False,
+    outputs=None,
+    **options,
+):
+    """Random arrays of the given sizes. `masking` names the options to draw as well.
+
+    `outputs` is P, if there is to be a projection.
+    """
+    projected, outputs = outputs is not None, outputs or units
     rng = np.random.default_rng(seed)
     batch = (batch,) if isinstance(batch, int) else batch
     sequence = (steps, *batch) if options.get("time_major") else (*batch, steps)
@@ -123,7 +198,7 @@ def problem(steps, batch, inputs, units, dtype=jnp.float32, masking=(), seed=0, 
 
     def carry():
         wide_type = np.float64 if dtype == jnp.float64 else np.float32
-        return Carry(normal(*batch, units, dtype=wide_type), normal(*batch, units, scale=0.5))
+        return Carry(normal(*batch, units, dtype=wide_type), normal(*batch, outputs, scale=0.5))
 
     drawn = {
         "seq_lengths": rng.integers(0, steps + 1, batch),
@@ -132,11 +207,13 @@ def problem(steps, batch, inputs, units, dtype=jnp.float32, masking=(), seed=0, 
     }
     weights = LSTMWeights(
         normal(inputs, 4 * units, scale=max(inputs, 1) ** -0.5),
-        normal(units, 4 * units, scale=max(units, 1) ** -0.5),
+        normal(outputs, 4 * units, scale=max(units, 1) ** -0.5),
         normal(4 * units, scale=0.5),
+        normal(3, units, scale=0.5) if peepholes else None,
+        normal(units, outputs, scale=units**-0.5) if projected else None,
     )
     options |= {name: drawn[name] for name in masking}
-    cotangents = carry(), normal(*sequence, units)
+    cotangents = carry(), normal(*sequence, outputs)
     return Problem(normal(*sequence, inputs), weights, carry(), cotangents, options)
 
 

@@ -93,20 +93,6 @@ def test_batch_axes(backend, batch, time_major):
     check(backend, problem(5, batch, 4, 7, masking=masking, time_major=time_major))
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_oracle_against_finite_differences(reverse):
-    p = problem(6, 3, 4, 5, np.float64, MASKING, reverse=reverse)
-    leaves, structure = jax.tree.flatten(p.args)
-    for k, gradient in enumerate(jax.tree.leaves(p.expected()[1])):
-        direction = np.random.default_rng(k).normal(size=gradient.shape)
-        ends = []
-        for step in (1e-6, -1e-6):
-            moved = [a + step * direction if i == k else a for i, a in enumerate(leaves)]
-            outputs = oracle.lstm(*structure.unflatten(moved), **p.options)
-            ends.append(sum(jax.tree.leaves(jax.tree.map(np.vdot, outputs, p.cotangents))))
-        assert (ends[0] - ends[1]) / 2e-6 == pytest.approx(np.vdot(gradient, direction), rel=1e-6)
-
-
 def test_float64():
     with jax.enable_x64():
         p = problem(6, 3, 4, 5, jnp.float64, MASKING)

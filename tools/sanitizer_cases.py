@@ -50,9 +50,9 @@ def replay_alone(function: Callable[[], Any]) -> Any:
 
 
 def check_lstm(label: str, dtype: Any, precision: str) -> None:
-    problem = oracle.problem(
-        4, 11, 3, 37, dtype, ("seq_lengths", "mask", "reset"), precision=precision
-    )
+    masking = "seq_lengths", "mask", "reset"
+    peepholes = dtype == jnp.float16  # so that the general cell has a turn
+    problem = oracle.problem(4, 11, 3, 37, dtype, masking, peepholes=peepholes, precision=precision)
     with backends.use(label) as backend:
         actual = replay_alone(lambda: problem.solve(backend))
     is_tf32 = dtype == jnp.float32 and precision == "default"

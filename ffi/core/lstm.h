@@ -4,11 +4,10 @@
 
 #include <cstdint>
 
+#include "core/cell.h"
 #include "core/types.h"
 
 namespace jaxlstm {
-
-constexpr int kGates = 4;  // i, f, g, o
 
 // The bits of `LstmInputs::flags`, as in jaxlstm/_lstm/types.py.
 constexpr uint8_t kLive = 1;   // the step runs; otherwise its outputs are 0 and the carry is kept
@@ -21,6 +20,10 @@ struct LstmShape {
   int64_t units;    // H
   bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
   Type type;
+  CellOptions cell;
+
+  // The length of `LstmWeights::vectors`.
+  constexpr int64_t vectors() const { return (kGates + cell.peepholes * kPeepholes) * units; }
 
   // The index in S of one row's step.
   constexpr int64_t Position(int64_t row, int64_t t) const {
@@ -31,11 +34,11 @@ struct LstmShape {
 struct LstmWeights {
   const void* kernel;            // [D, 4H]
   const void* recurrent_kernel;  // [H, 4H]
-  const void* bias;              // [4H]
+  const void* vectors;           // [4H] or [7H]: the bias and then any peepholes
 
   bool operator==(const LstmWeights& other) const {
     return kernel == other.kernel && recurrent_kernel == other.recurrent_kernel &&
-           bias == other.bias;
+           vectors == other.vectors;
   }
 };
 
@@ -51,7 +54,7 @@ struct LstmInputs {
 // What the backward pass needs of each step; zero at skipped steps. The new c is not here, because
 // it follows from these in one multiply-add. All null when nothing is saved.
 struct LstmResiduals {
-  float* gates;  // [S, 4H], activated
+  float* gates;  // [S, 4H]: activated in the standard cell, and the z of GeneralCell in others
   float* c;      // [S, H], as the step read it
   void* h;       // [S, H], as the step read it
 };
@@ -67,7 +70,7 @@ struct LstmForward {
 struct LstmWeightGradients {
   float* kernel;            // [D, 4H]
   float* recurrent_kernel;  // [H, 4H]
-  float* bias;              // [4H]
+  float* vectors;           // [4H] or [7H]
 };
 
 struct LstmBackward {

@@ -9,22 +9,23 @@ namespace {
 
 template <bool kSave>
 ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                   bool time_major) {
+                   bool time_major, CellAttribute cell) {
   return Guarded([&] {
-    const auto [shape, calls] = ReadLstmForward(args, results, time_major, kSave);
+    const auto [shape, calls] = ReadLstmForward(args, results, time_major, cell, kSave);
     simd::RunLstm(simd::ActiveKernels(), Borrow(pool), shape, calls);
   });
 }
 
 ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                    bool time_major) {
+                    bool time_major, CellAttribute cell) {
   return Guarded([&] {
-    const auto [shape, calls] = ReadLstmBackward(args, results, time_major, /*has_residuals=*/true);
+    const auto [shape, calls] =
+        ReadLstmBackward(args, results, time_major, cell, /*has_residuals=*/true);
     simd::RunLstm(simd::ActiveKernels(), Borrow(pool), shape, calls);
   });
 }
 
-auto Binding() { return BindWithPool().Attr<bool>("time_major"); }
+auto Binding() { return BindWithPool().Attr<bool>("time_major").Attr<CellAttribute>("cell"); }
 
 XLA_FFI_DEFINE_HANDLER(kInference, Forward<false>, Binding());
 XLA_FFI_DEFINE_HANDLER(kForward, Forward<true>, Binding());

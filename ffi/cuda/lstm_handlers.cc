@@ -3,30 +3,37 @@
 #include "cuda/kernels/lstm.h"
 #include "cuda/stream.h"
 #include "xla/buffers.h"
+#include "xla/lstm_cell.h"
 #include "xla/targets.h"
 
 namespace jaxlstm {
 namespace {
 
-// Reads the arguments that every target starts with: recurrent_kernel, flags and reverse.
+// Reads the arguments that every target starts with: flags, recurrent_kernel, reverse and any
+// peepholes.
 class Reader : public BufferReader {
  public:
-  Reader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major, bool tf32)
+  Reader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major, CellAttribute cell,
+         bool tf32)
       : BufferReader(args, results) {
-    const auto flags = SizesOf(1, "flags", 3);
+    const auto flags = SizesOf(0, "flags", 3);
     models_ = flags[0], outer_ = flags[1], inner_ = flags[2];
     common.steps = time_major ? outer_ : inner_;
-    common.sizes = {models_, time_major ? inner_ : outer_, SizesOf(0, "recurrent_kernel", 3)[1],
-                    TypeOf(0, "recurrent_kernel")};
+    common.sizes = {models_, time_major ? inner_ : outer_, SizesOf(1, "recurrent_kernel", 3)[1],
+                    TypeOf(1, "recurrent_kernel")};
     common.time_major = time_major;
+    common.cell = ReadCell(cell);
     common.tf32 = tf32;
     if (common.steps == 0) throw std::invalid_argument("T must not be 0");
     const int64_t units = common.sizes.units;
     type = ToXla(common.sizes.type);
+    common.flags = Argument("flags", ffi::U8, {models_, outer_, inner_}).Slice<uint8_t>(0);
     common.recurrent_kernel =
         Argument("recurrent_kernel", type, {models_, units, kGates * units}).data;
-    common.flags = Argument("flags", ffi::U8, {models_, outer_, inner_}).Slice<uint8_t>(0);
     common.reverse = Argument("reverse", ffi::PRED, {models_}).Slice<bool>(0);
+    if (common.cell.peepholes) {
+      common.peephole = Argument("peephole", type, {models_, kPeepholes * units}).data;
+    }
   }
 
   using Next = decltype(&BufferReader::Argument);
@@ -95,9 +102,9 @@ cuda::BackwardArrays ReadBackward(Reader& r) {
 // `kernel` is an index in kKernelNames to force one, or -1.
 template <auto kRead, bool kMayCooperate>
 ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
-               bool tf32, int32_t kernel) {
+               CellAttribute cell, bool tf32, int32_t kernel) {
   return Guarded([&] {
-    Reader reader(args, results, time_major, tf32);
+    Reader reader(args, results, time_major, cell, tf32);
     const auto arrays = kRead(reader);
     const cuda::Sizes& sizes = reader.common.sizes;
     if (sizes.models == 0 || sizes.batch == 0) return;
@@ -119,6 +126,7 @@ XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
                        .RemainingArgs()
                        .RemainingRets()
                        .Attr<bool>("time_major")
+                       .Attr<CellAttribute>("cell")
                        .Attr<bool>("tf32")
                        .Attr<int32_t>("kernel");
     constexpr auto kRun = Run<kRead, kMayCooperate>;

@@ -147,7 +147,7 @@ void BindInputs(Execution& run, const Primitives& p, const LstmInputs& in) {
   run.Input(DNNL_ARG_SRC_ITER_C, p.wide.state, in.c);
   run.Input(DNNL_ARG_WEIGHTS_LAYER, p.own.kernel, in.weights.kernel);
   run.Input(DNNL_ARG_WEIGHTS_ITER, p.own.recurrent_kernel, in.weights.recurrent_kernel);
-  run.Input(DNNL_ARG_BIAS, p.own.bias, in.weights.bias);
+  run.Input(DNNL_ARG_BIAS, p.own.bias, in.weights.vectors);
 }
 
 void CheckSupported(const LstmShape& shape, const LstmInputs& in) {
@@ -169,7 +169,7 @@ std::string Version() {
 bool HasBfloat16() {
   static const bool has = [] {
     try {
-      Primitives({2, 2, 8, 8, true, Type::kBF16}, /*reverse=*/false, /*training=*/true);
+      Primitives({2, 2, 8, 8, true, Type::kBF16, {}}, /*reverse=*/false, /*training=*/true);
       return true;
     } catch (const dnnl::error&) {
       return false;
@@ -212,7 +212,7 @@ void RunLstm(const LstmShape& shape, const LstmBackward& call) {
   backward.Output(DNNL_ARG_DIFF_WEIGHTS_LAYER, p->wide.kernel, call.dw.kernel, /*zeroed=*/true);
   backward.Output(DNNL_ARG_DIFF_WEIGHTS_ITER, p->wide.recurrent_kernel, call.dw.recurrent_kernel,
                   /*zeroed=*/true);
-  backward.Output(DNNL_ARG_DIFF_BIAS, p->wide.bias, call.dw.bias, /*zeroed=*/true);
+  backward.Output(DNNL_ARG_DIFF_BIAS, p->wide.bias, call.dw.vectors, /*zeroed=*/true);
   backward.Run();
 }
 

@@ -6,14 +6,22 @@ namespace jaxlstm {
 namespace {
 
 template <auto kRead>
-ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major) {
+ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
+               CellAttribute cell) {
   return Guarded([&] {
-    const auto [shape, calls] = kRead(args, results, time_major, /*has_residuals=*/false);
+    const auto [shape, calls] = kRead(args, results, time_major, cell, /*has_residuals=*/false);
+    if (shape.cell.general) throw std::invalid_argument("onednn has only the standard cell");
     for (const auto& call : calls) onednn::RunLstm(shape, call);
   });
 }
 
-auto Binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<bool>("time_major"); }
+auto Binding() {
+  return ffi::Ffi::Bind()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<bool>("time_major")
+      .Attr<CellAttribute>("cell");
+}
 
 XLA_FFI_DEFINE_HANDLER(kInference, Run<ReadLstmForward>, Binding());
 XLA_FFI_DEFINE_HANDLER(kBackward, Run<ReadLstmBackward>, Binding());

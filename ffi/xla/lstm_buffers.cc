@@ -6,7 +6,8 @@ namespace {
 // Reads the arguments that every target starts with, and then further buffers of their sizes.
 class LstmReader : public BufferReader {
  public:
-  LstmReader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major)
+  LstmReader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
+             CellAttribute cell)
       : BufferReader(args, results, /*result_rank=*/3) {
     const auto x = SizesOf(0, "x", 3);
     outer = x[0];
@@ -16,7 +17,8 @@ class LstmReader : public BufferReader {
              x[2],
              SizesOf(2, "recurrent_kernel", 2)[0],
              time_major,
-             TypeOf(0, "x")};
+             TypeOf(0, "x"),
+             ReadCell(cell)};
     if (shape.steps == 0 || shape.batch == 0 || shape.inputs == 0 || shape.units == 0) {
       throw std::invalid_argument("T, B, D and H must not be 0");
     }
@@ -25,7 +27,7 @@ class LstmReader : public BufferReader {
     x_ = Argument("x", type, {outer, inner, shape.inputs});
     kernel_ = Argument("kernel", type, {shape.inputs, gates});
     recurrent_kernel_ = Argument("recurrent_kernel", type, {shape.units, gates});
-    bias_ = Argument("bias", type, {gates});
+    vectors_ = Argument("vectors", type, {shape.vectors()});
     c_ = Argument("c", ffi::F32, {shape.batch, shape.units});
     h_ = Argument("h", type, {shape.batch, shape.units});
     flags_ = Argument("flags", ffi::U8, {outer, inner});
@@ -41,7 +43,7 @@ class LstmReader : public BufferReader {
 
   LstmInputs Inputs(int64_t i) const {
     return {x_.Slice(i),
-            {kernel_.Slice(i), recurrent_kernel_.Slice(i), bias_.Slice(i)},
+            {kernel_.Slice(i), recurrent_kernel_.Slice(i), vectors_.Slice(i)},
             c_.Slice<float>(i),
             h_.Slice(i),
             flags_.Slice<uint8_t>(i),
@@ -58,15 +60,15 @@ class LstmReader : public BufferReader {
   int64_t gates;
 
  private:
-  MappedBuffer x_, kernel_, recurrent_kernel_, bias_, c_, h_, flags_, reverse_;
+  MappedBuffer x_, kernel_, recurrent_kernel_, vectors_, c_, h_, flags_, reverse_;
   MappedBuffer saved_gates_, saved_c_, saved_h_;
 };
 
 }  // namespace
 
 LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                       bool time_major, bool has_residuals) {
-  LstmReader r(args, results, time_major);
+                                       bool time_major, CellAttribute cell, bool has_residuals) {
+  LstmReader r(args, results, time_major, cell);
   const LstmShape& s = r.shape;
   const MappedBuffer y = r.Result("y", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer c = r.Result("final c", ffi::F32, {s.batch, s.units});
@@ -82,8 +84,8 @@ LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRe
 }
 
 LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                         bool time_major, bool has_residuals) {
-  LstmReader r(args, results, time_major);
+                                         bool time_major, CellAttribute cell, bool has_residuals) {
+  LstmReader r(args, results, time_major, cell);
   const LstmShape& s = r.shape;
   if (has_residuals) r.ReadResiduals(kArgument);
   const MappedBuffer dy = r.Argument("dy", r.type, {r.outer, r.inner, s.units});
@@ -92,7 +94,7 @@ LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::Remaining
   const MappedBuffer dx = r.Result("dx", r.type, {r.outer, r.inner, s.inputs});
   const MappedBuffer dkernel = r.Result("dkernel", ffi::F32, {s.inputs, r.gates});
   const MappedBuffer drecurrent = r.Result("drecurrent_kernel", ffi::F32, {s.units, r.gates});
-  const MappedBuffer dbias = r.Result("dbias", ffi::F32, {r.gates});
+  const MappedBuffer dvectors = r.Result("dvectors", ffi::F32, {s.vectors()});
   const MappedBuffer dc = r.Result("dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer dh = r.Result("dh", r.type, {s.batch, s.units});
   r.Finish();
@@ -100,7 +102,7 @@ LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::Remaining
   LstmCalls<LstmBackward> all{s, {}};
   for (int64_t i = 0; i < r.slices(); ++i) {
     const LstmWeightGradients dw{dkernel.Slice<float>(i), drecurrent.Slice<float>(i),
-                                 dbias.Slice<float>(i)};
+                                 dvectors.Slice<float>(i)};
     all.calls.push_back({r.Inputs(i), r.Residuals(i), dy.Slice(i), final_dc.Slice<float>(i),
                          final_dh.Slice(i), dx.Slice(i), dw, dc.Slice<float>(i), dh.Slice(i)});
   }

@@ -5,6 +5,7 @@
 
 #include "core/lstm.h"
 #include "xla/buffers.h"
+#include "xla/lstm_cell.h"
 
 namespace jaxlstm {
 
@@ -15,12 +16,12 @@ struct LstmCalls {
   std::vector<Call> calls;
 };
 
-// x, kernel, recurrent_kernel, bias, c, h, flags, reverse -> y, c, h[, residuals]
+// x, kernel, recurrent_kernel, vectors, c, h, flags, reverse -> y, c, h[, residuals]
 LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                       bool time_major, bool has_residuals);
+                                       bool time_major, CellAttribute cell, bool has_residuals);
 
 // The forward arguments[, residuals], dy, dc, dh -> the gradients of the first six arguments
 LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                         bool time_major, bool has_residuals);
+                                         bool time_major, CellAttribute cell, bool has_residuals);
 
 }  // namespace jaxlstm

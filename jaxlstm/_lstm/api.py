@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import _arguments, _sharding
 from jaxlstm._dispatch import Explanation
-from jaxlstm._lstm import dispatch, gradient, reference, validation
+from jaxlstm._lstm import dispatch, gradient, reference, segments, validation
+from jaxlstm._lstm.cell import STANDARD
 from jaxlstm._lstm.types import LIVE, Carry, LSTMWeights, Operands, Options
 
 
@@ -24,7 +25,10 @@ def lstm(
     reset: ArrayLike | None = None,
     reverse: bool | jax.Array = False,
     time_major: bool = False,
+    activations: Sequence[Any] = STANDARD,
+    cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
+    checkpoint_every: int | None = None,
     implementation: str = "auto",
 ) -> tuple[Carry, jax.Array]:
     """Runs one LSTM layer over a batch of sequences.
@@ -43,13 +47,19 @@ def lstm(
         reverse: Whether to read each row from its last valid step. y stays in input order. It may
             be a traced scalar, so that one `vmap` runs both directions.
         time_major: Whether time is the first axis of `x`, `mask`, `reset` and y.
+        activations: Those of the gates, the candidate and the output. Each is a name or
+            (name, alpha[, beta]): "sigmoid", "tanh", "relu", "affine", "leaky_relu",
+            "thresholded_relu", "scaled_tanh", "hard_sigmoid", "elu", "softsign" or "softplus".
+        cell_clip: A bound on the size of the new c. The clipped value is carried.
         precision: As in `jax.lax.dot`.
+        checkpoint_every: Keep only every so many steps' carry for the backward pass, which then
+            runs the steps between them again.
         implementation: "auto", "xla", "simd", "onednn" or "cuda". A named one runs or raises
             ValueError. Only "xla" supports `jax.jvp`.
 
     Returns:
         The final carry, in the type of container that was passed, and y, which has the shape of
-        `x` with H in place of D.
+        `x` with H, or P if there is a projection, in place of D.
     """
     options, call = validation.prepare(
         x,
@@ -60,36 +70,54 @@ def lstm(
         reset=reset,
         reverse=reverse,
         time_major=time_major,
+        activations=activations,
+        cell_clip=cell_clip,
         precision=precision,
+        checkpoint_every=checkpoint_every,
         implementation=implementation,
     )
     if isinstance(call.reverse, bool):
-        y, c, h = _run(options, call.reverse, call._replace(reverse=None))
+        y, c, h = _run(options, checkpoint_every, call.reverse, call._replace(reverse=None))
     else:
-        y, c, h = _run(options, None, call)
+        y, c, h = _run(options, checkpoint_every, None, call)
     if carry is None:
         return Carry(c, h), y
     rebuild: Any = getattr(carry, "_make", type(carry))
     return rebuild((c, h)), y
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(options: Options, static_reverse: bool | None, call: Operands) -> Sequence[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    options: Options, segment: int | None, static_reverse: bool | None, call: Operands
+) -> Sequence[jax.Array]:
     if static_reverse is not None:
         call = call._replace(reverse=static_reverse)
     is_native = bool(dispatch.request(options).native_choices())
-    if is_native:
+
+    def aligned(call: Operands) -> Operands:
+        return Operands._make(
+            _sharding.align(call, [*options.operand_axes(), ("units", "outputs")])
+        )
+
+    def run(call: Operands) -> Sequence[jax.Array]:
+        if not is_native:
+            return reference.inference(options, *call)
         flags = jnp.full(call.x.shape[:-1], LIVE, jnp.uint8) if call.flags is None else call.flags
-        call = call._replace(flags=flags, reverse=jnp.asarray(call.reverse))
-    call = Operands._make(_sharding.align(call, options.operand_axes()))
-    if 0 in (*call.x.shape[:-1], *call.h.shape):  # no step to run
-        return jnp.zeros_like(call.x @ call.kernel)[..., ::4], call.c, call.h
+        call = aligned(call._replace(flags=flags, reverse=jnp.asarray(call.reverse)))
+        return gradient.native_lstm(options)(*call[:-1])
+
+    call = aligned(call)
+    if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
+        y = jnp.zeros_like(
+            call.x.sum(-1, keepdims=True) + jnp.expand_dims(call.h, options.time_axis)
+        )
+        return y, call.c, call.h
     if call.x.shape[-1] == 0:  # one input that is always 0 does the same
         x = jnp.pad(call.x, [(0, 0)] * (call.x.ndim - 1) + [(0, 1)])
         call = call._replace(x=x, kernel=jnp.pad(call.kernel, [(0, 1), (0, 0)]))
-    return (
-        gradient.native_lstm(options)(*call) if is_native else reference.inference(options, *call)
-    )
+    if segment is None:
+        return run(call)
+    return segments.run(run, call, options.time_axis, min(segment, call.x.shape[options.time_axis]))
 
 
 def lstm_step(
@@ -98,6 +126,8 @@ def lstm_step(
     carry: Sequence[ArrayLike],
     *,
     reset: ArrayLike | None = None,
+    activations: Sequence[Any] = STANDARD,
+    cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: str = "auto",
 ) -> tuple[Carry, jax.Array]:
@@ -108,6 +138,8 @@ def lstm_step(
         weights: The layer's weights.
         carry: The (c, h) before the step, each [*batch, H].
         reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
+        activations: As in `lstm`.
+        cell_clip: As in `lstm`.
         precision: As in `lstm`.
         implementation: As in `lstm`.
 
@@ -128,6 +160,8 @@ def lstm_step(
         carry,
         reset=reset,
         time_major=True,
+        activations=activations,
+        cell_clip=cell_clip,
         precision=precision,
         implementation=implementation,
     )
@@ -147,7 +181,7 @@ def zero_carry(
     weights = validation.check_weights(weights)
     dtype = _arguments.float_dtype("dtype", weights.kernel.dtype if dtype is None else dtype)
     batch = _arguments.shape("batch_shape", batch_shape)
-    return validation.zeros((*batch, weights.recurrent_kernel.shape[0]), dtype)
+    return validation.zeros(batch, weights, dtype)
 
 
 def explain(

@@ -56,41 +56,44 @@ def forward(options: Options, *args: jax.Array) -> Arrays:
 
 def backward(options: Options, *args: jax.Array) -> Arrays:
     call = _Call(options, args)
-    gates, old_c, old_h, dy, dc, dh = args[len(Operands._fields) :]
+    gates, old_c, _, dy, dc, dh = Operands.split(args)[1]
     results = [(options.dtype, 4)]
     dz, dc, dh = call.run("backward", [gates, old_c, dy], [dc, dh], results)
 
-    def products(old_h: jax.Array, dz: jax.Array, *operands: jax.Array) -> Arrays:
-        return reference.product_gradients(options, Operands(*operands), old_h, dz)
+    def products(dz: jax.Array, *args: jax.Array) -> Arrays:
+        return reference.product_gradients(options, *Operands.split(args), dz)
 
-    return *over_mapped_axes(products, len(call.mapped))(old_h, dz, *call.operands), dc, dh
+    return *over_mapped_axes(products, len(call.mapped))(dz, *args[:-3]), dc, dh
 
 
 def _forward(options: Options, args: Arrays, save: bool) -> Arrays:
     call = _Call(options, args)
-    x, kernel, _, bias, c, h, _, _ = call.operands
+    x, kernel, _, vectors, c, h = call.operands[:6]
     # Skipped steps need no masking here, since the kernel does not use their projection.
     project = over_mapped_axes(functools.partial(reference.project, options), len(call.mapped))
     y = (options.dtype, 1)
     results = [y, (c.dtype, 4), (c.dtype, 1), y] if save else [y]
-    return call.run("forward" if save else "inference", [project(x, kernel, bias)], [c, h], results)
+    return call.run(
+        "forward" if save else "inference", [project(x, kernel, vectors)], [c, h], results
+    )
 
 
 class _Call:
     """Brings one call to the handlers' form, which has one axis of models and one of rows.
 
-    A mapped axis along which the recurrent kernel and the direction are shared joins the rows, so
-    that it fills the tiles. The other mapped axes become the models.
+    A mapped axis along which the recurrent kernel, direction and peepholes are shared joins the
+    rows, so that it fills the tiles. The other mapped axes become the models.
     """
 
     def __init__(self, options: Options, args: Arrays) -> None:
         self.options = options
-        self.operands = call = Operands(*args[: len(Operands._fields)])
+        self.operands = call = Operands.split(args)[0]
         depth = call.reverse.ndim
         self.mapped = jnp.broadcast_shapes(*(a.shape[:depth] for a in args))
-        self.per_model = jnp.broadcast_shapes(
-            call.recurrent_kernel.shape[:depth], call.reverse.shape
-        )
+        self.model_operands = [call.recurrent_kernel, call.reverse]
+        if options.cell.peepholes:
+            self.model_operands.append(call.vectors[..., call.kernel.shape[-1] :])
+        self.per_model = jnp.broadcast_shapes(*(a.shape[:depth] for a in self.model_operands))
         self.model_axes = [i for i in range(depth) if self.per_model[i] != 1]
         self.row_axes = [i for i in range(depth) if self.per_model[i] == 1]
         *self.batch, self.units = call.c.shape[depth:]
@@ -106,7 +109,7 @@ class _Call:
         """
         call, options, depth = self.operands, self.options, len(self.mapped)
         flags = self._fold(call.flags[..., None], is_sequence=True)[..., 0]
-        args = [self._by_model(call.recurrent_kernel), flags, self._by_model(call.reverse)]
+        args = [flags, *map(self._by_model, self.model_operands)]
         args += [self._fold(a, is_sequence=True) for a in sequences]
         args += [self._fold(a, is_sequence=False) for a in state]
 
@@ -119,6 +122,7 @@ class _Call:
         *values, _ = jax.ffi.ffi_call(target, [*types, jax.ShapeDtypeStruct((space,), jnp.uint8)])(
             *args,
             time_major=options.time_major,
+            cell=options.cell.attribute(),
             tf32=jax.lax.Precision.HIGHEST not in options.precision,
             kernel=np.int32(_forced_index(options)),
         )

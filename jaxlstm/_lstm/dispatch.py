@@ -12,8 +12,11 @@ def request(options: Options) -> Request:
     def lacks(name: str) -> str | None:
         if not isinstance(options.precision, tuple):
             return f"it cannot follow the dot algorithm in `precision`, {options.precision}"
-        if name == "onednn" and options.masking:
-            return "it does not support " + " or ".join(f"`{o}`" for o in options.masking)
+        missing = ["weights.projection"] * options.projected
+        if name == "onednn":
+            missing += [*options.masking, *options.cell.extras]
+        if missing:
+            return "it does not support " + " or ".join(f"`{option}`" for option in missing)
         return lacks_type(name, options.dtype)
 
     def loses(name: str) -> str | None:

@@ -20,7 +20,7 @@ class Call:
 
     def __init__(self, options: Options, args: Arrays) -> None:
         self.options = options
-        self.operands = Operands(*args[: len(Operands._fields)])
+        self.operands = Operands.split(args)[0]
         self.depth = self.operands.reverse.ndim
         self.mapped = jnp.broadcast_shapes(*(a.shape[: self.depth] for a in args))
         self.batch = self.operands.c.shape[self.depth : -1]
@@ -44,9 +44,7 @@ class Call:
             ]
         return sequences, [self.like(c), self.like(h)]
 
-    def run(
-        self, target: str, args: Arrays, results: Sequence[Any], kinds: str, **attrs: Any
-    ) -> Arrays:
+    def run(self, target: str, args: Arrays, results: Sequence[Any], kinds: str) -> Arrays:
         """Calls a handler.
 
         `kinds` has a letter for each argument and, after a space, for each result: "s" for a
@@ -65,7 +63,9 @@ class Call:
             for r, kind in zip(results, result_kinds, strict=True)
         ]
         flat = (a.reshape(merged(a, kind)) for a, kind in zip(args, arg_kinds, strict=True))
-        values = jax.ffi.ffi_call(target, types)(*flat, time_major=self.options.time_major, **attrs)
+        values = jax.ffi.ffi_call(target, types)(
+            *flat, time_major=self.options.time_major, cell=self.options.cell.attribute()
+        )
         return [v.reshape(r.shape) for v, r in zip(values, results, strict=True)]
 
 
@@ -90,7 +90,7 @@ def forward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
 def backward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
     """`args` holds residuals only if the implementation saves any."""
     call = Call(options, args)
-    x, *weights, c, h, _, _ = call.operands
+    x, *weights, c, h = call.operands[:6]
     results = [
         call.like(x),
         *(call.like(w, jnp.float32) for w in weights),

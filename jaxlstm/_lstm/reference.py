@@ -18,7 +18,7 @@ def inference(options: Options, *operands: Any) -> Arrays:
 
 
 def forward(options: Options, *operands: Any) -> Arrays:
-    """Returns y, c and h, then the residuals: each step's gates, and the c and h that it read.
+    """Returns y, c and h, then the residuals: what `Cell.advance` keeps, and the old c and h.
 
     The residuals of a skipped step are zero.
     """
@@ -27,67 +27,77 @@ def forward(options: Options, *operands: Any) -> Arrays:
 
 def backward(options: Options, *args: Any) -> Arrays:
     """Takes operands, residuals and the cotangents of y, c and h. Returns those of six operands."""
-    *operands, gates, old_c, old_h, dy, dc, dh = args
-    call, wide = Operands(*operands), accumulator(options.dtype)
+    call, (gates, old_c, old_h, dy, dc, dh) = Operands.split(args)
+    wide, peepholes = accumulator(options.dtype), _peepholes(call, dc)
 
     def step(carry: Arrays, inputs: Arrays) -> tuple[Arrays, jax.Array]:
         dc, dh = carry
         flags, gates, old_c, dy = inputs
-        i, f, g, o = jnp.split(gates, 4, axis=-1)
-        squashed = jnp.tanh(f * old_c + i * g)
-        at_h = dh + dy.astype(wide)
-        at_c = dc + at_h * o * (1 - squashed * squashed)
-        parts = g * i * (1 - i), old_c * f * (1 - f), i * (1 - g * g)
-        dz = jnp.concatenate([*(at_c * p for p in parts), at_h * squashed * o * (1 - o)], axis=-1)
+        dz, old_dc = options.cell.retreat(gates, old_c, peepholes, dc, dh + dy.astype(wide))
         dz = _if_live(flags, dz).astype(options.dtype)
-        dc = _if_live(flags, at_c * f, dc)
+        dc = _if_live(flags, old_dc, dc)
         dh = _if_live(flags, _product(options, dz, call.recurrent_kernel.T), dh)
         return (_unless_reset(flags, dc), _unless_reset(flags, dh)), dz
 
     inputs = call.flags, gates, old_c, dy
     (dc, dh), dz = _scan(options, step, (dc, dh.astype(wide)), inputs, call.reverse, backward=True)
-    return *product_gradients(options, call, old_h, dz), dc, dh.astype(options.dtype)
+    products = product_gradients(options, call, (gates, old_c, old_h), dz)
+    return *products, dc, dh.astype(options.dtype)
 
 
-def project(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+def project(options: Options, x: jax.Array, kernel: jax.Array, vectors: jax.Array) -> jax.Array:
     """The input's part of every step's pre-activations, in the accumulator's type."""
     product = _product(options, x, kernel)
-    return product + _like(bias.astype(product.dtype), product)
+    return product + _like(vectors[: kernel.shape[1]].astype(product.dtype), product)
 
 
-def product_gradients(options: Options, call: Operands, old_h: jax.Array, dz: jax.Array) -> Arrays:
-    """The gradients of x and the three weights, from those of the gates' pre-activations."""
+def product_gradients(options: Options, call: Operands, residuals: Arrays, dz: jax.Array) -> Arrays:
+    """The gradients of x and the weights, from those of the gates' pre-activations."""
+    z, old_c, old_h = residuals
 
-    def gates(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, bias: jax.Array) -> Arrays:
-        wide_bias = bias.astype(accumulator(bias.dtype))
+    def gates(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, vectors: jax.Array) -> Arrays:
+        added = jnp.zeros_like(z) + _like(vectors[: z.shape[-1]].astype(z.dtype), z)
+        if options.cell.peepholes:
+            c = options.cell.advance(z, old_c, _peepholes(call, old_c))[0]
+            i, f, o = _peepholes(call._replace(vectors=vectors), c)
+            added += jnp.concatenate([i * old_c, f * old_c, jnp.zeros_like(c), o * c], axis=-1)
         return (
             jnp.matmul(_if_live(call.flags, x), kernel, precision=options.precision),
             jnp.matmul(old_h, recurrent, precision=options.precision),
-            (jnp.zeros_like(dz, wide_bias.dtype) + _like(wide_bias, dz)).astype(dz.dtype),
+            added.astype(dz.dtype),
         )
 
     # Transposing the products gets the shardings right on an explicit mesh, where einsum refuses.
     return jax.vjp(gates, *call[:4])[1]((dz, dz, dz))
 
 
+def _peepholes(call: Operands, c: jax.Array) -> Arrays:
+    """The three, or none, ready to multiply `c`."""
+    rows = call.vectors.reshape(-1, c.shape[-1])[4:].astype(c.dtype)
+    return [_like(row, c) for row in rows]
+
+
 def _forward(options: Options, call: Operands, save: bool) -> Arrays:
-    wide = accumulator(options.dtype)
-    projected = project(options, _if_live(call.flags, call.x), call.kernel, call.bias)
-    # Narrowed inside the loop, so that its gradient is summed over the steps in the wide type.
-    recurrent_kernel = call.recurrent_kernel.astype(wide)
+    projected = project(options, _if_live(call.flags, call.x), call.kernel, call.vectors)
+    peepholes = _peepholes(call, call.c)
+
+    def multiplier(matrix: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        # Narrowed inside the loop, so that its gradient is summed over the steps in the wide type.
+        wide = matrix.astype(accumulator(options.dtype))
+        return lambda h: _product(options, h, wide.astype(options.dtype))
+
+    recur = multiplier(call.recurrent_kernel)
+    output = multiplier(call.projection) if options.projected else lambda h: h
 
     def step(carry: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
         flags, projected = inputs
         kept_c, kept_h = (_unless_reset(flags, state) for state in carry)
         old_c, old_h = _if_live(flags, kept_c), _if_live(flags, kept_h)
-        z = projected + _product(options, old_h, recurrent_kernel.astype(options.dtype))
-        i, f, g, o = jnp.split(z, 4, axis=-1)
-        i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
-        c = f * old_c + i * g
-        h = (o * jnp.tanh(c)).astype(options.dtype)
+        c, h, gates = options.cell.advance(projected + recur(old_h), old_c, peepholes)
+        h = output(h.astype(options.dtype)).astype(options.dtype)
         outputs = [_if_live(flags, h)]
         if save:
-            outputs += [_if_live(flags, jnp.concatenate([i, f, g, o], axis=-1)), old_c, old_h]
+            outputs += [_if_live(flags, gates), old_c, old_h]
         return (_if_live(flags, c, kept_c), _if_live(flags, h, kept_h)), outputs
 
     inputs = call.flags, projected

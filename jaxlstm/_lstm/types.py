@@ -1,12 +1,14 @@
 """The LSTM's public containers, and the one form that every implementation takes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlstm import _sharding
+from jaxlstm._lstm.cell import Cell
 
 
 class LSTMWeights(NamedTuple):
@@ -14,10 +16,10 @@ class LSTMWeights(NamedTuple):
 
     Attributes:
         kernel: [D, 4H], applied to the input.
-        recurrent_kernel: [H, 4H], applied to h.
+        recurrent_kernel: [H, 4H], applied to h; [P, 4H] if there is a projection.
         bias: [4H], or None.
-        peephole: Reserved. It must be None.
-        projection: Reserved. It must be None.
+        peephole: [3, H], or None: how the i and f gates read the old c, and the o gate the new.
+        projection: [H, P], or None. It is applied to the cell's output to give h.
     """
 
     kernel: Any
@@ -32,7 +34,7 @@ class Carry(NamedTuple):
 
     Attributes:
         c: [*batch, H], the cell state. It is float32 when the input has 16 bits.
-        h: [*batch, H], the last output, in the input's type.
+        h: [*batch, H], the last output, in the input's type; [*batch, P] if it is projected.
     """
 
     c: jax.Array
@@ -50,11 +52,18 @@ class Operands(NamedTuple):
     x: jax.Array  # [*batch, T, D] or [T, *batch, D]
     kernel: jax.Array
     recurrent_kernel: jax.Array
-    bias: jax.Array
+    vectors: jax.Array  # the bias and then any peepholes: [4H] or [7H]
     c: jax.Array
     h: jax.Array
     flags: Any  # uint8 with x's shape less D; None, in plain JAX only, if all are just LIVE
     reverse: Any  # a boolean scalar; in plain JAX it may be a Python bool
+    projection: Any = None  # in plain JAX only
+
+    @classmethod
+    def split(cls, args: Sequence[Any]) -> tuple["Operands", Sequence[Any]]:
+        """A native call's arguments start with every operand but the projection."""
+        count = len(cls._fields) - 1
+        return cls(*args[:count]), args[count:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +75,8 @@ class Options:
     batch_rank: int
     time_major: bool
     precision: Any
+    cell: Cell
+    projected: bool
     single_step: bool
     masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
     cuda_kernel: str | None  # see `cuda.force`
@@ -79,6 +90,7 @@ class Options:
         return ("time", *batch, *last) if self.time_major else (*batch, "time", *last)
 
     def operand_axes(self) -> list[_sharding.Axes]:
+        """Those of every operand but the projection."""
         state = (*_sharding.batch_axes(self.batch_rank), "units")
-        weights = [("inputs", "gates"), ("units", "gates"), ("gates",)]
+        weights = [("inputs", "gates"), ("units", "gates"), ("vectors",)]
         return [self.sequence_axes("inputs"), *weights, state, state, self.sequence_axes(), ()]

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlstm import _arguments
 from jaxlstm._lstm import cuda
+from jaxlstm._lstm.cell import STANDARD, Cell
 from jaxlstm._lstm.types import LIVE, RESET, Carry, LSTMWeights, Operands, Options
 from jaxlstm._numerics import accumulator
 
@@ -22,9 +23,14 @@ def prepare(
     reset: Any = None,
     reverse: Any = False,
     time_major: Any = False,
+    activations: Any = STANDARD,
+    cell_clip: Any = None,
     precision: Any = None,
+    checkpoint_every: Any = None,
     implementation: Any = "auto",
 ) -> tuple[Options, Operands]:
+    if checkpoint_every is not None:
+        _arguments.count("checkpoint_every", checkpoint_every)
     time_major = _arguments.flag("time_major", time_major)
     reverse = _check_reverse(reverse)
     x = _arguments.floats("x", x)
@@ -41,16 +47,22 @@ def prepare(
         batch_rank=x.ndim - 2,
         time_major=time_major,
         precision=_arguments.precision(precision),
+        cell=Cell.check(activations, cell_clip, weights.peephole is not None),
+        projected=weights.projection is not None,
         single_step=x.shape[0 if time_major else -2] == 1,
         cuda_kernel=cuda.forced_kernel.get(),
         masking=tuple(name for name, value in masking.items() if value is not None),
     )
     batch = x.shape[1:-1] if time_major else x.shape[:-2]
-    c, h = _check_carry(carry, batch, weights.recurrent_kernel.shape[0], x.dtype)
-    bias = jnp.zeros(weights.kernel.shape[1], x.dtype) if weights.bias is None else weights.bias
-    narrow = (w.astype(x.dtype) for w in (weights.kernel, weights.recurrent_kernel, bias))
+    c, h = _check_carry(carry, batch, weights, x.dtype)
+    kernel, recurrent, bias, peephole, projection = jax.tree.map(
+        lambda w: w.astype(x.dtype), weights
+    )
+    vectors = jnp.zeros(kernel.shape[1], x.dtype) if bias is None else bias
+    if peephole is not None:
+        vectors = jnp.concatenate([vectors, peephole.ravel()])
     flags = _flags(options, x.shape[:-1], batch, reverse, **masking) if options.masking else None
-    return options, Operands._make((x, *narrow, c, h, flags, reverse))
+    return options, Operands(x, kernel, recurrent, vectors, c, h, flags, reverse, projection)
 
 
 def check_weights(weights: Any) -> LSTMWeights:
@@ -59,12 +71,22 @@ def check_weights(weights: Any) -> LSTMWeights:
         raise TypeError(
             f"`weights` must be a jaxlstm.LSTMWeights, but is a {type(weights).__name__}."
         )
-    for field in ("peephole", "projection"):
-        if getattr(weights, field) is not None:
-            raise ValueError(f"`weights.{field}` must be None: this version does not support it.")
-    kernel = _arguments.floats("weights.kernel", weights.kernel)
-    recurrent = _arguments.floats("weights.recurrent_kernel", weights.recurrent_kernel)
-    if recurrent.ndim != 2 or recurrent.shape[1] != 4 * recurrent.shape[0]:
+    weights = LSTMWeights._make(
+        None
+        if value is None and name in LSTMWeights._field_defaults
+        else _arguments.floats(f"weights.{name}", value)
+        for name, value in weights._asdict().items()
+    )
+    kernel, recurrent, bias, peephole, projection = weights
+    if projection is not None:
+        if projection.ndim != 2:
+            raise ValueError(
+                f"`weights.projection` must have shape [H, P], but has {projection.shape}."
+            )
+        why = f"[P, 4H] to match `weights.projection` of shape {projection.shape}"
+        shape = projection.shape[1], 4 * projection.shape[0]
+        _arguments.check_shape("weights.recurrent_kernel", recurrent, shape, why)
+    elif recurrent.ndim != 2 or recurrent.shape[1] != 4 * recurrent.shape[0]:
         transposed = recurrent.ndim == 2 and recurrent.shape[0] == 4 * recurrent.shape[1]
         raise ValueError(
             f"`weights.recurrent_kernel` must have shape [H, 4H], but has {recurrent.shape}."
@@ -76,11 +98,11 @@ def check_weights(weights: Any) -> LSTMWeights:
         raise ValueError(
             f"`weights.kernel` must have shape [D, {gates}], {why}, but has {kernel.shape}."
         )
-    if weights.bias is None:
-        return LSTMWeights(kernel, recurrent)
-    bias = _arguments.floats("weights.bias", weights.bias)
-    _arguments.check_shape("weights.bias", bias, (gates,), why)
-    return LSTMWeights(kernel, recurrent, bias)
+    if bias is not None:
+        _arguments.check_shape("weights.bias", bias, (gates,), why)
+    if peephole is not None:
+        _arguments.check_shape("weights.peephole", peephole, (3, gates // 4), why)
+    return weights
 
 
 def check_width(name: str, x: jax.Array, weights: LSTMWeights) -> None:
@@ -91,8 +113,10 @@ def check_width(name: str, x: jax.Array, weights: LSTMWeights) -> None:
         )
 
 
-def zeros(shape: tuple[int, ...], dtype: Any) -> Carry:
-    return Carry(jnp.zeros(shape, accumulator(dtype)), jnp.zeros(shape, dtype))
+def zeros(batch: tuple[int, ...], weights: LSTMWeights, dtype: Any) -> Carry:
+    outputs, gates = weights.recurrent_kernel.shape
+    c = jnp.zeros((*batch, gates // 4), accumulator(dtype))
+    return Carry(c, jnp.zeros((*batch, outputs), dtype))
 
 
 def _check_reverse(reverse: Any) -> Any:
@@ -105,17 +129,21 @@ def _check_reverse(reverse: Any) -> Any:
     return jnp.asarray(reverse)
 
 
-def _check_carry(carry: Any, batch: tuple[int, ...], units: int, dtype: np.dtype) -> Carry:
-    shape = (*batch, units)
+def _check_carry(
+    carry: Any, batch: tuple[int, ...], weights: LSTMWeights, dtype: np.dtype
+) -> Carry:
     if carry is None:
-        return zeros(shape, dtype)
+        return zeros(batch, weights, dtype)
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         length = f" of {len(carry)}" if isinstance(carry, tuple | list) else ""
         raise TypeError(f"`carry` must be a pair (c, h), but is a {type(carry).__name__}{length}.")
     c, h = _arguments.floats("carry.c", carry[0]), _arguments.floats("carry.h", carry[1])
-    why = "the batch axes of `x` and then the H of `weights.recurrent_kernel`"
-    _arguments.check_shape("carry.c", c, shape, why)
-    _arguments.check_shape("carry.h", h, shape, why)
+    outputs, gates = weights.recurrent_kernel.shape
+    why = "the batch axes of `x` and then the {} of `weights.recurrent_kernel`".format
+    _arguments.check_shape("carry.c", c, (*batch, gates // 4), why("H"))
+    _arguments.check_shape(
+        "carry.h", h, (*batch, outputs), why("H" if weights.projection is None else "P")
+    )
     return Carry(c.astype(accumulator(dtype)), h.astype(dtype))
 
 

@@ -35,20 +35,29 @@ class LSTM(nn.Module):
     num_layers: int = 1
     _: dataclasses.KW_ONLY
     bidirectional: bool = False
+    merge: str = "concat"
+    reverse: bool = False
     dropout_rate: float = 0.0
     deterministic: bool = False
     use_bias: bool = True
+    use_peepholes: bool = False
+    projection_features: int | None = None
+    activations: Sequence[Any] = _stack.ACTIVATIONS
+    cell_clip: float | None = None
     time_major: bool = False
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     kernel_init: _stack.Initializer = _stack.KERNEL_INIT
     recurrent_kernel_init: _stack.Initializer = _stack.RECURRENT_KERNEL_INIT
     bias_init: _stack.Initializer = _stack.BIAS_INIT
+    peephole_init: _stack.Initializer = _stack.PEEPHOLE_INIT
+    projection_init: _stack.Initializer = _stack.PROJECTION_INIT
     precision: jax.lax.PrecisionLike = None
+    checkpoint_every: int | None = None
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
-        self._settings()  # checks the attributes
+        object.__setattr__(self, "activations", self._settings().activations)  # checks the rest too
         super().__post_init__()
 
     def __call__(

@@ -20,33 +20,45 @@ class _Direction(nnx.Module):
         self.kernel = values["kernel"]
         self.recurrent_kernel = values["recurrent_kernel"]
         self.bias = values.get("bias")
+        self.peephole = values.get("peephole")
+        self.projection = values.get("projection")
 
     def weights(self) -> LSTMWeights:
-        bias = None if self.bias is None else self.bias[...]
-        return LSTMWeights(self.kernel[...], self.recurrent_kernel[...], bias)
+        params = (getattr(self, name) for name in LSTMWeights._fields)
+        return LSTMWeights._make(None if param is None else param[...] for param in params)
 
 
 class LSTM(nnx.Module):
     """An LSTM of one or more layers, in one direction or both.
 
     The parameters of layer k are `layer_{k}` and, if bidirectional, `layer_{k}_reverse`. Each holds
-    `kernel`, `recurrent_kernel` and `bias`, as in `jaxlstm.LSTMWeights`.
+    those fields of `jaxlstm.LSTMWeights` that the layer uses.
 
     Args:
         in_features: D, the size of the input's last axis.
         hidden_features: H, the number of units in each layer and direction.
         num_layers: How many layers are stacked.
-        bidirectional: Whether each layer also reads backward. Its output is then the two
-            directions side by side, forward first.
+        bidirectional: Whether each layer also reads backward.
+        merge: How a bidirectional layer joins its directions. "concat" lays them side by side,
+            forward first, and "sum" adds them. "separate" is "concat" between layers, but makes y
+            a (forward, backward) pair.
+        reverse: Whether a layer of one direction reads backward. y stays in input order.
         dropout_rate: Dropout between layers, in [0, 1). `eval()` turns it off.
         use_bias: Whether the gates have a bias.
+        use_peepholes: Whether the gates also read c.
+        projection_features: P, the size to which h is projected, or None.
+        activations: As in `jaxlstm.lstm`.
+        cell_clip: As in `jaxlstm.lstm`.
         time_major: Whether sequences are [T, *batch, ...] and not [*batch, T, ...].
         dtype: The type to compute in. The default promotes the input's with `param_dtype`.
         param_dtype: The parameters' type.
         kernel_init: The initialiser of each [D, 4H] kernel.
         recurrent_kernel_init: That of each [H, 4H] recurrent kernel.
         bias_init: That of each [4H] bias.
+        peephole_init: That of each [3, H] array of peepholes.
+        projection_init: That of each [H, P] projection.
         precision: As in `jaxlstm.lstm`.
+        checkpoint_every: As in `jaxlstm.lstm`.
         implementation: As in `jaxlstm.lstm`.
         rngs: The source of `params` keys, and of `dropout` keys if there is dropout.
     """
@@ -58,15 +70,24 @@ class LSTM(nnx.Module):
         *,
         num_layers: int = 1,
         bidirectional: bool = False,
+        merge: str = "concat",
+        reverse: bool = False,
         dropout_rate: float = 0.0,
         use_bias: bool = True,
+        use_peepholes: bool = False,
+        projection_features: int | None = None,
+        activations: Sequence[Any] = _stack.ACTIVATIONS,
+        cell_clip: float | None = None,
         time_major: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: _stack.Initializer = _stack.KERNEL_INIT,
         recurrent_kernel_init: _stack.Initializer = _stack.RECURRENT_KERNEL_INIT,
         bias_init: _stack.Initializer = _stack.BIAS_INIT,
+        peephole_init: _stack.Initializer = _stack.PEEPHOLE_INIT,
+        projection_init: _stack.Initializer = _stack.PROJECTION_INIT,
         precision: jax.lax.PrecisionLike = None,
+        checkpoint_every: int | None = None,
         implementation: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
@@ -76,15 +97,24 @@ class LSTM(nnx.Module):
             hidden_features=hidden_features,
             num_layers=num_layers,
             bidirectional=bidirectional,
+            merge=merge,
+            reverse=reverse,
             dropout_rate=dropout_rate,
             use_bias=use_bias,
+            use_peepholes=use_peepholes,
+            projection_features=projection_features,
+            activations=activations,
+            cell_clip=cell_clip,
             time_major=time_major,
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=kernel_init,
             recurrent_kernel_init=recurrent_kernel_init,
             bias_init=bias_init,
+            peephole_init=peephole_init,
+            projection_init=projection_init,
             precision=precision,
+            checkpoint_every=checkpoint_every,
             implementation=implementation,
         )
         for name, initializers in self._settings.parameters(in_features).items():
@@ -116,7 +146,7 @@ class LSTM(nnx.Module):
             rngs: A source of `dropout` keys to use in place of the layer's own.
 
         Returns:
-            y, which has the shape of `x` with H in place of D, or 2H if bidirectional.
+            y, which has the shape of `x` with H or P in place of D, joined as `merge` says.
         """
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         dropout = self._dropout(deterministic, rngs)

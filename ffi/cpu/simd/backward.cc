@@ -29,6 +29,7 @@ class BackwardPass {
         dx_(capacity_, shape.inputs),
         dc_(rows.size(), shape.units),
         dh_(rows.size(), shape.units),
+        dpeephole_(shape.cell.peepholes ? rows.size() : 0, kPeepholes * shape.units),
         read_(capacity_, sources_ + kernels.lanes),
         dz_panels_(team.size(), capacity_ * kTileVectors * kernels.lanes),
         zeros_(RoundUp(shape.units, kernels.lanes)),
@@ -41,7 +42,7 @@ class BackwardPass {
     }
     for (int64_t k = 0; k < shape.inputs; ++k) dw_rows_.push_back(dw.kernel + k * gates_);
     for (int64_t k = 0; k < shape.units; ++k) dw_rows_.push_back(dw.recurrent_kernel + k * gates_);
-    dw_rows_.push_back(dw.bias);
+    dw_rows_.push_back(dw.vectors);
     for (int64_t k = 0; k < sources_; ++k) read_columns_.push_back(read_[0] + k);
     for (size_t row = 0; row < rows.size(); ++row) zeroed_[row] = schedule_.EndsReset(row);
   }
@@ -73,7 +74,10 @@ class BackwardPass {
     if (chunks_.empty()) {
       for (float* row : dw_rows_) std::fill_n(row, gates_, 0.f);
     }
-    team_.Run([&](int member) { WriteCarry(Part(rows_.size(), team_.size(), member)); });
+    team_.Run([&](int member) {
+      WriteCarry(Part(rows_.size(), team_.size(), member));
+      SumPeepholeGradients(Part(shape_.vectors() - gates_, team_.size(), member));
+    });
   }
 
  private:
@@ -84,6 +88,7 @@ class BackwardPass {
       const void* dh = Offset(call.final_dh, shape_.type, at);
       kernels_.widen(Type::kF32, call.final_dc + at, 0, dc_[row], 0, 1, shape_.units);
       kernels_.widen(shape_.type, dh, 0, dh_[row], 0, 1, shape_.units);
+      if (shape_.cell.peepholes) std::fill_n(dpeephole_[row], kPeepholes * shape_.units, 0.f);
     }
   }
 
@@ -94,6 +99,15 @@ class BackwardPass {
       kernels_.narrow(Type::kF32, Incoming(dc_, row), call.dc + at, shape_.units);
       kernels_.narrow(shape_.type, Incoming(dh_, row), Offset(call.dh, shape_.type, at),
                       shape_.units);
+    }
+  }
+
+  // Each row has summed its own, so that no two members ever add to one place.
+  void SumPeepholeGradients(Range part) {
+    float* const total = dw_rows_.back() + gates_;
+    std::fill(total + part.begin, total + part.end, 0.f);
+    for (size_t row = 0; row < rows_.size(); ++row) {
+      for (int64_t k = part.begin; k < part.end; ++k) total[k] += dpeephole_[row][k];
     }
   }
 
@@ -124,7 +138,8 @@ class BackwardPass {
                    Incoming(dh_, slot.row),
                    Incoming(dc_, slot.row),
                    dc_[slot.row],
-                   dz_[n]};
+                   dz_[n],
+                   shape_.cell.peepholes ? dpeephole_[slot.row] : nullptr};
       zeroed_[slot.row] = slot.fresh;
     }
   }
@@ -132,8 +147,9 @@ class BackwardPass {
   void Cells(int64_t step, const Share& share) {
     const Range slots = schedule_.Slots(step, share.rows);
     const Range units = weights_.recurrent_kernel.Columns(share.panels);
-    kernels_.backward_cells(shape_.type, cells_.data() + (slots.begin - first_slot_), slots.size(),
-                            {units.begin, units.end, shape_.units});
+    kernels_.backward_cells(shape_.type, shape_.cell, cells_.data() + (slots.begin - first_slot_),
+                            slots.size(), {units.begin, units.end, shape_.units},
+                            Peepholes(shape_, rows_));
   }
 
   void PassBack(int64_t step, const Share& share) {
@@ -190,7 +206,7 @@ class BackwardPass {
   const int64_t capacity_;  // slots in a chunk
   const int64_t gates_;     // 4H
   const int64_t sources_;   // the rows of all three weights together
-  const ScratchMatrix dz_, dx_, dc_, dh_, read_, dz_panels_;
+  const ScratchMatrix dz_, dx_, dc_, dh_, dpeephole_, read_, dz_panels_;
   const std::vector<float> zeros_;
   std::vector<const float*> read_columns_;
   std::vector<float*> dw_rows_;

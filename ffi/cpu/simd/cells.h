@@ -1,5 +1,4 @@
-// The LSTM's elementwise arithmetic. It is apart from the products, so that another kind of cell
-// adds one function here and leaves the tiles alone.
+// The LSTM's elementwise arithmetic: the standard cell, and the general one of core/cell.h.
 #pragma once
 
 #include "cpu/simd/functions.h"
@@ -8,56 +7,120 @@
 namespace jaxlstm::simd {
 namespace {
 
-template <class T>
-void ForwardCells(const ForwardCell* cells, int64_t count, Units units, const float* bias) {
+struct CellMath {
+  using V = Vec;
+  static JAXLSTM_INLINE V All(float x) { return Splat(x); }
+  static JAXLSTM_INLINE V Abs(V x) { return simd::Abs(x); }
+  static JAXLSTM_INLINE V Exp(V x) { return ExpOfNegative(x); }
+  static JAXLSTM_INLINE V Sigmoid(V x) { return GateSigmoid(x); }
+  static JAXLSTM_INLINE V Tanh(V x) { return simd::Tanh(x); }
+  static JAXLSTM_INLINE V Log1p(V x) { return simd::Log1p(x); }
+  static JAXLSTM_INLINE V Expm1OfNegative(V x) { return simd::Expm1OfNegative(x); }
+  static __attribute__((noinline)) Activated<CellMath> Activate(Activation activation, V x) {
+    return Evaluate<CellMath>(activation, x);
+  }
+};
+
+// One vector of units.
+struct Lanes {
+  int64_t unit, units;
+  int count;
+
+  template <class T = F32>
+  JAXLSTM_INLINE Vec Load(const void* array, int row = 0) const {
+    return simd::Load<T>(array, row * units + unit, count);
+  }
+  template <class T = F32>
+  JAXLSTM_INLINE void Store(Vec v, void* array, int row = 0) const {
+    simd::Store<T>(v, array, row * units + unit, count);
+  }
+};
+
+// Calls visit(cell, lanes) for each vector of each cell.
+template <class Cell, class Visit>
+JAXLSTM_INLINE void EachVector(const Cell* cells, int64_t count, Units units, Visit visit) {
   for (int64_t n = 0; n < count; ++n) {
-    const ForwardCell cell = cells[n];
-    for (int64_t u = units.begin; u < units.end; u += kLanes) {
-      const int lanes = LanesUpTo(u, units.end);
-      const auto z = [&](int gate) {
-        const int64_t at = u * kGates + gate * kLanes;
-        return Load(cell.z, at) + Load(bias, at);
-      };
-      const Vec i = GateSigmoid(z(0)), f = GateSigmoid(z(1)), g = Tanh(z(2)), o = GateSigmoid(z(3));
-      const Vec old_c = Load(cell.old_c, u);
-      const Vec c = f * old_c + i * g;
-      const Vec h = o * Tanh(c);
-      Store(c, cell.c, u);
-      Store(T::Widen(T::Narrow(h)), cell.h, u);
-      Store<T>(h, cell.y, u, lanes);
-      if (cell.saved.gates) {
-        Store(i, cell.saved.gates, u, lanes);
-        Store(f, cell.saved.gates, u + units.total, lanes);
-        Store(g, cell.saved.gates, u + 2 * units.total, lanes);
-        Store(o, cell.saved.gates, u + 3 * units.total, lanes);
-        Store(old_c, cell.saved.c, u, lanes);
-        Store<T>(Load(cell.old_h, u), cell.saved.h, u, lanes);
-      }
-    }
+    const Cell cell = cells[n];
+    int64_t u = units.begin;
+    for (; u + kLanes <= units.end; u += kLanes) visit(cell, Lanes{u, units.total, kLanes});
+    if (u < units.end) visit(cell, Lanes{u, units.total, LanesUpTo(u, units.end)});
   }
 }
 
 template <class T>
-void BackwardCells(const BackwardCell* cells, int64_t count, Units units) {
-  for (int64_t n = 0; n < count; ++n) {
-    const BackwardCell cell = cells[n];
-    for (int64_t u = units.begin; u < units.end; u += kLanes) {
-      const int lanes = LanesUpTo(u, units.end);
-      const auto saved = [&](int gate) {
-        return Load(cell.saved.gates, u + gate * units.total, lanes);
-      };
-      const Vec i = saved(0), f = saved(1), g = saved(2), o = saved(3);
-      const Vec old_c = Load(cell.saved.c, u, lanes);
-      const Vec squashed = Tanh(f * old_c + i * g);
-      const Vec dh = Load(cell.dh, u, lanes) + Load<T>(cell.dy, u, lanes);
-      const Vec dc = Load(cell.dc, u) + dh * o * (1 - squashed * squashed);
-      Store(dc * (g * i * (1 - i)), cell.dz, u, lanes);
-      Store(dc * (old_c * f * (1 - f)), cell.dz, u + units.total, lanes);
-      Store(dc * (i * (1 - g * g)), cell.dz, u + 2 * units.total, lanes);
-      Store(dh * (squashed * o * (1 - o)), cell.dz, u + 3 * units.total, lanes);
-      Store(dc * f, cell.old_dc, u);
-    }
+JAXLSTM_INLINE void LoadPeepholes(const CellOptions& options, const void* from, Lanes lanes,
+                                  Vec (&to)[kPeepholes]) {
+  for (int i = 0; i < kPeepholes; ++i) to[i] = options.peepholes ? lanes.Load<T>(from, i) : Vec{};
+}
+
+template <class T>
+void ForwardCells(const CellOptions& options, const ForwardCell* cells, int64_t count, Units units,
+                  const float* bias, const void* peephole) {
+  const auto z = [bias](const ForwardCell& cell, Lanes lanes, int gate) JAXLSTM_LAMBDA {
+    const int64_t at = lanes.unit * kGates + gate * kLanes;
+    return Load(cell.z, at) + Load(bias, at);
+  };
+  const auto finish = [](const ForwardCell& cell, Lanes lanes, const Vec(&kept)[kGates], Vec old_c,
+                         Vec c, Vec h) JAXLSTM_LAMBDA {
+    Store(c, cell.c, lanes.unit);
+    Store(T::Widen(T::Narrow(h)), cell.h, lanes.unit);
+    lanes.Store<T>(h, cell.y);
+    if (!cell.saved.gates) return;
+#pragma GCC unroll 4
+    for (int gate = 0; gate < kGates; ++gate) lanes.Store(kept[gate], cell.saved.gates, gate);
+    lanes.Store(old_c, cell.saved.c);
+    lanes.Store<T>(Load(cell.old_h, lanes.unit), cell.saved.h);
+  };
+  if (options.general) {
+    return EachVector(cells, count, units, [&](const ForwardCell& cell, Lanes at) {
+      const Vec all[] = {z(cell, at, 0), z(cell, at, 1), z(cell, at, 2), z(cell, at, 3)};
+      const Vec old_c = Load(cell.old_c, at.unit);
+      Vec peepholes[kPeepholes];
+      LoadPeepholes<T>(options, peephole, at, peepholes);
+      const GeneralCell<CellMath> step(options, all, old_c, peepholes);
+      finish(cell, at, all, old_c, step.c(), step.h());
+    });
   }
+  EachVector(cells, count, units, [&](const ForwardCell& cell, Lanes at) JAXLSTM_LAMBDA {
+    const Vec i = GateSigmoid(z(cell, at, 0)), f = GateSigmoid(z(cell, at, 1));
+    const Vec g = Tanh(z(cell, at, 2)), o = GateSigmoid(z(cell, at, 3));
+    const Vec old_c = Load(cell.old_c, at.unit), c = f * old_c + i * g;
+    finish(cell, at, {i, f, g, o}, old_c, c, o * Tanh(c));
+  });
+}
+
+template <class T>
+void BackwardCells(const CellOptions& options, const BackwardCell* cells, int64_t count,
+                   Units units, const void* peephole) {
+  if (options.general) {
+    return EachVector(cells, count, units, [&](const BackwardCell& cell, Lanes at) {
+      Vec z[kGates], dz[kGates], peepholes[kPeepholes];
+      for (int gate = 0; gate < kGates; ++gate) z[gate] = at.Load(cell.saved.gates, gate);
+      LoadPeepholes<T>(options, peephole, at, peepholes);
+      const Vec old_c = at.Load(cell.saved.c), dh = at.Load(cell.dh) + at.Load<T>(cell.dy);
+      const GeneralCell<CellMath> step(options, z, old_c, peepholes);
+      Store(step.Retreat(Load(cell.dc, at.unit), dh, dz), cell.old_dc, at.unit);
+      for (int gate = 0; gate < kGates; ++gate) at.Store(dz[gate], cell.dz, gate);
+      if (!options.peepholes) return;
+      const Vec terms[] = {dz[0] * old_c, dz[1] * old_c, dz[3] * step.c()};
+      for (int i = 0; i < kPeepholes; ++i) {
+        at.Store(at.Load(cell.dpeephole, i) + terms[i], cell.dpeephole, i);
+      }
+    });
+  }
+  EachVector(cells, count, units, [](const BackwardCell& cell, Lanes at) JAXLSTM_LAMBDA {
+    const float* const gates = cell.saved.gates;
+    const Vec i = at.Load(gates, 0), f = at.Load(gates, 1), g = at.Load(gates, 2);
+    const Vec o = at.Load(gates, 3), old_c = at.Load(cell.saved.c);
+    const Vec squashed = Tanh(f * old_c + i * g);
+    const Vec dh = at.Load(cell.dh) + at.Load<T>(cell.dy);
+    const Vec dc = Load(cell.dc, at.unit) + dh * o * (1 - squashed * squashed);
+    at.Store(dc * (g * i * (1 - i)), cell.dz, 0);
+    at.Store(dc * (old_c * f * (1 - f)), cell.dz, 1);
+    at.Store(dc * (i * (1 - g * g)), cell.dz, 2);
+    at.Store(dh * (squashed * o * (1 - o)), cell.dz, 3);
+    Store(dc * f, cell.old_dc, at.unit);
+  });
 }
 
 }  // namespace

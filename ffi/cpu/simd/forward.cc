@@ -137,8 +137,8 @@ class ForwardPass {
     Multiply(h_rows_, slots, weights_.recurrent_kernel, shape_.units, share.panels, true);
     const Units units{share.panels.begin * kernels_.lanes,
                       std::min(share.panels.end * kernels_.lanes, shape_.units), shape_.units};
-    kernels_.forward_cells(shape_.type, cells_.data() + slots.begin, slots.size(), units,
-                           weights_.bias.data());
+    kernels_.forward_cells(shape_.type, shape_.cell, cells_.data() + slots.begin, slots.size(),
+                           units, weights_.bias.data(), Peepholes(shape_, rows_));
   }
 
   const Kernels& kernels_;
@@ -188,7 +188,7 @@ void ForwardWeights::Pack(const LstmWeights& weights, Team& team) {
     };
     pack(weights.kernel, shape_.inputs, kernel);
     pack(weights.recurrent_kernel, units, recurrent_kernel);
-    pack(weights.bias, 1, bias);
+    pack(weights.vectors, 1, bias);
   });
 }
 

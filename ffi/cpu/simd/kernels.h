@@ -45,6 +45,7 @@ struct BackwardCell {
   const float* dc;      // scratch [H], from the later steps
   float* old_dc;        // scratch [H]; may be dc
   float* dz;            // scratch [4H]
+  float* dpeephole;     // scratch [3H], which is added to; null without peepholes
 };
 
 // The units [begin, end) of H, where `begin` is a whole number of vectors.
@@ -71,9 +72,11 @@ struct Kernels {
 
   void (*multiply)(const Product&);
 
-  // `bias` is laid out like ForwardCell::z.
-  void (*forward_cells)(Type, const ForwardCell*, int64_t count, Units, const float* bias);
-  void (*backward_cells)(Type, const BackwardCell*, int64_t count, Units);
+  // `bias` is laid out like ForwardCell::z. `peephole` is [3, H] of the call's type.
+  void (*forward_cells)(Type, const CellOptions&, const ForwardCell*, int64_t count, Units,
+                        const float* bias, const void* peephole);
+  void (*backward_cells)(Type, const CellOptions&, const BackwardCell*, int64_t count, Units,
+                         const void* peephole);
 
   // Converts `rows` runs of `count` values. Each run of floats is padded with zeros to a whole
   // number of vectors. Strides are in elements.

@@ -3,8 +3,6 @@
 
 #include "cpu/simd/functions.h"
 
-#define JAXLSTM_LAMBDA __attribute__((always_inline))
-
 namespace jaxlstm::simd {
 namespace {
 

@@ -95,7 +95,7 @@ void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeig
               const Model<LstmBackward>& model, Team& team) {
   const int64_t gates = kGates * shape.units;
   const int64_t kernel_size = shape.inputs * gates, recurrent_size = shape.units * gates;
-  const ScratchMatrix partial(team.size() - 1, kernel_size + recurrent_size + gates);
+  const ScratchMatrix partial(team.size() - 1, kernel_size + recurrent_size + shape.vectors());
   std::vector<LstmWeightGradients> sums{model.front().call->dw};
   for (int i = 0; i < team.size() - 1; ++i) {
     float* const data = partial[i];
@@ -116,7 +116,7 @@ void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeig
     };
     add(&LstmWeightGradients::kernel, kernel_size);
     add(&LstmWeightGradients::recurrent_kernel, recurrent_size);
-    add(&LstmWeightGradients::bias, gates);
+    add(&LstmWeightGradients::vectors, shape.vectors());
   });
 }
 

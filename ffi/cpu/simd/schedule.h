@@ -79,6 +79,12 @@ inline void* Offset(const void* array, Type type, int64_t at) {
   return const_cast<char*>(static_cast<const char*>(array)) + at * SizeOf(type);
 }
 
+// Those of rows that share their weights.
+template <class Call>
+const void* Peepholes(const LstmShape& shape, const std::vector<Row<Call>>& rows) {
+  return Offset(rows.front().call->in.weights.vectors, shape.type, kGates * shape.units);
+}
+
 inline LstmResiduals ResidualsAt(const LstmResiduals& all, const LstmShape& shape,
                                  int64_t position) {
   if (!all.gates) return {};

@@ -21,6 +21,7 @@
 #endif
 
 #define JAXLSTM_INLINE inline __attribute__((always_inline))
+#define JAXLSTM_LAMBDA __attribute__((always_inline))
 
 namespace jaxlstm::simd {
 namespace {

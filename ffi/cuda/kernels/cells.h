@@ -25,7 +25,7 @@ struct State {
 // One cell at one step.
 struct Place {
   int64_t position;  // in [M, S]
-  int unit, units;
+  int model, unit, units;
 
   __device__ int64_t Index() const { return position * units + unit; }
   __device__ int64_t Gate(int gate) const { return (position * kGates + gate) * units + unit; }
@@ -42,6 +42,30 @@ __device__ void Write(void* array, int64_t at, float value) {
 }
 
 __device__ inline float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+struct CellMath {
+  using V = float;
+  static __device__ V All(float x) { return x; }
+  static __device__ V Abs(V x) { return fabsf(x); }
+  static __device__ V Exp(V x) { return expf(x); }
+  static __device__ V Sigmoid(V x) { return cuda::Sigmoid(x); }
+  static __device__ V Tanh(V x) { return tanhf(x); }
+  static __device__ V Log1p(V x) { return log1pf(x); }
+  static __device__ V Expm1OfNegative(V x) { return expm1f(x); }
+  // A call, so that the general cell is a small branch of each kernel and not a second set of them.
+  static __device__ __attribute__((noinline)) Activated<CellMath> Activate(Activation which, V x) {
+    return Evaluate<CellMath>(which, x);
+  }
+};
+
+template <class Math>
+__device__ void ReadPeepholes(const Recurrence& call, Place place, float (&to)[kPeepholes]) {
+#pragma unroll
+  for (int i = 0; i < kPeepholes; ++i) {
+    const int64_t at = (int64_t{place.model} * kPeepholes + i) * place.units + place.unit;
+    to[i] = call.cell.peepholes ? Read<Math>(call.peephole, at) : 0;
+  }
+}
 
 template <class Arithmetic>
 struct Forward {
@@ -71,9 +95,9 @@ struct Forward {
 
   // `has_step` is false in the one phase that has no step, and `sums` is zero in the first.
   template <class Publish>
-  static __device__ void Advance(const Arrays& a, Place place, bool has_step, int flags,
-                                 const Inputs& in, const float (&sums)[kOutputs], State& state,
-                                 Publish publish) {
+  static __device__ void Advance(const Recurrence& call, const Arrays& a, Place place,
+                                 bool has_step, int flags, const Inputs& in,
+                                 const float (&sums)[kOutputs], State& state, Publish publish) {
     if (!has_step) return publish(0, state.h);
     if (flags & kReset) state = {};
     State old{};
@@ -83,11 +107,22 @@ struct Forward {
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
         // The product used the h from before any reset.
-        const float z = in.projected[gate] + (flags & kReset ? 0 : sums[gate]);
-        gates[gate] = gate == 2 ? tanhf(z) : Sigmoid(z);
+        gates[gate] = in.projected[gate] + (flags & kReset ? 0 : sums[gate]);
       }
-      state.c = gates[1] * old.c + gates[0] * gates[2];
-      y = state.h = Math::Widen(Math::Narrow(gates[3] * tanhf(state.c)));
+      if (call.cell.general) {
+        float peepholes[kPeepholes];
+        ReadPeepholes<Math>(call, place, peepholes);
+        const GeneralCell<CellMath> step(call.cell, gates, old.c, peepholes);
+        state = {step.c(), step.h()};
+      } else {
+#pragma unroll
+        for (int gate = 0; gate < kGates; ++gate) {
+          gates[gate] = gate == 2 ? tanhf(gates[gate]) : Sigmoid(gates[gate]);
+        }
+        state.c = gates[1] * old.c + gates[0] * gates[2];
+        state.h = gates[3] * tanhf(state.c);
+      }
+      y = state.h = Math::Widen(Math::Narrow(state.h));
     }
     publish(0, state.h);  // first, because the other blocks are waiting for it
     Write<Math>(a.y, place.Index(), y);
@@ -135,15 +170,20 @@ struct Backward {
   }
 
   template <class Publish>
-  static __device__ void Advance(const Arrays& a, Place place, bool has_step, int flags,
-                                 const Inputs& in, const float (&sums)[kOutputs], State& state,
-                                 Publish publish) {
+  static __device__ void Advance(const Recurrence& call, const Arrays& a, Place place,
+                                 bool has_step, int flags, const Inputs& in,
+                                 const float (&sums)[kOutputs], State& state, Publish publish) {
     state.h += sums[0];
     if (!has_step) return;
     float dz[kGates] = {};
-    if (flags & kLive) {
+    const float dh = state.h + Math::Widen(in.dy);
+    if ((flags & kLive) && call.cell.general) {
+      float peepholes[kPeepholes];
+      ReadPeepholes<Math>(call, place, peepholes);
+      const GeneralCell<CellMath> step(call.cell, {in.i, in.f, in.g, in.o}, in.old_c, peepholes);
+      state = {step.Retreat(state.c, dh, dz), 0};
+    } else if (flags & kLive) {
       const float squashed = tanhf(in.f * in.old_c + in.i * in.g);
-      const float dh = state.h + Math::Widen(in.dy);
       const float dc = state.c + dh * in.o * (1 - squashed * squashed);
       dz[0] = dc * (in.g * in.i * (1 - in.i));
       dz[1] = dc * (in.old_c * in.f * (1 - in.f));

@@ -125,7 +125,7 @@ class Worker {
     const int64_t step = Cells::StepOf(phase, steps), t = reverse_ ? steps - 1 - step : step;
     const int64_t row = BatchRow(cell.row);
     const int64_t position = job_.call.time_major ? t * batch + row : row * steps + t;
-    return {model_ * steps * batch + position, Unit(cell.unit), units_};
+    return {model_ * steps * batch + position, model_, Unit(cell.unit), units_};
   }
 
   // Copies in the block's slice of the recurrent kernel, with zeros where it runs past an edge.
@@ -198,8 +198,8 @@ class Worker {
         *reinterpret_cast<Element*>(at) = factor;
       }
     };
-    Cells::Advance(job_.arrays, PlaceOf(cell, phase), HasStep(phase), cell.flags, cell.inputs, sums,
-                   cell.state, publish);
+    Cells::Advance(job_.call, job_.arrays, PlaceOf(cell, phase), HasStep(phase), cell.flags,
+                   cell.inputs, sums, cell.state, publish);
   }
 
   const Job<Cells>& job_;

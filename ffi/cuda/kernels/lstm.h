@@ -17,7 +17,9 @@ struct Recurrence {
   const void* recurrent_kernel;  // [M, H, 4H]
   const uint8_t* flags;          // [M, S]
   const bool* reverse;           // [M]
-  char* workspace;               // [WorkspaceBytes], aligned to 16; its contents do not matter
+  CellOptions cell;
+  const void* peephole;  // [M, 3H], if the cell has them
+  char* workspace;       // [WorkspaceBytes], aligned to 16; its contents do not matter
 };
 
 struct ForwardArrays {
