@@ -1,6 +1,7 @@
 """Layers for Flax NNX."""
 
 from jaxlstm.nnx._lstm import LSTM
+from jaxlstm.nnx._rnn import RNN
 from jaxlstm.nnx._softmax import LogSoftmax, Softmax, SoftmaxOutput
 
-__all__ = ["LSTM", "LogSoftmax", "Softmax", "SoftmaxOutput"]
+__all__ = ["LSTM", "RNN", "LogSoftmax", "Softmax", "SoftmaxOutput"]

@@ -1,0 +1,138 @@
+"""What the NNX and Linen stand-ins for Flax's `RNN` have in common."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+from flax.linen.recurrent import flip_sequences
+
+import jaxlstm
+from jaxlstm import _arguments
+
+# Flax's own names for these, such as `nnx.relu`, are the same objects.
+_ACTIVATIONS: list[tuple[Callable[..., Any], Any]] = [
+    (jax.nn.sigmoid, "sigmoid"),
+    (jax.lax.logistic, "sigmoid"),
+    (jax.scipy.special.expit, "sigmoid"),
+    (jnp.tanh, "tanh"),
+    (jax.lax.tanh, "tanh"),
+    (jax.nn.relu, "relu"),
+    (jax.nn.leaky_relu, "leaky_relu"),
+    (jax.nn.elu, "elu"),
+    (jax.nn.hard_sigmoid, ("hard_sigmoid", 1 / 6, 0.5)),
+    (jax.nn.soft_sign, "softsign"),
+    (jax.nn.softplus, "softplus"),
+    (jax.nn.identity, ("affine", 1.0, 0.0)),
+]
+# The keyword that a `functools.partial` may set.
+_ALPHAS = {"leaky_relu": "negative_slope", "elu": "alpha"}
+
+
+def refusal(cell: Any, reason: str) -> str:
+    return f"`cell` is a {type(cell).__name__}, which cannot be fused: {reason}. Use Flax's RNN."
+
+
+def check_cell(cell: Any, known: Sequence[type]) -> None:
+    """The cell must compute what one of the `known` classes does, with activations that we have."""
+    base = next((kind for kind in known if isinstance(cell, kind)), None)
+    if base is None:
+        names = " or ".join(f"{kind.__module__}.{kind.__name__}" for kind in known)
+        raise TypeError(refusal(cell, f"it is not a {names}"))
+    for name in ("__call__", "num_feature_axes"):
+        if overrides(cell, base, name):
+            raise TypeError(refusal(cell, f"it overrides `{base.__name__}.{name}`"))
+    _activations(cell)
+
+
+def overrides(module: Any, base: type, name: str) -> bool:
+    return getattr(type(module), name) is not getattr(base, name)
+
+
+def _activations(cell: Any) -> tuple[Any, Any, Any]:
+    gates, squash = _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
+    return gates, squash, squash
+
+
+def _activation(cell: Any, field: str) -> Any:
+    given = function = getattr(cell, field)
+    keywords = {}
+    if isinstance(given, functools.partial) and not given.args:
+        function, keywords = given.func, given.keywords
+    for candidate, activation in _ACTIVATIONS:
+        if function is candidate and not keywords:
+            return activation
+        if function is candidate and list(keywords) == [_ALPHAS.get(activation)]:
+            return activation, *keywords.values()
+    names = ", ".join(dict.fromkeys(function.__name__ for function, _ in _ACTIVATIONS))
+    name = getattr(given, "__name__", given)
+    raise ValueError(refusal(cell, f"its `{field}` is {name}, and not one of JAX's {names}"))
+
+
+def options(rnn: Any, **given: Any) -> dict[str, bool]:
+    """A call's flags. Where one is None, the module's attribute stands in."""
+    return {name: bool(getattr(rnn, name) if v is None else v) for name, v in given.items()}
+
+
+def step_shape(inputs: Any, time_major: bool) -> tuple[int, ...]:
+    """The shape of one step's input, which is what a cell's `initialize_carry` takes."""
+    shape = _arguments.array("inputs", inputs).shape
+    if len(shape) < 2:
+        layout = "[T, *batch, D]" if time_major else "[*batch, T, D]"
+        raise ValueError(f"`inputs` must have shape {layout}, but has {shape}.")
+    return shape[1:] if time_major else (*shape[:-2], shape[-1])
+
+
+def check_carry(carry: Any) -> tuple[jax.Array, jax.Array]:
+    if not isinstance(carry, tuple | list) or len(carry) != 2:
+        shapes = jax.tree.map(jnp.shape, carry)
+        raise TypeError(f"`initial_carry` must be a pair (c, h), but has the shapes {shapes}.")
+    c, h = carry
+    return _arguments.array("initial_carry[0]", c), _arguments.array("initial_carry[1]", h)
+
+
+def run(
+    cell: Any,
+    parts: Sequence[Sequence[jax.Array]],
+    inputs: Any,
+    carry: tuple[jax.Array, jax.Array],
+    seq_lengths: Any,
+    *,
+    dtype: Any,
+    return_carry: bool,
+    time_major: bool,
+    reverse: bool,
+    keep_order: bool,
+    **settings: Any,
+) -> Any:
+    """What Flax's `RNN` returns.
+
+    `parts` holds the kernels, the recurrent kernels and the biases, each in the order of the gates.
+    `settings` go to `jaxlstm.lstm`.
+    """
+    inputs, (c, h) = _arguments.array("inputs", inputs), carry
+    with jax.numpy_dtype_promotion("standard"):
+        weights = jaxlstm.LSTMWeights(*(jnp.concatenate(list(part), axis=-1) for part in parts))
+        if dtype is None:
+            dtype = jnp.result_type(inputs, h, *weights[:3])
+        # Flax's cells never narrow c, and they compute h from it.
+        result_type = jnp.result_type(dtype, c)
+    final, y = jaxlstm.lstm(
+        inputs.astype(dtype),
+        weights,
+        (c.astype(result_type), h.astype(dtype)),
+        seq_lengths=seq_lengths,
+        reverse=reverse,
+        time_major=time_major,
+        activations=_activations(cell),
+        **settings,
+    )
+    if reverse and not keep_order and y.size:
+        if seq_lengths is not None:
+            steps = y.shape[0 if time_major else -2]
+            seq_lengths = _arguments.lengths("seq_lengths", seq_lengths, steps)
+        y = flip_sequences(y, seq_lengths, y.ndim - 2, time_major)
+    y = y.astype(result_type)
+    return (tuple(array.astype(result_type) for array in final), y) if return_carry else y

@@ -1,0 +1,107 @@
+"""The stand-in for `flax.linen.RNN`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.core.scope import in_filter
+from jax.typing import ArrayLike
+
+from jaxlstm import _arguments, _drop_in
+
+# Where both cells keep the kernels, the recurrent kernels and the biases.
+_PATHS = [
+    [(source + gate, leaf) for gate in "ifgo"]
+    for source, leaf in [("i", "kernel"), ("h", "kernel"), ("h", "bias")]
+]
+
+
+class RNN(nn.RNN):
+    """`flax.linen.RNN` around an `LSTMCell` or `OptimizedLSTMCell`, run by `jaxlstm.lstm`.
+
+    The attributes, the parameters and the results are Flax's, except that y is 0 past a row's
+    length and that a row of length 0 keeps its carry.
+
+    Attributes:
+        cell: The cell. One that cannot be fused raises an error that says why.
+        unroll: Has no effect, since the loop is inside the kernel.
+        variable_axes: Must be empty: nothing is kept for each step.
+        variable_broadcast: Must include "params".
+        variable_carry: Has no effect, since an LSTM cell has no other variables.
+        split_rngs: Must not split "params".
+        implementation: As in `jaxlstm.lstm`.
+    """
+
+    _: dataclasses.KW_ONLY
+    implementation: str = "auto"
+
+    def __post_init__(self) -> None:
+        _drop_in.check_cell(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell])
+        _arguments.implementation(self.implementation)
+        splits = any(split and in_filter(key, "params") for key, split in self.split_rngs.items())
+        for name, rule, is_broken in [
+            ("variable_axes", "be empty", bool(self.variable_axes)),
+            (
+                "variable_broadcast",
+                "hold 'params'",
+                not in_filter(self.variable_broadcast, "params"),
+            ),
+            ("split_rngs", "not split 'params'", splits),
+        ]:
+            if is_broken:
+                raise ValueError(
+                    f"`{name}` must {rule}, since all steps share their variables, "
+                    f"but is {getattr(self, name)!r}."
+                )
+        super().__post_init__()
+
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        *,
+        initial_carry: Any = None,
+        init_key: jax.Array | None = None,
+        seq_lengths: ArrayLike | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+    ) -> Any:
+        """Returns y, or ((c, h), y) if `return_carry`."""
+        cell: Any = self.cell
+        options = _drop_in.options(
+            self,
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+        )
+        shape = _drop_in.step_shape(inputs, options["time_major"])
+        if initial_carry is None:
+            key = jax.random.key(0) if init_key is None else init_key
+            initial_carry = cell.initialize_carry(key, shape)
+        carry = _drop_in.check_carry(initial_carry)
+        return _drop_in.run(
+            cell,
+            _parameters(cell, shape[-1], carry[1].shape[-1:]),
+            inputs,
+            carry,
+            seq_lengths,
+            dtype=cell.dtype,
+            implementation=self.implementation,
+            **options,
+        )
+
+
+def _parameters(cell: Any, width: int, state_shape: tuple[int, ...]) -> list[list[jax.Array]]:
+    """The cell's parameters. If they must be made, H comes from the carry, as in Flax."""
+    saved = cell.variables.get("params", {})
+    if any(leaf not in saved.get(layer, {}) for part in _PATHS for layer, leaf in part):
+        # One step makes them just as Flax's RNN would, or raises Flax's error for what is missing.
+        state = jnp.zeros(state_shape, cell.param_dtype)
+        with jax.numpy_dtype_promotion("standard"):
+            cell((state, state), jnp.zeros(width, cell.param_dtype))
+        saved = cell.variables["params"]
+    return [[nn.unbox(saved[layer][leaf]) for layer, leaf in part] for part in _PATHS]

@@ -1,0 +1,152 @@
+"""The stand-in for `flax.nnx.RNN`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax.typing import ArrayLike
+
+from jaxlstm import _arguments, _drop_in
+
+# Each cell's layers on the input and on h, in the order of the gates.
+_LINEARS = {
+    nnx.LSTMCell: (("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
+    nnx.OptimizedLSTMCell: (("dense_i",), ("dense_h",)),
+}
+
+
+class RNN(nnx.RNN):
+    """`flax.nnx.RNN` around an `LSTMCell` or `OptimizedLSTMCell`, run by `jaxlstm.lstm`.
+
+    The arguments, the state and the results are Flax's, except that y is 0 past a row's length and
+    that a row of length 0 keeps its carry. A zero initial carry draws no random keys, so the layer
+    may be closed over by `jax.jit` or `lax.scan`.
+
+    Args:
+        cell: The cell. One that cannot be fused raises an error that says why.
+        time_major: As in Flax.
+        return_carry: As in Flax.
+        reverse: As in Flax.
+        keep_order: As in Flax.
+        unroll: Has no effect, since the loop is inside the kernel.
+        state_axes: As in Flax, but no state may be scanned over.
+        broadcast_rngs: Has no effect, since an LSTM step draws no random numbers.
+        rngs: As in Flax.
+        implementation: As in `jaxlstm.lstm`.
+    """
+
+    def __init__(
+        self,
+        cell: nnx.RNNCellBase,
+        *,
+        time_major: bool = False,
+        return_carry: bool = False,
+        reverse: bool = False,
+        keep_order: bool = False,
+        unroll: int = 1,
+        state_axes: Mapping[Any, Any] | None = None,
+        broadcast_rngs: nnx.filterlib.Filter = None,
+        rngs: nnx.Rngs | nnx.RngStream | bool = True,
+        implementation: str = "auto",
+    ) -> None:
+        _linears(cell)  # checks the cell
+        if state_axes and any(axis not in (None, nnx.Carry) for _, axis in state_axes.items()):
+            raise ValueError(
+                "`state_axes` must map to None or nnx.Carry only, since every step uses the same "
+                f"weights, but is {state_axes!r}."
+            )
+        super().__init__(
+            cell,
+            time_major=time_major,
+            return_carry=return_carry,
+            reverse=reverse,
+            keep_order=keep_order,
+            unroll=unroll,
+            state_axes=state_axes,
+            broadcast_rngs=broadcast_rngs,
+            rngs=rngs,
+        )
+        self.implementation = _arguments.implementation(implementation)
+
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        *,
+        initial_carry: Any = None,
+        seq_lengths: ArrayLike | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+    ) -> Any:
+        """Returns y, or ((c, h), y) if `return_carry`."""
+        on_input, on_h = _linears(self.cell)  # again, since a module can be edited
+        options = _drop_in.options(
+            self,
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+        )
+        shape = _drop_in.step_shape(inputs, options["time_major"])
+        if initial_carry is None:
+            initial_carry = self._initial_carry(shape, rngs)
+        parts = (
+            [linear.kernel[...] for linear in on_input],
+            [linear.kernel[...] for linear in on_h],
+            [linear.bias[...] for linear in on_h],
+        )
+        return _drop_in.run(
+            self.cell,
+            parts,
+            inputs,
+            _drop_in.check_carry(initial_carry),
+            seq_lengths,
+            dtype=on_h[0].dtype,
+            precision=on_h[0].precision,
+            implementation=self.implementation,
+            **options,
+        )
+
+    def _initial_carry(self, shape: tuple[int, ...], rngs: Any) -> Any:
+        cell: Any = self.cell
+        is_own = _drop_in.overrides(cell, _base(cell), "initialize_carry")
+        if not is_own and cell.carry_init in (None, jax.nn.initializers.zeros):
+            # Flax would draw keys for these zeros, and a closed-over module cannot count them.
+            return (jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype),) * 2
+        if isinstance(rngs, nnx.Rngs):
+            rngs = rngs.carry.fork()
+        return cell.initialize_carry(shape, self.rngs if rngs is None else rngs)
+
+
+def _base(cell: Any) -> Any:
+    return next(kind for kind in _LINEARS if isinstance(cell, kind))
+
+
+def _linears(cell: Any) -> tuple[list[Any], list[Any]]:
+    """The cell's layers on the input and on h, once it is known that we compute what they do."""
+    _drop_in.check_cell(cell, list(_LINEARS))
+    on_input, on_h = _LINEARS[_base(cell)]
+    first = getattr(cell, on_input[0])
+    for name in on_input + on_h:
+        linear = getattr(cell, name)
+        if not isinstance(linear, nnx.Linear) or _drop_in.overrides(linear, nnx.Linear, "__call__"):
+            reason = f"its `{name}` is a {type(linear).__name__}, and not a plain nnx.Linear"
+            raise TypeError(_drop_in.refusal(cell, reason))
+        required = {
+            "use_bias": name in on_h,
+            "promote_dtype": promote_dtype,
+            "dot_general": jax.lax.dot_general,
+            "preferred_element_type": None,
+            "dtype": first.dtype,
+            "precision": first.precision,
+        }
+        for field, value in required.items():
+            if (actual := getattr(linear, field)) != value:
+                reason = f"its `{name}.{field}` is {actual!r}, and not {value!r}"
+                raise ValueError(_drop_in.refusal(cell, reason))
+    return [getattr(cell, name) for name in on_input], [getattr(cell, name) for name in on_h]

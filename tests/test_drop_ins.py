@@ -1,0 +1,361 @@
+"""The stand-ins for Flax's RNN, against Flax's own."""
+
+import dataclasses
+import functools
+import inspect
+
+import backends
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from oracle import assert_close, assert_equal
+
+import jaxlstm
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(4, 6, 3)).astype(np.float32)
+CARRY = tuple(RNG.normal(size=(2, 4, 5)).astype(np.float32))
+LENGTHS = np.array([6, 2, 3, 1], np.int32)
+VALID = (np.arange(6) < LENGTHS[:, None])[..., None]
+NORMAL = jax.nn.initializers.normal(0.5)
+# The orthogonal initialiser is slow to compile, and zero biases would hide their order.
+INITS = {"recurrent_kernel_init": NORMAL, "bias_init": NORMAL}
+KEY = jax.random.key(0)
+FLAGS = ("return_carry", "time_major", "reverse", "keep_order")
+
+
+@dataclasses.dataclass
+class Framework:
+    flax: object
+    ours: object
+
+    def cell(self, kind="OptimizedLSTMCell", seed=0, **settings):
+        kind = getattr(self.flax, kind) if isinstance(kind, str) else kind
+        if self.flax is nn:
+            return kind(5, **INITS | settings)
+        return kind(3, 5, **INITS | settings, rngs=nnx.Rngs(seed))
+
+    def functional(self, module):
+        """The module's parameters, and a function of those and a call's arguments."""
+        if self.flax is nn:
+            # Shapes alone, since compiling Linen's initialisers takes longer than most tests.
+            shapes, rng = jax.eval_shape(module.init, KEY, X), np.random.default_rng(2)
+            params = jax.tree.map(lambda a: rng.normal(0, 0.5, a.shape).astype(a.dtype), shapes)
+            return params, module.apply
+        graph, params, rest = nnx.split(module, nnx.Param, ...)
+
+        def apply(params, *args, **options):
+            return nnx.merge(graph, params, rest, copy=True)(*args, **options)
+
+        return params, apply
+
+    def both(self, build):
+        """The parameters, and the function with Flax's RNN and with ours."""
+        params, ours = self.functional(build(self.ours.RNN))
+        module = build(self.flax.RNN)
+        theirs = module.apply if self.flax is nn else self.functional(module)[1]
+        return params, compiled(jax.numpy_dtype_promotion("standard")(theirs)), compiled(ours)
+
+
+def compiled(apply):
+    return jax.jit(apply, static_argnames=FLAGS)
+
+
+@pytest.fixture(params=["nnx", "linen"])
+def framework(request):
+    return Framework({"nnx": nnx, "linen": nn}[request.param], getattr(jaxlstm, request.param))
+
+
+def with_gradients(apply, params, x, carry, valid=True, **options):
+    """(carry, y) with y zeroed outside `valid`, and the gradients under fixed cotangents."""
+
+    def loss(params, x, carry):
+        final, y = apply(params, x, initial_carry=carry, **options)
+        results = final, jnp.where(valid & np.ones(y.shape, bool), y, 0)
+        rng = np.random.default_rng(1)
+        terms = (a * rng.normal(size=a.shape).astype(a.dtype) for a in jax.tree.leaves(results))
+        return sum(term.sum() for term in terms), results
+
+    return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(params, x, carry)
+
+
+def assert_same(actual, expected, dtype=jnp.float32):
+    """The same containers, types and values."""
+    assert jax.tree.map(lambda a: a.dtype, actual) == jax.tree.map(lambda a: a.dtype, expected)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert_close(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("method", ["__init__", "__call__"])
+def test_signature(framework, method):
+    ours, theirs = (
+        [
+            (p.name, p.kind, p.default)
+            for p in inspect.signature(getattr(package.RNN, method)).parameters.values()
+            if p.name not in ("implementation", "parent", "name")
+        ]
+        for package in (framework.ours, framework.flax)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("kind", "ragged", "settings"),
+    [
+        ("LSTMCell", False, {}),
+        ("LSTMCell", True, {"reverse": True, "keep_order": True}),
+        ("OptimizedLSTMCell", False, {"reverse": True, "unroll": 2}),
+        ("OptimizedLSTMCell", True, {"reverse": True}),
+        ("OptimizedLSTMCell", True, {"reverse": True, "time_major": True}),
+    ],
+)
+def test_values_and_gradients(framework, kind, ragged, settings):
+    params, theirs, ours = framework.both(
+        lambda rnn: rnn(framework.cell(kind), return_carry=True, **settings)
+    )
+    x, valid = (a.swapaxes(0, 1) if settings.get("time_major") else a for a in (X, VALID))
+    options = {"seq_lengths": LENGTHS, "valid": valid} if ragged else {}
+    assert_same(*(with_gradients(f, params, x, CARRY, **options) for f in (ours, theirs)))
+
+
+def test_a_call_overrides_the_attributes(framework):
+    params, theirs, ours = framework.both(
+        lambda rnn: rnn(framework.cell(), **dict.fromkeys(FLAGS, True))
+    )
+    for options in [dict.fromkeys(FLAGS, False), {"keep_order": False}]:
+        assert_same(ours(params, X, **options), theirs(params, X, **options))
+
+
+@pytest.mark.parametrize("x", [X[0], X.reshape(2, 2, 6, 3)], ids=["no batch", "two axes"])
+def test_batch_axes(framework, x):
+    params, theirs, ours = framework.both(lambda rnn: rnn(framework.cell(), return_carry=True))
+    assert_same(ours(params, x, reverse=True), theirs(params, x, reverse=True))
+
+
+def test_inside_bidirectional(framework):
+    params, theirs, ours = framework.both(
+        lambda rnn: framework.flax.Bidirectional(
+            rnn(framework.cell()), rnn(framework.cell("LSTMCell", seed=1)), return_carry=True
+        )
+    )
+    options = {"seq_lengths": LENGTHS, "valid": VALID}
+    assert_same(*(with_gradients(f, params, X, None, **options) for f in (ours, theirs)))
+
+
+def test_padding_and_empty_rows(framework):
+    params, theirs, ours = framework.both(
+        lambda rnn: rnn(framework.cell(), return_carry=True, reverse=True)
+    )
+    lengths = np.array([9, 0, 3, -1])
+    valid = (np.arange(6) < lengths[:, None])[..., None]
+    clean, dirty = (
+        with_gradients(ours, params, np.where(valid, X, fill), CARRY, seq_lengths=lengths)
+        for fill in (0, np.nan)
+    )
+    assert_equal(dirty, clean)
+    carry, y = dirty[1]
+    assert not np.where(valid, 0, y).any()
+    assert_equal([a[1::2] for a in carry], [a[1::2] for a in CARRY])
+    assert_close(y[0], theirs(params, X, initial_carry=CARRY)[1][0])
+
+    fold = functools.partial(jax.tree.map, lambda a: a.reshape(2, 2, *a.shape[1:]))
+    folded = ours(params, fold(X), initial_carry=fold(CARRY), seq_lengths=fold(lengths))
+    assert_close(folded, fold((carry, y)))
+    no_steps = ours(params, X[:, :0], initial_carry=CARRY, seq_lengths=lengths)
+    assert_equal(no_steps, (CARRY, np.zeros((4, 0, 5))))
+
+
+@pytest.mark.parametrize(
+    ("x_type", "settings", "carry_type"),
+    [
+        (jnp.bfloat16, {}, None),
+        (jnp.int32, {}, None),
+        (jnp.float32, {"dtype": jnp.bfloat16}, None),
+        (jnp.float32, {"dtype": jnp.float16}, jnp.float16),
+        (jnp.bfloat16, {"param_dtype": jnp.bfloat16}, None),
+        (jnp.bfloat16, {"param_dtype": jnp.bfloat16}, jnp.float32),
+    ],
+)
+def test_types(framework, x_type, settings, carry_type):
+    params, theirs, ours = framework.both(
+        lambda rnn: rnn(framework.cell(**settings), return_carry=True)
+    )
+    x, carry = X.astype(x_type), carry_type and tuple(a.astype(carry_type) for a in CARRY)
+    actual, expected = (f(params, x, initial_carry=carry) for f in (ours, theirs))
+    assert_same(actual, expected, next(iter(settings.values()), jnp.float32))
+
+
+@pytest.mark.parametrize(
+    ("gate_fn", "activation_fn"),
+    [
+        (nn.hard_sigmoid, nnx.relu),
+        (jax.lax.logistic, nn.leaky_relu),
+        (jax.scipy.special.expit, functools.partial(nn.leaky_relu, negative_slope=0.3)),
+        (jax.lax.tanh, functools.partial(nn.elu, alpha=0.7)),
+        (nn.soft_sign, nn.softplus),
+        (nnx.sigmoid, jax.nn.identity),
+        (jax.nn.tanh, nn.elu),
+    ],
+)
+def test_activations(gate_fn, activation_fn):
+    linen = Framework(nn, jaxlstm.linen)
+    cell = linen.cell(gate_fn=gate_fn, activation_fn=activation_fn)
+    params, theirs, ours = linen.both(lambda rnn: rnn(cell, return_carry=True))
+    assert_same(ours(params, X), theirs(params, X))
+
+
+def test_linen_carry_init():
+    linen = Framework(nn, jaxlstm.linen)
+    params, theirs, ours = linen.both(lambda rnn: rnn(linen.cell(carry_init=NORMAL)))
+    for key in (None, jax.random.key(3)):
+        assert_same(ours(params, X, init_key=key), theirs(params, X, init_key=key))
+
+
+class RandomStart(nnx.LSTMCell):
+    def initialize_carry(self, input_shape, rngs=None):
+        return super().initialize_carry(input_shape, rngs, NORMAL)
+
+
+@pytest.mark.filterwarnings("ignore:carry_init is provided")
+@pytest.mark.parametrize("settings", [{"carry_init": NORMAL}, {"kind": RandomStart}])
+def test_nnx_carry_init(settings):
+    def calls(rnn):
+        layer = rnn(Framework(nnx, None).cell(**settings), rngs=nnx.Rngs(1))
+        return layer(X), layer(X), layer(X, rngs=nnx.Rngs(2)), layer(X, rngs=nnx.Rngs(3).carry)
+
+    assert_same(calls(jaxlstm.nnx.RNN), calls(nnx.RNN))
+
+
+def test_nnx_whole_state_loads():
+    cell = Framework(nnx, None).cell
+    theirs, ours = nnx.RNN(cell(seed=1)), jaxlstm.nnx.RNN(cell(seed=2))
+    assert jax.tree.structure(nnx.state(ours)) == jax.tree.structure(nnx.state(theirs))
+    nnx.update(ours, nnx.state(theirs))
+    assert_same(nnx.jit(lambda layer: layer(X))(ours), theirs(X))
+
+
+def test_linen_checkpoint_of_a_compact_model_loads():
+    class Model(nn.Module):
+        rnn: type
+
+        @nn.compact
+        def __call__(self, x):
+            boxed = nn.with_partitioning(NORMAL, (None, "model"))
+            x = self.rnn(nn.LSTMCell(5, kernel_init=boxed, **INITS))(x)
+            shared = self.rnn(nn.OptimizedLSTMCell(5, **INITS))
+            return shared(shared(x))
+
+    theirs, ours = Model(nn.RNN), Model(jaxlstm.linen.RNN)
+    variables, own = theirs.init(KEY, X), ours.init(KEY, X)
+    assert_equal(own, variables)
+    loaded = flax.serialization.from_bytes(own, flax.serialization.to_bytes(variables))
+    assert_same(ours.apply(loaded, X), theirs.apply(variables, X))
+    del loaded["params"]["LSTMCell_0"]["hf"]["bias"]
+    with pytest.raises(flax.errors.ScopeParamNotFoundError, match=r"bias.*LSTMCell_0/hf"):
+        ours.apply(loaded, X)
+
+
+def test_closed_over(framework):
+    rnn = framework.ours.RNN(framework.cell(), return_carry=True)
+    both = framework.flax.Bidirectional(rnn, framework.ours.RNN(framework.cell(seed=1)))
+    if framework.flax is nn:
+        rnn, both = (module.bind(framework.functional(module)[0]) for module in (rnn, both))
+    carry, y = rnn(X, initial_carry=CARRY)
+    assert_close(jax.jit(lambda x: both(x))(X), both(X))
+    chunks = np.stack(np.split(X, 2, axis=1))
+    final, parts = jax.lax.scan(lambda carry, x: rnn(x, initial_carry=carry), CARRY, chunks)
+    assert_close((final, np.concatenate(parts, axis=1)), (carry, y))
+
+
+@pytest.mark.parametrize("name", ["xla", "simd"])
+def test_implementation(framework, name):
+    params, theirs, _ = framework.both(lambda rnn: rnn(framework.cell()))
+    _, named = framework.functional(framework.ours.RNN(framework.cell(), implementation=name))
+    with backends.use(name) as backend:
+        assert_close(backend.run(named, params, X), theirs(params, X))
+
+
+def test_fused_by_default(framework):
+    if reason := jaxlstm.features().missing.get("simd"):
+        pytest.skip(reason)
+    params, apply = framework.functional(framework.ours.RNN(framework.cell()))
+    assert len(backends.targets(jax.jit(apply).lower(params, X).as_text())) == 1
+
+
+def test_sharded_batch(framework):
+    params, apply = framework.functional(framework.ours.RNN(framework.cell(), reverse=True))
+    expected = jax.jit(apply)(params, X, seq_lengths=LENGTHS)
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), explicit, devices=jax.devices("cpu")[:2])):
+        x, lengths = jax.device_put((X, LENGTHS), P("data"))
+        params = jax.device_put(params, P())
+        program = jax.jit(apply).lower(params, x, seq_lengths=lengths).compile()
+        assert "all-gather" not in program.as_text()
+        assert_close(program(params, x, seq_lengths=lengths), expected)
+
+
+def test_refused_cells(framework):
+    class Doubled(framework.flax.LSTMCell):
+        def __call__(self, carry, inputs):
+            return super().__call__(carry, 2 * inputs)
+
+    other = Framework(nnx if framework.flax is nn else nn, None)
+    leaky = functools.partial(nn.leaky_relu, 1.0)
+    for cell, error, message in [
+        (framework.cell("GRUCell"), TypeError, "is a GRUCell"),
+        (other.cell(), TypeError, f"not a {framework.flax.__name__}"),
+        (framework.cell(Doubled), TypeError, "Doubled.* overrides `LSTMCell.__call__`"),
+        (framework.cell(gate_fn=nn.gelu), ValueError, "`gate_fn` is gelu"),
+        (framework.cell(activation_fn=lambda x: x), ValueError, "`activation_fn` is <lambda>"),
+        (framework.cell(activation_fn=leaky), ValueError, "`activation_fn` is functools.partial"),
+    ]:
+        with pytest.raises(error, match=message):
+            framework.ours.RNN(cell)
+
+
+def test_refused_nnx_edits():
+    cell = Framework(nnx, None).cell
+    with pytest.raises(ValueError, match=r"`dense_i\.promote_dtype`"):
+        jaxlstm.nnx.RNN(cell(promote_dtype=lambda arrays, dtype: arrays))
+    with pytest.raises(ValueError, match="`state_axes`"):
+        jaxlstm.nnx.RNN(cell(), state_axes={nnx.Param: 0})
+    layer = jaxlstm.nnx.RNN(cell(), state_axes={nnx.Param: None})
+    layer.cell.dense_h.dtype = jnp.bfloat16
+    with pytest.raises(ValueError, match=r"`dense_h\.dtype`"):
+        layer(X)
+    layer.cell.dense_i = nnx.LoRALinear(3, 20, lora_rank=2, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="`dense_i` is a LoRALinear"):
+        layer(X)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("variable_axes", {"params": 0}),
+        ("variable_broadcast", False),
+        ("split_rngs", {"params": True}),
+    ],
+)
+def test_refused_linen_attributes(name, value):
+    with pytest.raises(ValueError, match=f"`{name}`"):
+        jaxlstm.linen.RNN(nn.LSTMCell(5), **{name: value})
+
+
+def test_bad_arguments(framework):
+    with pytest.raises(ValueError, match="`implementation`"):
+        framework.ours.RNN(framework.cell(), implementation="fast")
+    params, apply = framework.functional(framework.ours.RNN(framework.cell()))
+    for x, options, error, message in [
+        (X[0, 0], {}, ValueError, r"`inputs` must have shape \[\*batch, T, D\]"),
+        (X[..., :2], {}, ValueError, "must have size 3"),
+        (X, {"initial_carry": CARRY[0]}, TypeError, r"`initial_carry` must be a pair"),
+        (X, {"initial_carry": (CARRY[0], CARRY[1][:2])}, ValueError, r"`carry\.h`"),
+        (X, {"seq_lengths": LENGTHS[:2]}, ValueError, "`seq_lengths`"),
+    ]:
+        with pytest.raises(error, match=message):
+            apply(params, x, **options)
