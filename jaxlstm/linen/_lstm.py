@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm import LSTMWeights, _arguments, _stack
+from jaxlstm import LSTMWeights, _arguments, _stack, convert
+from jaxlstm.convert import _converted
 
 
 class _Direction(nn.Module):
@@ -60,6 +61,28 @@ class LSTM(nn.Module):
         object.__setattr__(self, "activations", self._settings().activations)  # checks the rest too
         super().__post_init__()
 
+    @classmethod
+    def from_converted(
+        cls, converted: convert.Converted, **settings: Any
+    ) -> tuple[Self, dict[str, Any]]:
+        """A module and its variables, with the weights that a reader in `jaxlstm.convert` found.
+
+        `settings` are attributes of the module. They replace the reader's.
+        """
+        settings = _converted.layer_settings(converted, settings)
+        module = cls(converted.hidden_features, **settings)
+        return module, {"params": _converted.layer_params(converted, module._settings())}
+
+    @classmethod
+    def from_torch(
+        cls, state_dict: Mapping[str, Any], prefix: str = "", **settings: Any
+    ) -> tuple[Self, dict[str, Any]]:
+        """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
+
+        The module is batch-major, as with `batch_first=True`, unless `time_major=True` is passed.
+        """
+        return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
+
     def __call__(
         self,
         x: ArrayLike,
@@ -100,6 +123,15 @@ class LSTM(nn.Module):
         shared = (f.name for f in dataclasses.fields(_stack.Stack) if f.name != "hidden_features")
         units = _arguments.count("features", self.features)
         return _stack.Stack(units, **{name: getattr(self, name) for name in shared})
+
+    @nn.nowrap
+    def _as_converted(self) -> convert.Converted:
+        """What `jaxlstm.convert.to_torch` reads."""
+        if self.scope is None or not self.has_variable("params", "layer_0"):
+            raise ValueError("This Linen module has no weights. Pass `module.bind(variables)`.")
+        params = nn.unbox(self.variables["params"])
+        weights = {name: LSTMWeights(**own) for name, own in params.items()}
+        return _converted.of_layer(self._settings(), weights)
 
     @nn.compact
     def _parts(self, x: Any, deterministic: bool | None) -> tuple[_stack.Weights, _stack.Dropout]:

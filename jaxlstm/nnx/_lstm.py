@@ -1,15 +1,17 @@
 """The LSTM layer for NNX."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm import LSTMWeights, _arguments, _stack
+from jaxlstm import LSTMWeights, _arguments, _stack, convert
+from jaxlstm.convert import _converted
 
 
 class _Direction(nnx.Module):
@@ -121,6 +123,41 @@ class LSTM(nnx.Module):
             setattr(self, name, _Direction(initializers, rngs))
         self.dropout = nnx.Dropout(dropout_rate, rngs=rngs) if self._settings.has_dropout else None
 
+    @classmethod
+    def from_converted(
+        cls, converted: convert.Converted, *, rngs: nnx.Rngs | None = None, **settings: Any
+    ) -> Self:
+        """A layer with the weights that a reader in `jaxlstm.convert` found.
+
+        Args:
+            converted: What the reader returned.
+            rngs: The source of `dropout` keys, if there is dropout.
+            **settings: Keyword arguments of the constructor. They replace the reader's.
+        """
+        settings = _converted.layer_settings(converted, settings)
+        init = settings.pop("recurrent_kernel_init", _stack.RECURRENT_KERNEL_INIT)
+        # Zeros at first, because an orthogonal matrix is slow to draw and would be thrown away.
+        layer = cls(
+            converted.in_features,
+            converted.hidden_features,
+            recurrent_kernel_init=jax.nn.initializers.zeros,
+            **settings,
+            rngs=nnx.Rngs(0) if rngs is None else rngs,
+        )
+        layer._settings = dataclasses.replace(layer._settings, recurrent_kernel_init=init)
+        if rngs is None and layer._settings.has_dropout:
+            raise ValueError("A layer with dropout needs `rngs`, such as `nnx.Rngs(0)`.")
+        nnx.update(layer, _converted.layer_params(converted, layer._settings))
+        return layer
+
+    @classmethod
+    def from_torch(cls, state_dict: Mapping[str, Any], prefix: str = "", **settings: Any) -> Self:
+        """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
+
+        The layer is batch-major, as with `batch_first=True`, unless `time_major=True` is passed.
+        """
+        return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
+
     def __call__(
         self,
         x: ArrayLike,
@@ -184,6 +221,10 @@ class LSTM(nnx.Module):
             name: getattr(self, name).weights()
             for name in self._settings.parameters(self.in_features)
         }
+
+    def _as_converted(self) -> convert.Converted:
+        """What `jaxlstm.convert.to_torch` reads."""
+        return _converted.of_layer(self._settings, self._weights())
 
     def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> _stack.Dropout:
         if self.dropout is None:

@@ -1,0 +1,25 @@
+"""MXNet Gluon's parameter names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlstm.convert import _named
+from jaxlstm.convert._converted import Converted
+
+_NAMING = _named.Naming(
+    kernel="i2h_weight",
+    recurrent_kernel="h2h_weight",
+    biases=("i2h_bias", "h2h_bias"),
+    projection="h2r_weight",
+    templates=("l{layer}_{field}", "r{layer}_{field}"),
+)
+
+
+def from_gluon(params: Mapping[str, Any], prefix: str = "") -> Converted:
+    """Reads a Gluon `LSTM` or `LSTMCell`, and infers layers, directions and projection.
+
+    Args:
+        params: Names such as `l0_i2h_weight`, with Gluon parameters, MXNet arrays or NumPy arrays.
+        prefix: What comes before those names, such as "lstm0_". Keys outside it are ignored.
+    """
+    return _named.read(_NAMING, "params", params, prefix)

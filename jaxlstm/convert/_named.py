@@ -1,0 +1,83 @@
+"""Reads a dictionary whose keys spell layer and direction, as those of PyTorch and Gluon do."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlstm.convert._assemble import Direction, Tensor, assemble, tensor
+from jaxlstm.convert._converted import Converted
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """A framework's keys. A lone cell's are the bare fields, and its matrices are transposed."""
+
+    kernel: str
+    recurrent_kernel: str
+    biases: tuple[str, str]
+    projection: str
+    templates: tuple[str, str]  # forward and backward, with {field} and {layer}
+
+    def key(self, field: str, layer: int | None, backward: bool = False) -> str:
+        return field if layer is None else self.templates[backward].format(field=field, layer=layer)
+
+    def parse(self, key: str) -> tuple[str, str, int | None, bool] | None:
+        """The prefix, field, layer and direction, if this is such a key."""
+        fields = "|".join([self.kernel, self.recurrent_kernel, *self.biases, self.projection])
+        for i, template in enumerate([*self.templates, "{field}"]):
+            pattern = template.format(field=f"(?P<field>{fields})", layer=r"(?P<layer>\d+)")
+            if match := re.fullmatch(f"(?P<prefix>.*?){pattern}", key):
+                layer = match.groupdict().get("layer")
+                return match["prefix"], match["field"], int(layer) if layer else None, i == 1
+        return None
+
+
+def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
+    """`argument` is what the caller calls `arrays`."""
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"`{argument}` must map names to arrays, but is a {type(arrays).__name__}.")
+    if not isinstance(prefix, str):
+        raise TypeError(f"`prefix` must be a string, but is {prefix!r}.")
+    keys = [key for key in arrays if isinstance(key, str)]
+    parsed = {key: parts for key in keys if (parts := naming.parse(key))}
+    own = {key: parts[1:] for key, parts in parsed.items() if parts[0] == prefix}
+    if not own:
+        prefixes = sorted({parts[0] for parts in parsed.values()})
+        raise ValueError(
+            f"`{argument}` has no LSTM under the prefix {prefix!r}. "
+            + (
+                f"These prefixes would match: {prefixes}."
+                if prefixes
+                else f"No key ends like {naming.key(naming.kernel, 0)!r}: {_some(keys)}."
+            )
+        )
+    fields, indices, backwards = map(set, zip(*own.values(), strict=True))
+    unread = dict.fromkeys(key for key in keys if key.startswith(prefix))
+
+    def direction(layer: int | None, backward: bool) -> Direction:
+        def take(field: str) -> Tensor:
+            key = prefix + naming.key(field, layer, backward)
+            if key not in unread:
+                raise ValueError(f"`{argument}` has no `{key}`.")
+            del unread[key]
+            return tensor(key, arrays[key])
+
+        kernel, recurrent = take(naming.kernel), take(naming.recurrent_kernel)
+        biases = [take(field) for field in naming.biases] if fields & {*naming.biases} else []
+        projection = take(naming.projection) if naming.projection in fields else None
+        return Direction(kernel, recurrent, biases, projection=projection)
+
+    numbers = range(max(indices - {None}) + 1) if indices != {None} else [None]
+    directions = (False, True) if True in backwards else (False,)
+    layers = [[direction(layer, backward) for backward in directions] for layer in numbers]
+    if unread:  # a layer norm's, for example: without them the results would be wrong
+        raise ValueError(
+            f"`{argument}` has keys under the prefix {prefix!r} that are no part of an LSTM: "
+            f"{_some(list(unread))}. Remove them if the LSTM does not use them."
+        )
+    return assemble(layers, transposed=True)
+
+
+def _some(keys: list[str], limit: int = 8) -> str:
+    return f"{keys[:limit]}" + (f" and {len(keys) - limit} more" if keys[limit:] else "")

@@ -1,0 +1,299 @@
+"""The converters for PyTorch, Gluon and Keras, against PyTorch and Keras themselves."""
+
+import os
+import re
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from flax import nnx
+from oracle import assert_close, assert_equal
+
+import jaxlstm
+from jaxlstm import convert
+
+X = np.random.default_rng(0).normal(size=(4, 6, 3)).astype(np.float32)
+LENGTHS = np.array([6, 2, 3, 1])
+VALID = np.arange(6) < LENGTHS[:, None]
+FULL = {"num_layers": 2, "bidirectional": True, "proj_size": 2}
+NORMAL = jax.nn.initializers.normal(0.5)
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+
+
+def torch_lstm(**settings):
+    torch.manual_seed(0)
+    return torch.nn.LSTM(3, 5, batch_first=True, **settings)
+
+
+def run_torch(model):
+    """(c, h, y) on the ragged batch, with the states as [layers * directions, B, H]."""
+    rnn = torch.nn.utils.rnn
+    packed = rnn.pack_padded_sequence(torch.from_numpy(X), LENGTHS, True, enforce_sorted=False)
+    with torch.no_grad():
+        y, (h, c) = model(packed)
+    return c.numpy(), h.numpy(), rnn.pad_packed_sequence(y, True)[0].numpy()
+
+
+def run(layer):
+    carry, y = jax.jit(lambda x: layer(x, seq_lengths=LENGTHS, return_carry=True))(X)
+    states = jax.tree.leaves(carry)
+    return np.stack(states[::2]), np.stack(states[1::2]), y
+
+
+def params_of(layer):
+    return nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+
+
+def bound(module_and_variables):
+    module, variables = module_and_variables
+    return module.bind(variables)
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_layers": 3, "bias": False}, FULL], ids=str)
+def test_torch_both_ways(settings):
+    model = torch_lstm(**settings)
+    expected, state_dict = run_torch(model), model.state_dict()
+    for layer in (
+        jaxlstm.nnx.LSTM.from_torch(state_dict),
+        bound(jaxlstm.linen.LSTM.from_torch(state_dict)),
+    ):
+        assert_close(run(layer), expected)
+        other = torch.nn.ModuleDict({"rnn": torch.nn.LSTM(3, 5, batch_first=True, **settings)})
+        arrays = convert.to_torch(layer, "rnn.")
+        other.load_state_dict({key: torch.from_numpy(a) for key, a in arrays.items()})
+        assert_close(run_torch(other.rnn), expected)
+
+
+def test_torch_cell():
+    cell = torch.nn.LSTMCell(3, 5)
+    layer = jaxlstm.nnx.LSTM.from_torch(cell.state_dict())
+    h, c = (a.detach().numpy() for a in cell(torch.from_numpy(X[:, 0])))
+    assert_close(layer.step(layer.initialize_carry(4), X[:, 0]), ((c, h), h))
+
+
+def test_prefix_and_safetensors(tmp_path):
+    parts = {"rnn": torch_lstm(num_layers=2, bidirectional=True), "head": torch.nn.Linear(5, 2)}
+    model = torch.nn.ModuleDict(parts | {"rnn2": torch.nn.GRU(3, 5)})
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model")
+    arrays = safetensors.numpy.load_file(tmp_path / "model")
+    assert_close(run(jaxlstm.nnx.LSTM.from_torch(arrays, "rnn.")), run_torch(model.rnn))
+    for prefix in ("", "rnn", "head."):
+        with pytest.raises(ValueError, match=re.escape("would match: ['rnn.', 'rnn2.']")):
+            convert.from_torch(arrays, prefix)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_torch_types(dtype):
+    """From the parameters themselves, which require gradients."""
+    model = torch_lstm().to(getattr(torch, dtype))
+    converted = convert.from_torch(dict(model.named_parameters()))
+    layer = jaxlstm.nnx.LSTM.from_converted(converted)
+    stored = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+    assert {a.dtype for a in jax.tree.leaves(params_of(layer))} == {stored}
+    wide = jaxlstm.nnx.LSTM.from_converted(converted, param_dtype=jnp.float32)
+    assert_close(run(wide), run_torch(model.float()))
+    back = torch.from_numpy(convert.to_torch(layer)["weight_hh_l0"])
+    assert torch.equal(back.float(), model.weight_hh_l0)
+
+
+def test_nothing_is_shared_with_the_source():
+    model = torch_lstm(**FULL)
+    converted = convert.from_torch(model.state_dict())
+    before = jax.tree.map(np.copy, converted.params)
+    for array in [*model.state_dict().values(), *convert.to_torch(converted).values()]:
+        array *= 2
+    assert_equal(converted.params, before)
+
+
+def test_a_converted_layer_is_like_any_other():
+    state_dict, settings = torch_lstm(num_layers=2).state_dict(), {"dropout_rate": 0.5}
+    layer = jaxlstm.nnx.LSTM.from_torch(state_dict, **settings, rngs=nnx.Rngs(0))
+    fresh = jaxlstm.nnx.LSTM(3, 5, num_layers=2, **settings, rngs=nnx.Rngs(0))
+    assert nnx.graphdef(layer) == nnx.graphdef(fresh)
+    assert not np.array_equal(layer(X), layer(X))
+    with pytest.raises(ValueError, match="`rngs`"):
+        jaxlstm.nnx.LSTM.from_torch(state_dict, **settings)
+
+
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
+def test_settings_must_fit_the_weights(kind):
+    layer, state_dict = getattr(jaxlstm, kind).LSTM, torch_lstm(**FULL).state_dict()
+    for settings, name in [
+        ({"num_layers": 1}, "layer_1"),
+        ({"merge": "sum"}, "layer_1"),
+        ({"use_bias": False}, "layer_0"),
+    ]:
+        with pytest.raises(ValueError, match=f"do not fit the weights.*`{name}` would be"):
+            layer.from_torch(state_dict, **settings)
+    with pytest.raises(TypeError, match="`converted` must come from a reader"):
+        layer.from_converted(state_dict)
+
+
+def test_each_missing_key_and_wrong_shape_is_named():
+    state_dict = torch_lstm(**FULL).state_dict(prefix="rnn.")
+    for key, value in state_dict.items():
+        for faulty in [
+            {k: v for k, v in state_dict.items() if k != key},
+            state_dict | {key: value[1:]},
+            state_dict | {key: value[None]},
+            state_dict | {key: value.long()},
+        ]:
+            with pytest.raises((ValueError, TypeError), match=f"`{key}`"):
+                convert.from_torch(faulty, "rnn.")
+
+
+def test_torch_errors():
+    lstm = torch_lstm(num_layers=3).state_dict()
+    for state_dict, error, message in [
+        (torch.nn.GRU(3, 4).state_dict(), ValueError, "`weight_hh_l0`.* weights of a GRU"),
+        (torch.nn.RNNCell(3, 4).state_dict(), ValueError, "`weight_hh`.* of a plain RNN"),
+        ({k: v for k, v in lstm.items() if "l1" not in k}, ValueError, "no `weight_ih_l1`"),
+        (lstm | {"norm.weight": X}, ValueError, r"no part of an LSTM: \['norm.weight'\]"),
+        ({"model": lstm, "epoch": 3}, ValueError, r"No key ends like .*\['model', 'epoch'\]"),
+        (torch_lstm(), TypeError, "`state_dict` must map names to arrays, but is a LSTM"),
+    ]:
+        with pytest.raises(error, match=message):
+            convert.from_torch(state_dict)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_peepholes": True},
+        {"cell_clip": 3.0},
+        {"activations": ("sigmoid", "relu", "tanh")},
+        {"reverse": True},
+        {"merge": "sum", "bidirectional": True},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_what_torch_lacks_is_refused(settings):
+    layer = jaxlstm.nnx.LSTM(3, 5, **settings, recurrent_kernel_init=NORMAL, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=f"nothing like `{next(iter(settings))}="):
+        convert.to_torch(layer)
+
+
+def test_to_torch_needs_a_layer_with_weights():
+    with pytest.raises(ValueError, match="bind"):
+        convert.to_torch(jaxlstm.linen.LSTM(5))
+    with pytest.raises(TypeError, match="`layer` must be"):
+        convert.to_torch({})
+
+
+def test_gluon():
+    """MXNet does not run on NumPy 2. Its layout is PyTorch's, under other names."""
+    model, params = torch_lstm(**FULL), {"dense0_weight": X}
+    for key, value in model.state_dict().items():
+        kind, source, layer, *backward = key.split("_")
+        name = f"lstm0_{'r' if backward else 'l'}{layer[1:]}_{'2'.join(source)}_{kind}"
+        array = types.SimpleNamespace(asnumpy=value.numpy)
+        parameter = types.SimpleNamespace(list_data=lambda array=array: [array])
+        params[name] = [value.numpy(), array, parameter][len(params) % 3]
+    assert {"lstm0_l0_i2h_weight", "lstm0_r1_h2h_bias", "lstm0_l1_h2r_weight"} < params.keys()
+    layer = jaxlstm.nnx.LSTM.from_converted(convert.from_gluon(params, "lstm0_"))
+    assert_close(run(layer), run_torch(model))
+
+    cell = {key[9:]: value for key, value in params.items() if key.startswith("lstm0_l0_")}
+    assert_equal(convert.from_gluon(cell).params, params_of(layer)["layer_0"])
+    with pytest.raises(ValueError, match=re.escape("would match: ['lstm0_']")):
+        convert.from_gluon(params)
+    del params["lstm0_r0_h2h_bias"]
+    with pytest.raises(ValueError, match="no `lstm0_r0_h2h_bias`"):
+        convert.from_gluon(params, "lstm0_")
+
+
+@pytest.fixture(scope="module")
+def keras():
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    keras.utils.set_random_seed(0)
+    return keras
+
+
+@pytest.fixture
+def lenient():
+    """Keras relies on JAX's default promotion."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+# Keras warns that it does not hand the mask on. Each layer is given it here.
+@pytest.mark.filterwarnings("ignore:.*destroy the mask information")
+@pytest.mark.parametrize(
+    ("depth", "merge", "theirs", "ours"),
+    [
+        (2, None, {}, {}),
+        (2, "concat", {}, {}),
+        (2, "sum", {"use_bias": False}, {}),
+        (1, "separate", {}, {}),
+        (
+            1,
+            None,
+            {"recurrent_activation": "hard_sigmoid", "activation": "relu", "go_backwards": True},
+            {"activations": (("hard_sigmoid", 1 / 6), "relu", "relu"), "reverse": True},
+        ),
+    ],
+)
+def test_keras(keras, lenient, depth, merge, theirs, ours):
+    def make():
+        inits = dict.fromkeys(["bias_initializer", "recurrent_initializer"], "glorot_uniform")
+        lstm = keras.layers.LSTM(5, return_sequences=True, return_state=True, **inits, **theirs)
+        mode = None if merge == "separate" else merge
+        return keras.layers.Bidirectional(lstm, mode) if merge else lstm
+
+    y, states, weights = X, [], []
+    for layer in (make() for _ in range(depth)):
+        results = layer(y, mask=VALID)
+        y, rest = (results[:2], results[2:]) if merge == "separate" else (results[0], results[1:])
+        states += rest
+        weights += layer.weights if merge else layer.get_weights()
+    if "go_backwards" in theirs:
+        y = y[:, ::-1]
+    converted = convert.from_keras(weights, merge=merge or "concat")
+    expected = np.stack(states[1::2]), np.stack(states[::2]), np.where(VALID[..., None], y, 0)
+    c, h, y = run(jaxlstm.nnx.LSTM.from_converted(converted, **ours))
+    assert_close((c, h, np.asarray(y)), expected)
+
+
+def test_keras_errors(keras, lenient):
+    def weights(layer, width=3):
+        layer.build((None, None, width))
+        return layer.get_weights()
+
+    layers, quick = keras.layers, {"recurrent_initializer": "zeros"}
+    first, square = weights(layers.LSTM(5, **quick)), weights(layers.LSTM(5, **quick), 5)
+    for given, options, message in [
+        (weights(layers.GRU(4, **quick)), {}, r"`weights\[1\]`.* weights of a GRU"),
+        (first + weights(layers.GRU(5, **quick), 5), {}, r"`weights\[4\]`.* weights of a GRU"),
+        (first + weights(layers.LSTM(4, **quick), 5), {}, r"`weights\[4\]` must have shape"),
+        (first + weights(layers.Dense(2), 5), {}, r"`weights\[4\]` must be a matrix"),
+        (first + square[:2], {}, r"no bias after `weights\[4\]`"),
+        ([*first[:2], first[2][1:]], {}, r"`weights\[2\]` must have shape \(20,\)"),
+        (first, {"bidirectional": True}, "two LSTMs for each bidirectional layer"),
+        (square * 2, {}, "Pass `bidirectional=True` or"),
+        (first * 2, {"merge": "ave"}, "`merge`.* 'ave'"),
+        (layers.LSTM(5).get_weights(), {}, "`weights` is empty"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            convert.from_keras(given, **options)
+    with pytest.raises(TypeError, match="get_weights"):
+        convert.from_keras(layers.LSTM(5))
+    assert list(convert.from_keras(square * 2, bidirectional=False).params)[1] == "layer_1"
+    assert list(convert.from_keras(square * 2, bidirectional=True).params)[1] == "layer_0_reverse"
+    assert convert.from_keras(square * 4).settings["num_layers"] == 4
+
+
+def test_no_framework_is_imported():
+    frameworks = {"torch", "keras", "mxnet", "onnx", "flax"}
+    code = f"import sys, jaxlstm.convert; print(sys.modules.keys() & {frameworks})"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "set()\n", result.stderr

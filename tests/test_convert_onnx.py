@@ -1,0 +1,197 @@
+"""The ONNX converter, against ONNX Runtime."""
+
+import jax
+import numpy as np
+import onnx
+import onnx.reference
+import onnxruntime
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from oracle import assert_close, assert_equal
+
+import jaxlstm
+from jaxlstm import convert
+
+X = np.random.default_rng(0).normal(size=(6, 4, 3)).astype(np.float32)
+LENGTHS = np.array([6, 2, 3, 1], np.int32)
+
+
+def draw(*shape):
+    return np.random.default_rng(shape).normal(0, 0.5, shape).astype(np.float32)
+
+
+def lstm_node(name="lstm", x="X", width=3, omit=(), **attributes):
+    """A node with H = 5, and its weights."""
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    shapes = {"W": (20, width), "R": (20, 5), "B": (40,), "P": (15,)}
+    weights = {f"{name}.{k}": draw(count, *shape) for k, shape in shapes.items() if k not in omit}
+    names = {k: f"{name}.{k}" for k in shapes} | dict.fromkeys(omit, "")
+    inputs = [x, *(names.get(k, k) for k in ("W", "R", "B", "lengths", "h", "c", "P"))]
+    outputs = [f"{name}.{output}" for output in ("Y", "Y_h", "Y_c")]
+    attributes = {"hidden_size": 5} | attributes
+    return helper.make_node("LSTM", inputs, outputs, name, **attributes), weights
+
+
+def make_model(nodes, stored):
+    def info(name):
+        kind = onnx.TensorProto.INT32 if name == "lengths" else onnx.TensorProto.FLOAT
+        return helper.make_tensor_value_info(name, kind, None)
+
+    read, made = ({k for node in nodes for k in getattr(node, s)} for s in ("input", "output"))
+    inputs = map(info, sorted(read - made - {"", *stored}))
+    tensors = [numpy_helper.from_array(value, name) for name, value in stored.items()]
+    graph = helper.make_graph(nodes, "test", [*inputs], [*map(info, nodes[-1].output)], tensors)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
+
+
+def one_node(stored=None, **options):
+    node, weights = lstm_node(**options)
+    return make_model([node], weights | (stored or {}))
+
+
+def run_runtime(model, **inputs):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+
+
+def side_by_side(y):
+    """From [T, directions, B, H]."""
+    return np.concatenate(y.swapaxes(0, 1), axis=-1)
+
+
+def layer_of(*args):
+    return jaxlstm.nnx.LSTM.from_converted(convert.from_onnx(*args))
+
+
+def activations(*names, alpha=None, beta=None):
+    return {"activations": list(names), "activation_alpha": alpha, "activation_beta": beta}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"omit": ["B", "P"]},
+        {"direction": "reverse", "input_forget": 0},
+        {"direction": "bidirectional"},
+        activations("HardSigmoid", "LeakyRelu", "Elu"),
+        activations("HardSigmoid", "Relu", "Softsign", beta=[0.4]),
+        activations("Sigmoid", "ScaledTanh", "Affine", alpha=[1.5, 0.7], beta=[0.6, 0.1]),
+        activations("Sigmoid", "ThresholdedRelu", "Softplus", alpha=[0.3]),
+        activations(*["HardSigmoid", "Tanh", "Elu"] * 2, alpha=[0.3, 0.8] * 2, beta=[0.4] * 2)
+        | {"direction": "bidirectional"},
+    ],
+    ids=lambda options: "-".join(options.get("activations", map(str, options.values()))),
+)
+def test_against_the_runtime(options):
+    model, count = one_node(**options), 1 + (options.get("direction") == "bidirectional")
+    c, h = draw(2, count, 4, 5)
+    y, final_h, final_c = run_runtime(model, X=X, lengths=LENGTHS, h=h, c=c)
+    pairs = tuple(zip(c, h, strict=True))
+    actual = layer_of(model)(X, pairs if count == 1 else (pairs,), LENGTHS, return_carry=True)
+    assert_close(actual, (list(zip(final_c, final_h, strict=True)), side_by_side(y)))
+
+
+def test_batch_major_layout():
+    """ONNX Runtime lacks this layout, and ONNX's own evaluator has it."""
+    model, x = one_node(layout=1, omit=["lengths", "h", "c", "P"]), X.swapaxes(0, 1)
+    del model.graph.node[0].output[2], model.graph.output[2]
+    y, _ = onnx.reference.ReferenceEvaluator(model).run(None, {"X": x})
+    assert_close(layer_of(model)(x), y[:, :, 0])
+
+
+def test_constant_nodes_and_files(tmp_path):
+    node, weights = lstm_node()
+    constants = [
+        helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+        for name, value in weights.items()
+    ]
+    expected = convert.from_onnx(one_node()).params
+    assert_equal(convert.from_onnx(make_model([*constants, node], {})).params, expected)
+    onnx.save(one_node(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert_equal(convert.from_onnx(tmp_path / "m.onnx", "lstm").params, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jax.numpy.bfloat16])
+def test_16_bit_weights(dtype):
+    stored = {name: value.astype(dtype) for name, value in lstm_node()[1].items()}
+    converted = convert.from_onnx(one_node(stored))
+    assert converted.settings["param_dtype"] == dtype
+    assert_close(converted.params, convert.from_onnx(one_node()).params, dtype)
+
+
+def stack(between="Identity", **second):
+    omit = ["h", "c"]
+    first, weights = lstm_node("a", omit=[*omit, "B"])
+    last, more = lstm_node("b", "hidden", **{"width": 5, "omit": [*omit, "P"]} | second)
+    glue = [
+        helper.make_node("Squeeze", ["a.Y", "axes"], ["squeezed"]),
+        helper.make_node(between, ["squeezed"], ["hidden"]),
+    ]
+    return make_model([first, *glue, last], weights | more | {"axes": np.array([1])})
+
+
+def test_stack_whose_nodes_have_different_inputs():
+    y, _, _ = run_runtime(stack(), X=X, lengths=LENGTHS)
+    assert_close(layer_of(stack(), ["a", "b"])(X, seq_lengths=LENGTHS), side_by_side(y))
+    assert convert.from_onnx(stack(), 1).in_features == 5
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporter's, about itself
+@pytest.mark.parametrize("fold", [True, False])
+def test_exported_by_torch(tmp_path, fold):
+    """Unfolded, the graph computes the node's weights from PyTorch's."""
+    model, path = torch.nn.LSTM(3, 5, num_layers=2, bidirectional=True), tmp_path / "m.onnx"
+    torch.onnx.export(
+        model, torch.from_numpy(X), path, input_names=["X"], do_constant_folding=fold, dynamo=False
+    )
+    assert_close(layer_of(path, [0, 1])(X), run_runtime(onnx.load(path), X=X)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"clip": 3.0}, "`clip=3.0` of node 'lstm'"),
+        ({"input_forget": 1}, "`input_forget=1`"),
+        ({"zoneout": 1}, "`zoneout=1`"),
+        ({"layout": 2}, "`layout=2`"),
+        ({"direction": "up"}, "`direction='up'`"),
+        (activations("Sigmoid", "Gelu", "Tanh"), "`activations=.*Gelu"),
+        (activations("Sigmoid", "Tanh"), "must hold 3"),
+        (activations("Sigmoid", "Affine", "Tanh", alpha=[1.0]), "`activation_beta`"),
+        (activations("Sigmoid", "Elu", "Tanh", alpha=[0.0, 1.0, 0.0]), "`activation_alpha="),
+        (activations(*["Tanh"] * 5, "Relu") | {"direction": "bidirectional"}, "both directions"),
+        ({"hidden_size": 4}, "`hidden_size` of 4"),
+        ({"omit": ["R"]}, "`R` of node 'lstm' must be a constant"),
+        ({"stored": {"lstm.B": draw(1, 20)}}, r"`B of node 'lstm'` must have shape \(1, 40\)"),
+        ({"stored": {"lstm.P": draw(2, 15)}}, r"`P of node 'lstm'` must have shape \(1, 15\)"),
+        ({"stored": {"c": draw(1, 4, 5)}}, "`initial_c` of node 'lstm' is a constant"),
+        ({"stored": {"lengths": LENGTHS}}, "`sequence_lens` of node 'lstm' is a constant"),
+    ],
+)
+def test_refused_nodes(options, message):
+    with pytest.raises(ValueError, match=message):
+        convert.from_onnx(one_node(**options))
+
+
+def test_refused_graphs():
+    node, weights = lstm_node()
+    gru = helper.make_node("GRU", ["X", "W", "R"], ["Y"])
+    expand = helper.make_node("Expand", ["start", "shape"], ["h"])
+    for model, choice, message in [
+        (make_model([gru], {}), None, r"no LSTM node.*\['GRU'\]"),
+        (make_model([node], {}), None, "`W` of node 'lstm' must be a constant"),
+        (make_model([expand, node], weights | {"start": draw(1, 1, 5)}), None, "`initial_h`"),
+        (stack(), None, r"several LSTM nodes: \['a', 'b'\]"),
+        (stack(), "c", r"among the LSTM nodes \['a', 'b'\], but is 'c'"),
+        (stack(), [], "`node` must give"),
+        (stack(), ["b", "a"], "node 'a' does not read the Y of node 'b'"),
+        (stack("Relu"), [0, 1], "node 'b' does not read the Y of node 'a'"),
+        (stack(direction="reverse"), [0, 1], "must agree in `reverse`"),
+        (stack(width=4), [0, 1], r"`W\[0\] of node 'b'` must have shape \(20, 5\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            convert.from_onnx(model, choice)
+    with pytest.raises(TypeError, match="`model` must be"):
+        convert.from_onnx(node)
