@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 
 from jaxlstm import vecmath
+from jaxlstm._clipping import clip_by_average_norm
+from jaxlstm._crelu import crelu
 from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
 from jaxlstm._dispatch import Explanation
 from jaxlstm._features import Features, export_checks, features
@@ -18,6 +20,8 @@ __all__ = [
     "Explanation",
     "Features",
     "LSTMWeights",
+    "clip_by_average_norm",
+    "crelu",
     "cross_entropy",
     "explain",
     "export_checks",
@@ -34,7 +38,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports the layers, and Flax with them, on first use."""
-    if name in ("linen", "nnx"):
+    """Imports the layers and tools, and what they depend on, on first use."""
+    if name in ("convert", "linen", "nnx", "tensorboard"):
         return importlib.import_module(f"jaxlstm.{name}")
     raise AttributeError(f"module 'jaxlstm' has no attribute {name!r}")
