@@ -7,6 +7,7 @@ import pytest
 from oracle import problem
 
 import jaxlstm
+from jaxlstm._lstm.cell import STANDARD, Cell
 
 X, W, CARRY = problem(5, 3, 4, 6).args
 
@@ -88,6 +89,7 @@ def test_bad_zero_carry():
         jaxlstm.zero_carry(W, 2.5)
 
 
+CELL = Cell.check(STANDARD, None, False).attribute()
 ARGUMENTS = [X, *W[:3], *CARRY, np.ones((3, 5), np.uint8), np.False_]
 RESULTS = [np.zeros((3, 5, 6), np.float32), *CARRY]
 
@@ -103,7 +105,7 @@ def replaced(arrays, index, *values):
         (replaced(ARGUMENTS, 0, X.astype(np.int32)), RESULTS, "x must be F32, BF16 or F16"),
         (replaced(ARGUMENTS, 0, X[:, :0]), RESULTS, "must not be 0"),
         (replaced(ARGUMENTS, 1, W.kernel[:3]), RESULTS, r"kernel must be \[4, 24\].*\[3, 24\]"),
-        (replaced(ARGUMENTS, 3, W.bias.astype(np.float16)), RESULTS, "bias must be F32.*F16"),
+        (replaced(ARGUMENTS, 3, W.bias.astype(np.float16)), RESULTS, "vectors must be F32.*F16"),
         (replaced(ARGUMENTS, 5, CARRY.h[:1]), RESULTS, r"h must be \[3, 6\]"),
         (ARGUMENTS[:-1], RESULTS, "reverse is missing"),
         ([*ARGUMENTS, X], RESULTS, "expected 8 arguments"),
@@ -120,4 +122,4 @@ def test_handlers_check_their_buffers(name, arguments, results, message):
     call = jax.ffi.ffi_call(f"jaxlstm_{name}_lstm_inference", results)
     cpu = jax.default_device(jax.devices("cpu")[0])
     with cpu, pytest.raises(Exception, match=f"INVALID_ARGUMENT: jaxlstm: .*{message}"):
-        jax.block_until_ready(call(*arguments, time_major=False))
+        jax.block_until_ready(call(*arguments, time_major=False, cell=CELL))

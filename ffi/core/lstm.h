@@ -21,6 +21,7 @@ struct LstmShape {
   bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
   Type type;
   CellOptions cell;
+  bool input_gradient = true;  // whether the backward pass writes dx
 
   // The length of `LstmWeights::vectors`.
   constexpr int64_t vectors() const { return (kGates + cell.peepholes * kPeepholes) * units; }
@@ -79,7 +80,7 @@ struct LstmBackward {
   const void* dy;         // [S, H]
   const float* final_dc;  // [B, H]
   const void* final_dh;   // [B, H]
-  void* dx;               // [S, D]
+  void* dx;               // [S, D], or null
   LstmWeightGradients dw;
   float* dc;  // [B, H]
   void* dh;   // [B, H]

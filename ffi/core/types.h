@@ -12,4 +12,9 @@ constexpr int64_t SizeOf(Type type) { return type == Type::kF32 ? 4 : 2; }
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
+// Element `at` of an array of `type`.
+inline void* Offset(const void* array, Type type, int64_t at) {
+  return const_cast<char*>(static_cast<const char*>(array)) + at * SizeOf(type);
+}
+
 }  // namespace jaxlstm

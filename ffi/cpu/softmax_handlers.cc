@@ -7,16 +7,17 @@
 namespace jaxlstm {
 namespace {
 
-template <auto kRead, class Option>
+template <auto kRead, class... Options>
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-               Option option) {
+               Options... options) {
   return Guarded(
-      [&] { simd::Run(simd::ActiveKernels(), Borrow(pool), kRead(args, results, option)); });
+      [&] { simd::Run(simd::ActiveKernels(), Borrow(pool), kRead(args, results, options...)); });
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool>), BindWithPool().Attr<bool>("log"));
-XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool>),
-                       BindWithPool().Attr<bool>("log"));
+XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool, int64_t>),
+                       BindWithPool().Attr<bool>("log").Attr<int64_t>("axis"));
+XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool, int64_t>),
+                       BindWithPool().Attr<bool>("log").Attr<int64_t>("axis"));
 XLA_FFI_DEFINE_HANDLER(kLoss, (Run<ReadCrossEntropyForward, float>),
                        BindWithPool().Attr<float>("smoothing"));
 XLA_FFI_DEFINE_HANDLER(kLossBackward, (Run<ReadCrossEntropyBackward, float>),

@@ -6,21 +6,21 @@
 namespace jaxlstm {
 namespace {
 
-// x [N] -> y [N]
+// x -> y
 template <simd::Function kFunction>
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     BufferReader r(args, results);
-    const int64_t count = r.SizesOf(0, "x", 1)[0];
+    const auto sizes = r.SizesOf(0, "x");
     const bool f64 = args.get<ffi::AnyBuffer>(0)->element_type() == ffi::F64;
     const Type type = f64 ? Type::kF32 : r.TypeOf(0, "x");
     const ffi::DataType element = f64 ? ffi::F64 : ToXla(type);
     const simd::Elementwise call{kFunction,
                                  f64,
                                  type,
-                                 count,
-                                 r.Argument("x", element, {count}).data,
-                                 r.Result("y", element, {count}).data};
+                                 Count(sizes, 0, sizes.size()),
+                                 r.Argument("x", element, sizes).data,
+                                 r.Result("y", element, sizes).data};
     r.Finish();
     simd::Run(simd::ActiveKernels(), Borrow(pool), call);
   });

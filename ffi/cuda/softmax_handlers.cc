@@ -6,9 +6,10 @@
 namespace jaxlstm {
 namespace {
 
-template <auto kRead, class Option>
-ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results, Option option) {
-  return Guarded([&] { cuda::Launch(stream, kRead(args, results, option)); });
+template <auto kRead, class... Options>
+ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
+               Options... options) {
+  return Guarded([&] { cuda::Launch(stream, kRead(args, results, options...)); });
 }
 
 template <class Option>
@@ -17,9 +18,11 @@ auto Binding(const char* option) {
       option);
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool>), Binding<bool>("log"),
+XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool, int64_t>),
+                       Binding<bool>("log").Attr<int64_t>("axis"),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool>), Binding<bool>("log"),
+XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool, int64_t>),
+                       Binding<bool>("log").Attr<int64_t>("axis"),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kLoss, (Run<ReadCrossEntropyForward, float>), Binding<float>("smoothing"),
                        {ffi::Traits::kCmdBufferCompatible});

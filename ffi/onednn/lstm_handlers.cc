@@ -11,6 +11,7 @@ ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_ma
   return Guarded([&] {
     const auto [shape, calls] = kRead(args, results, time_major, cell, /*has_residuals=*/false);
     if (shape.cell.general) throw std::invalid_argument("onednn has only the standard cell");
+    if (!shape.input_gradient) throw std::invalid_argument("dx is missing");
     for (const auto& call : calls) onednn::RunLstm(shape, call);
   });
 }

@@ -6,11 +6,13 @@ namespace jaxlstm {
 namespace {
 
 template <auto kRead>
-ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool log) {
-  return Guarded([&] { onednn::Run(kRead(args, results, log)); });
+ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool log, int64_t axis) {
+  return Guarded([&] { onednn::Run(kRead(args, results, log, axis)); });
 }
 
-auto Binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<bool>("log"); }
+auto Binding() {
+  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<bool>("log").Attr<int64_t>("axis");
+}
 
 XLA_FFI_DEFINE_HANDLER(kForward, Run<ReadSoftmaxForward>, Binding());
 XLA_FFI_DEFINE_HANDLER(kBackward, Run<ReadSoftmaxBackward>, Binding());

@@ -34,6 +34,11 @@ ffi::DataType ToXla(Type type) {
   return type == Type::kF32 ? ffi::F32 : type == Type::kBF16 ? ffi::BF16 : ffi::F16;
 }
 
+int64_t Count(const std::vector<int64_t>& sizes, size_t begin, size_t end) {
+  return std::accumulate(sizes.begin() + begin, sizes.begin() + end, int64_t{1},
+                         std::multiplies<>());
+}
+
 BufferReader::BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results, size_t result_rank)
     : args_(args), results_(results) {
   const auto sizes = ResultAt(0, "the first result").dimensions();
@@ -43,9 +48,7 @@ BufferReader::BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results, 
   mapped_.assign(sizes.begin(), sizes.end() - result_rank);
 }
 
-int64_t BufferReader::slices() const {
-  return std::accumulate(mapped_.begin(), mapped_.end(), int64_t{1}, std::multiplies<>());
-}
+int64_t BufferReader::slices() const { return Count(mapped_, 0, mapped_.size()); }
 
 Type BufferReader::TypeOf(size_t index, const char* name) const {
   return FromXla(ArgumentAt(index, name).element_type(), name);
@@ -55,19 +58,24 @@ Type BufferReader::ResultTypeOf(size_t index, const char* name) const {
   return FromXla(ResultAt(index, name).element_type(), name);
 }
 
-ffi::Span<const int64_t> BufferReader::SizesOf(size_t index, const char* name, size_t rank) const {
+BufferReader::Shape BufferReader::SizesOf(size_t index, const char* name) const {
   const auto sizes = ArgumentAt(index, name).dimensions();
+  return Shape(sizes.begin(), sizes.end());
+}
+
+BufferReader::Shape BufferReader::SizesOf(size_t index, const char* name, size_t rank) const {
+  const Shape sizes = SizesOf(index, name);
   if (sizes.size() != mapped_.size() + rank) {
     Refuse(name, " must have ", mapped_.size() + rank, " axes, but is ", Describe(sizes));
   }
-  return sizes.last(rank);
+  return Shape(sizes.end() - rank, sizes.end());
 }
 
-MappedBuffer BufferReader::Argument(const char* name, ffi::DataType type, Shape shape) {
+MappedBuffer BufferReader::Argument(const char* name, ffi::DataType type, const Shape& shape) {
   return Check(ArgumentAt(next_argument_++, name), name, type, shape, /*may_share=*/true);
 }
 
-MappedBuffer BufferReader::Result(const char* name, ffi::DataType type, Shape shape) {
+MappedBuffer BufferReader::Result(const char* name, ffi::DataType type, const Shape& shape) {
   return Check(ResultAt(next_result_++, name), name, type, shape, /*may_share=*/false);
 }
 
@@ -91,12 +99,12 @@ ffi::AnyBuffer BufferReader::ResultAt(size_t index, const char* name) const {
 }
 
 MappedBuffer BufferReader::Check(ffi::AnyBuffer buffer, const char* name, ffi::DataType type,
-                                 Shape shape, bool may_share) const {
+                                 const Shape& shape, bool may_share) const {
   if (buffer.element_type() != type) {
     Refuse(name, " must be ", type, ", but is ", buffer.element_type());
   }
   std::vector<int64_t> expected = mapped_;
-  expected.insert(expected.end(), shape);
+  expected.insert(expected.end(), shape.begin(), shape.end());
   const auto sizes = buffer.dimensions();
   bool fits = sizes.size() == expected.size();
   for (size_t i = 0; fits && i < sizes.size(); ++i) {

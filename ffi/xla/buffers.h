@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <exception>
-#include <initializer_list>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -32,6 +31,9 @@ ffi::Error Guarded(Body body) noexcept {
 }
 
 ffi::DataType ToXla(Type type);
+
+// The product of the sizes of axes [begin, end).
+int64_t Count(const std::vector<int64_t>& sizes, size_t begin, size_t end);
 
 // A checked buffer. It has one slice for each index of the mapped axes, or shares slices along the
 // axes where its size is 1. A default one stands for an absent buffer, and its slices are null.
@@ -62,7 +64,7 @@ struct MappedBuffer {
 // arguments have either that or 1.
 class BufferReader {
  public:
-  using Shape = std::initializer_list<int64_t>;
+  using Shape = std::vector<int64_t>;
 
   // For a call without mapped axes.
   BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results)
@@ -76,10 +78,12 @@ class BufferReader {
   // The type and the unmapped sizes of an argument, for working out what to expect of the others.
   Type TypeOf(size_t index, const char* name) const;
   Type ResultTypeOf(size_t index, const char* name) const;
-  ffi::Span<const int64_t> SizesOf(size_t index, const char* name, size_t rank) const;
+  Shape SizesOf(size_t index, const char* name, size_t rank) const;
+  // All the sizes, in a call without mapped axes.
+  Shape SizesOf(size_t index, const char* name) const;
 
-  MappedBuffer Argument(const char* name, ffi::DataType type, Shape shape);
-  MappedBuffer Result(const char* name, ffi::DataType type, Shape shape);
+  MappedBuffer Argument(const char* name, ffi::DataType type, const Shape& shape);
+  MappedBuffer Result(const char* name, ffi::DataType type, const Shape& shape);
 
   // Throws if any buffer has not been read.
   void Finish() const;
@@ -87,8 +91,8 @@ class BufferReader {
  private:
   ffi::AnyBuffer ArgumentAt(size_t index, const char* name) const;
   ffi::AnyBuffer ResultAt(size_t index, const char* name) const;
-  MappedBuffer Check(ffi::AnyBuffer buffer, const char* name, ffi::DataType type, Shape shape,
-                     bool may_share) const;
+  MappedBuffer Check(ffi::AnyBuffer buffer, const char* name, ffi::DataType type,
+                     const Shape& shape, bool may_share) const;
 
   ffi::RemainingArgs args_;
   ffi::RemainingRets results_;

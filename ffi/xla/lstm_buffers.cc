@@ -7,8 +7,8 @@ namespace {
 class LstmReader : public BufferReader {
  public:
   LstmReader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
-             CellAttribute cell)
-      : BufferReader(args, results, /*result_rank=*/3) {
+             CellAttribute cell, size_t result_rank)
+      : BufferReader(args, results, result_rank) {
     const auto x = SizesOf(0, "x", 3);
     outer = x[0];
     inner = x[1];
@@ -68,7 +68,7 @@ class LstmReader : public BufferReader {
 
 LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
                                        bool time_major, CellAttribute cell, bool has_residuals) {
-  LstmReader r(args, results, time_major, cell);
+  LstmReader r(args, results, time_major, cell, /*result_rank=*/3);
   const LstmShape& s = r.shape;
   const MappedBuffer y = r.Result("y", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer c = r.Result("final c", ffi::F32, {s.batch, s.units});
@@ -85,18 +85,20 @@ LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRe
 
 LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
                                          bool time_major, CellAttribute cell, bool has_residuals) {
-  LstmReader r(args, results, time_major, cell);
+  LstmReader r(args, results, time_major, cell, /*result_rank=*/2);
+  r.shape.input_gradient = results.size() > 5;
   const LstmShape& s = r.shape;
   if (has_residuals) r.ReadResiduals(kArgument);
   const MappedBuffer dy = r.Argument("dy", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer final_dc = r.Argument("final dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer final_dh = r.Argument("final dh", r.type, {s.batch, s.units});
-  const MappedBuffer dx = r.Result("dx", r.type, {r.outer, r.inner, s.inputs});
   const MappedBuffer dkernel = r.Result("dkernel", ffi::F32, {s.inputs, r.gates});
   const MappedBuffer drecurrent = r.Result("drecurrent_kernel", ffi::F32, {s.units, r.gates});
   const MappedBuffer dvectors = r.Result("dvectors", ffi::F32, {s.vectors()});
   const MappedBuffer dc = r.Result("dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer dh = r.Result("dh", r.type, {s.batch, s.units});
+  const MappedBuffer dx =
+      s.input_gradient ? r.Result("dx", r.type, {r.outer, r.inner, s.inputs}) : MappedBuffer{};
   r.Finish();
 
   LstmCalls<LstmBackward> all{s, {}};

@@ -1,5 +1,6 @@
 // The signatures of the softmax and cross-entropy targets, which every implementation shares.
-// jaxlstm/_softmax/native.py and jaxlstm/_cross_entropy/native.py are the other side.
+// jaxlstm/_softmax/native.py and jaxlstm/_cross_entropy/native.py are the other side. Arrays keep
+// all their axes, because XLA on the CPU copies a bfloat16 array to reshape it.
 #pragma once
 
 #include "core/softmax.h"
@@ -7,10 +8,10 @@
 
 namespace jaxlstm {
 
-// x, scale[, mask] -> y
-SoftmaxForward ReadSoftmaxForward(ffi::RemainingArgs, ffi::RemainingRets, bool log);
+// x, scale[, mask] -> y. `scale` has the mapped axes, which lead the others.
+SoftmaxForward ReadSoftmaxForward(ffi::RemainingArgs, ffi::RemainingRets, bool log, int64_t axis);
 // y, dy, scale[, mask] -> dx
-SoftmaxBackward ReadSoftmaxBackward(ffi::RemainingArgs, ffi::RemainingRets, bool log);
+SoftmaxBackward ReadSoftmaxBackward(ffi::RemainingArgs, ffi::RemainingRets, bool log, int64_t axis);
 // logits, labels -> loss, log-sum-exp
 CrossEntropyForward ReadCrossEntropyForward(ffi::RemainingArgs, ffi::RemainingRets,
                                             float smoothing);

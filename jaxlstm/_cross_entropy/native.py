@@ -1,6 +1,5 @@
 """The FFI calls. Each takes one device's arrays, with any leading mapped axes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,13 +23,9 @@ def backward(implementation: str, options: Options, *args: jax.Array) -> Sequenc
 def _call(
     target: str, options: Options, args: Sequence[jax.Array], results: Sequence[tuple[Any, Any]]
 ) -> Sequence[jax.Array]:
-    """Handlers take one axis of rows. `results` gives the shape and type of a row of each."""
+    """`results` gives the shape and type of a row of each."""
     rank = args[1].ndim
     batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in args))
-    rows = math.prod(batch)
-    flat = (
-        jnp.broadcast_to(a, batch + a.shape[rank:]).reshape(rows, *a.shape[rank:]) for a in args
-    )
-    types = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in results]
-    values = jax.ffi.ffi_call(target, types)(*flat, smoothing=np.float32(options.smoothing))
-    return [value.reshape(batch + value.shape[1:]) for value in values]
+    whole = (jnp.broadcast_to(a, batch + a.shape[rank:]) for a in args)
+    types = [jax.ShapeDtypeStruct((*batch, *shape), dtype) for shape, dtype in results]
+    return jax.ffi.ffi_call(target, types)(*whole, smoothing=np.float32(options.smoothing))

@@ -1,10 +1,13 @@
 """Joins the native calls into one differentiable function: what is saved, and the backward pass."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.interpreters import ad
 
 from jaxlstm._kernel import Function, Kernel
 from jaxlstm._lstm import cuda, dispatch, native, reference
@@ -18,45 +21,64 @@ Arrays = Sequence[jax.Array]
 def native_lstm(options: Options) -> Function:
     """The function from `Operands` to y, c and h that runs native code where it can."""
     request = dispatch.request(options)
-
-    def kernel(name: str, twin: Callable[..., Arrays], ins: list[Axes], outs: list[Axes]) -> Kernel:
-        def lowering(implementation: str, *args: Any) -> Arrays:
-            if implementation == "cuda":
-                return getattr(cuda, name)(*args)
-            return getattr(native, name)(implementation, *args)
-
-        return Kernel.build(request, options, f"lstm_{name}", twin, lowering, ins, outs)
-
     operands = options.operand_axes()
-    differentiable = operands[:6]
     y = options.sequence_axes("units")
     outputs = [y, *operands[4:6]]
-    inference = kernel("inference", reference.inference, operands, outputs)
-    if options.implementation == "onednn":
-        # oneDNN's workspace is opaque, and cannot be mapped or sharded. So nothing is saved, and
-        # its backward call runs the forward pass again.
-        forward = inference
-        backward = kernel("backward", _recompute, operands + outputs, differentiable)
-    else:
-        saved = [options.sequence_axes("gates"), y, y]
-        forward = kernel("forward", reference.forward, operands, outputs + saved)
-        backward = kernel(
-            "backward", reference.backward, operands + saved + outputs, differentiable
+    # oneDNN's workspace is opaque, and cannot be mapped or sharded. So nothing is saved, and its
+    # backward call runs the forward pass again.
+    recomputes = options.implementation == "onednn"
+    saved = [] if recomputes else [options.sequence_axes("gates"), y, y]
+
+    def forward_kernel(name: str, results: list[Axes]) -> Kernel:
+        functions = getattr(reference, name), functools.partial(_lowering, name)
+        return Kernel.build(request, options, f"lstm_{name}", *functions, operands, results)
+
+    def backward_kernel(input_gradient: bool) -> Kernel:
+        # Last to first, since the first result must have the batch axes and dx may be left out.
+        order = slice(5, None if input_gradient else 0, -1)
+        twin = _recompute if recomputes else reference.backward
+        return Kernel.build(
+            request,
+            dataclasses.replace(options, input_gradient=input_gradient),
+            "lstm_backward",
+            lambda *args: twin(*args)[order],
+            lambda *args: _lowering("backward", *args)[order],
+            operands + saved + outputs,
+            operands[order],
         )
+
+    inference = forward_kernel("inference", outputs)
+    forward = inference if recomputes else forward_kernel("forward", outputs + saved)
+    backward = {wanted: backward_kernel(wanted) for wanted in (False, True)}
 
     @jax.custom_vjp
     def lstm(*args: jax.Array) -> Arrays:
         return tuple(inference(*args))
 
-    def save(*args: jax.Array) -> tuple[Arrays, Arrays]:
+    def save(*primals: CustomVJPPrimal) -> tuple[Arrays, Any]:
+        args = [primal.value for primal in primals]
         y, c, h, *residuals = forward(*args)
-        return (y, c, h), (*args, *residuals)
+        # A key is static, where a value would be traced.
+        return (y, c, h), {primals[0].perturbed: (*args, *residuals)}
 
-    def pull_back(saved: Arrays, cotangents: Arrays) -> tuple[Any, ...]:
-        return *backward(*saved, *cotangents), None, None
+    def pull_back(kept: Any, cotangents: Any) -> tuple[Any, ...]:
+        ((input_gradient, arrays),) = kept.items()
+        gradients = backward[input_gradient](*arrays, *map(_instantiate, cotangents))
+        return *[None] * (not input_gradient), *gradients[::-1], None, None
 
-    lstm.defvjp(save, pull_back)
+    lstm.defvjp(save, pull_back, symbolic_zeros=True)
     return lstm
+
+
+def _lowering(name: str, implementation: str, *args: Any) -> Arrays:
+    if implementation == "cuda":
+        return getattr(cuda, name)(*args)
+    return getattr(native, name)(implementation, *args)
+
+
+def _instantiate(cotangent: Any) -> jax.Array:
+    is_zero = isinstance(cotangent, SymbolicZero)
+    return ad.zeros_like_aval(cotangent.aval) if is_zero else cotangent
 
 
 def _recompute(options: Options, *args: jax.Array) -> Arrays:

@@ -87,16 +87,14 @@ def forward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
     return call.run(target, args, [y, *carry, *residuals], f"{_OPERANDS} sccsss")
 
 
-def backward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
-    """`args` holds residuals only if the implementation saves any."""
+def backward(implementation: str, options: Options, *args: jax.Array) -> Sequence[Any]:
+    """`args` holds residuals only if the implementation saves any. An unwanted dx is None."""
     call = Call(options, args)
     x, *weights, c, h = call.operands[:6]
-    results = [
-        call.like(x),
-        *(call.like(w, jnp.float32) for w in weights),
-        call.like(c),
-        call.like(h),
-    ]
-    kinds = _OPERANDS.ljust(len(args) - 2, "s") + "cc s---cc"
-    gradients = call.run(f"jaxlstm_{implementation}_lstm_backward", args, results, kinds)
-    return [g.astype(a.dtype) for g, a in zip(gradients, args, strict=False)]
+    results = [*(call.like(w, jnp.float32) for w in weights), call.like(c), call.like(h)]
+    kinds = _OPERANDS.ljust(len(args) - 2, "s") + "cc ---cc"
+    if options.input_gradient or implementation == "onednn":
+        results, kinds = [*results, call.like(x)], kinds + "s"
+    values = call.run(f"jaxlstm_{implementation}_lstm_backward", args, results, kinds)
+    gradients = [g.astype(a.dtype) for g, a in zip(values, (*weights, c, h, x), strict=False)]
+    return [gradients[5] if options.input_gradient else None, *gradients[:5]]

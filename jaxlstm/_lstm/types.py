@@ -80,6 +80,7 @@ class Options:
     single_step: bool
     masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
     cuda_kernel: str | None  # see `cuda.force`
+    input_gradient: bool = True  # whether the backward pass has to form dx
 
     @property
     def time_axis(self) -> int:

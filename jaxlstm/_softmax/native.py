@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlstm._softmax.types import Options
 
@@ -51,16 +52,13 @@ def _call(
     mask: Sequence[jax.Array],
     dtype: Any,
 ) -> jax.Array:
-    """Handlers take [mapped, outer, width, inner] arrays, with nothing shared."""
+    """Handlers take whole arrays, with nothing shared along the mapped axes."""
     depth, axis = scale.ndim, scale.ndim + options.axis
     full = jnp.broadcast_shapes(*(a.shape for a in (*arrays, *mask, _expand(scale, options))))
     to = len(full) - 1 if math.prod(full[axis + 1 :]) < _FEWEST_COLUMNS else axis
-    moved = [jnp.moveaxis(jnp.broadcast_to(a, full), axis, to) for a in (*arrays, *mask)]
-    shape = moved[0].shape
-    parts = shape[:depth], shape[depth:to], shape[to : to + 1], shape[to + 1 :]
-    sizes = tuple(map(math.prod, parts))
-    args = [a.reshape(sizes) for a in moved]
-    args.insert(len(arrays), jnp.broadcast_to(scale, full[:depth]).ravel())
-    target = f"jaxlstm_{implementation}_softmax_{name}"
-    result = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(sizes, dtype))(*args, log=options.log)
-    return jnp.moveaxis(result.reshape(shape), to, axis)
+    args = [jnp.moveaxis(jnp.broadcast_to(a, full), axis, to) for a in (*arrays, *mask)]
+    args.insert(len(arrays), jnp.broadcast_to(scale, full[:depth]))
+    call = jax.ffi.ffi_call(
+        f"jaxlstm_{implementation}_softmax_{name}", jax.ShapeDtypeStruct(args[0].shape, dtype)
+    )
+    return jnp.moveaxis(call(*args, log=options.log, axis=np.int64(to)), to, axis)

@@ -7,5 +7,4 @@ from jaxlstm._vecmath.types import Options
 
 def forward(implementation: str, options: Options, x: jax.Array) -> tuple[jax.Array]:
     target = f"jaxlstm_{implementation}_{options.function}_forward"
-    y = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((x.size,), x.dtype))(x.ravel())
-    return (y.reshape(x.shape),)
+    return (jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(x.shape, x.dtype))(x),)

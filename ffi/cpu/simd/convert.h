@@ -1,4 +1,4 @@
-// Copies between users' arrays and the float scratch that the products read.
+// Copies between users' arrays and the operands that the products read.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -6,14 +6,36 @@
 namespace jaxlstm::simd {
 namespace {
 
-template <class T>
-void Widen(const void* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
-           int64_t count) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t j = 0; j < count; j += kLanes) {
-      Store(Load<T>(from, r * from_stride + j, LanesUpTo(j, count)), to, r * to_stride + j);
-    }
+template <class T, class Operand = F32>
+void PackRow(const void* from, int64_t depth, float* to) {
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    Store<Operand>(Load<T>(from, k, LanesUpTo(k, depth)), to, k);
   }
+}
+
+template <class T, class Operand = F32>
+void UnpackRow(const float* from, int64_t depth, void* to) {
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    const int lanes = LanesUpTo(k, depth);
+    Store<T>(Load<Operand>(from, k, lanes), to, k, lanes);
+  }
+}
+
+template <class T, class Operand>
+void PackPanel(const void* const* from, int64_t depth, int64_t at, int64_t columns, float* to,
+               int64_t to_stride) {
+  const auto pack = [=](int64_t j, int lanes) JAXLSTM_LAMBDA {
+    for (int64_t k = 0; k < depth; k += kPerWord<Operand>) {
+      Bits words = (Bits)Load<T>(from[k], at + j, lanes);
+      if constexpr (kPerWord<Operand> == 2) {  // a widened bfloat16 is the high half of its word
+        words = words >> 16 | (Bits)(k + 1 < depth ? Load<T>(from[k + 1], at + j, lanes) : Vec{});
+      }
+      Store((Vec)words, to, k / kPerWord<Operand> * to_stride + j);
+    }
+  };
+  int64_t j = 0;
+  for (; j + kLanes <= columns; j += kLanes) pack(j, kLanes);
+  if (j < columns) pack(j, columns - j);
 }
 
 // Lanes from the low (0) or high (1) halves of a and b, in turn.
@@ -41,31 +63,27 @@ JAXLSTM_INLINE void Transpose(Vec (&square)[kLanes]) {
   }
 }
 
-template <class T>
-void WidenTransposed(const void* from, int64_t from_stride, float* to, int64_t to_stride,
-                     int64_t rows, int64_t count) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const int lanes = LanesUpTo(j, count);
+template <class T, class Operand>
+void PackTransposed(const void* from, int64_t from_stride, int64_t columns, int64_t words,
+                    float* to, int64_t to_stride) {
+  // Pairs lie along the rows of `from` already, so they move as floats do.
+  if constexpr (kPerWord<Operand> == 2) {
+    return PackTransposed<F32, F32>(from, from_stride, columns, words, to, to_stride);
+  }
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    for (int64_t k = 0; k < words; k += kLanes) {
+      const int lanes = LanesUpTo(k, words);
       Vec square[kLanes];
 #pragma GCC unroll 16
       for (int r = 0; r < kLanes; ++r) {
-        square[r] = row + r < rows ? Load<T>(from, (row + r) * from_stride + j, lanes) : Vec{};
+        square[r] = j + r < columns ? Load<T>(from, (j + r) * from_stride + k, lanes) : Vec{};
       }
       Transpose(square);
 #pragma GCC unroll 16
       for (int l = 0; l < kLanes; ++l) {
-        if (l < lanes) Store(square[l], to, (j + l) * to_stride + row);
+        if (l < lanes) Store(square[l], to, (k + l) * to_stride + j);
       }
     }
-  }
-}
-
-template <class T>
-void Narrow(const float* from, void* to, int64_t count) {
-  for (int64_t j = 0; j < count; j += kLanes) {
-    const int lanes = LanesUpTo(j, count);
-    Store<T>(Load(from, j, lanes), to, j, lanes);
   }
 }
 

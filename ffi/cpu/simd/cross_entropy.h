@@ -41,7 +41,7 @@ void OneRow(const CrossEntropyBackward& call, int64_t row) {
   void* const dlogits = call.dlogits;
   if (label < 0 || label >= call.width) {
     const Vec fill = Splat(label == kIgnoredLabel ? 0 : __builtin_nanf(""));
-    return line.Walk([&](int64_t at, int lanes) { Store<T>(fill, dlogits, at, lanes); });
+    return line.Write<T>(dlogits, [&](int64_t, int) { return fill; });
   }
   const void* const logits = call.logits;
   const LogSumExp saved = call.saved[row];
@@ -49,8 +49,8 @@ void OneRow(const CrossEntropyBackward& call, int64_t row) {
   const auto log_p = [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
     return Load<T>(logits, at, lanes) - saved.largest - saved.log_sum;
   };
-  line.Walk([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-    Store<T>((ExpOfNegative(log_p(at, lanes)) - spread) * dloss, dlogits, at, lanes);
+  line.Write<T>(dlogits, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+    return (ExpOfNegative(log_p(at, lanes)) - spread) * dloss;
   });
   // p - 1 would cancel in a confident row.
   const Vec at_label = Expm1OfNegative(log_p(line.start + label, 1)) + (call.smoothing - spread);

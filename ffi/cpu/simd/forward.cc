@@ -10,9 +10,6 @@ namespace {
 // the input kernel through the cache, and few enough for the result to stay there.
 constexpr int64_t kChunkSlots = 96;
 
-// Packing goes through this many rows of a matrix at a time, so that it reads whole pages.
-constexpr int64_t kPackRows = 16;
-
 class ForwardPass {
  public:
   ForwardPass(const Kernels& kernels, const LstmShape& shape, const ForwardWeights& weights,
@@ -26,7 +23,7 @@ class ForwardPass {
         chunks_(schedule_.Chunks(kChunkSlots)),
         capacity_(schedule_.MostSlots(chunks_)),
         x_(capacity_, shape.inputs),
-        z_(capacity_, weights.panels * weights.width),
+        z_(capacity_, weights.columns),
         c_(rows.size(), shape.units),
         h_(2 * rows.size(), shape.units),
         zeros_(RoundUp(shape.units, kernels.lanes)),
@@ -63,8 +60,10 @@ class ForwardPass {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const LstmInputs& in = rows_[row].call->in;
       const int64_t at = rows_[row].index * shape_.units;
-      kernels_.widen(Type::kF32, in.c + at, 0, c_[row], 0, 1, shape_.units);
-      kernels_.widen(shape_.type, Offset(in.h, shape_.type, at), 0, H(row, 0), 0, 1, shape_.units);
+      kernels_.widen(Type::kF32, in.c + at, shape_.units, c_[row]);
+      for (int64_t step : {0, 1}) {  // the second for its padding
+        kernels_.pack_row(shape_.type, Offset(in.h, shape_.type, at), shape_.units, H(row, step));
+      }
     }
   }
 
@@ -74,8 +73,8 @@ class ForwardPass {
       const int64_t at = rows_[row].index * shape_.units;
       const bool zero = schedule_.EndsReset(row);
       const float* h = zero ? zeros_.data() : H(row, schedule_.LiveSteps(row));
-      kernels_.narrow(Type::kF32, zero ? zeros_.data() : c_[row], call.c + at, shape_.units);
-      kernels_.narrow(shape_.type, h, Offset(call.h, shape_.type, at), shape_.units);
+      kernels_.narrow(Type::kF32, zero ? zeros_.data() : c_[row], shape_.units, call.c + at);
+      kernels_.unpack_row(shape_.type, h, shape_.units, Offset(call.h, shape_.type, at));
     }
   }
 
@@ -101,7 +100,7 @@ class ForwardPass {
       const Slot& slot = schedule_[first_slot_ + n];
       const LstmForward& call = *rows_[slot.row].call;
       const void* x = Offset(call.in.x, shape_.type, slot.position * shape_.inputs);
-      kernels_.widen(shape_.type, x, 0, x_[n], 0, 1, shape_.inputs);
+      kernels_.pack_row(shape_.type, x, shape_.inputs, x_[n]);
       h_rows_[n] = slot.fresh ? zeros_.data() : H(slot.row, step);
       cells_[n] = {z_[n],
                    slot.fresh ? zeros_.data() : c_[slot.row],
@@ -113,32 +112,24 @@ class ForwardPass {
     }
   }
 
-  // z[slots] = (or +=) a[slots] times some panels of a matrix.
-  void Multiply(const std::vector<const float*>& a, Range slots, const Scratch& matrix,
-                int64_t depth, Range panels, bool accumulate) {
-    const int64_t width = weights_.width;
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      kernels_.multiply({slots.size(), depth, width, a.data() + slots.begin, 1,
-                         matrix.data() + panel * depth * width, z_rows_.data() + slots.begin,
-                         panel * width, accumulate});
-    }
-  }
-
   void Project(int64_t slots, int member) {
-    const Share share = ShareOf(weights_.panels, slots, team_.size(), member);
-    Multiply(x_rows_, share.rows, weights_.kernel, shape_.inputs, share.panels, false);
+    const auto [parts, rows] = ShareOf(weights_.kernel.parts(), slots, team_.size(), member);
+    weights_.kernel.Multiply(x_rows_.data() + rows.begin, z_rows_.data() + rows.begin, rows.size(),
+                             parts, /*accumulate=*/false);
   }
 
   void Step(int64_t step, int member) {
+    const Panels& matrix = weights_.recurrent_kernel;
     const Range all = schedule_.Slots({step, step + 1});
-    const Share share = ShareOf(weights_.panels, all.size(), team_.size(), member);
-    const int64_t first = all.begin - first_slot_;
-    const Range slots{first + share.rows.begin, first + share.rows.end};
-    Multiply(h_rows_, slots, weights_.recurrent_kernel, shape_.units, share.panels, true);
-    const Units units{share.panels.begin * kernels_.lanes,
-                      std::min(share.panels.end * kernels_.lanes, shape_.units), shape_.units};
-    kernels_.forward_cells(shape_.type, shape_.cell, cells_.data() + slots.begin, slots.size(),
-                           units, weights_.bias.data(), Peepholes(shape_, rows_));
+    const auto [parts, rows] = ShareOf(matrix.parts(), all.size(), team_.size(), member);
+    const int64_t n = all.begin - first_slot_ + rows.begin;
+    matrix.Multiply(h_rows_.data() + n, z_rows_.data() + n, rows.size(), parts,
+                    /*accumulate=*/true);
+    const Range columns = matrix.Columns(parts);
+    const Units units{columns.begin / kGates, std::min(columns.end / kGates, shape_.units),
+                      shape_.units};
+    kernels_.forward_cells(shape_.type, shape_.cell, cells_.data() + n, rows.size(), units,
+                           weights_.bias.data(), Peepholes(shape_, rows_));
   }
 
   const Kernels& kernels_;
@@ -161,35 +152,28 @@ class ForwardPass {
 
 }  // namespace
 
-ForwardWeights::ForwardWeights(const Kernels& kernels, const LstmShape& shape, int /*members*/)
-    : panels(CeilDiv(shape.units, kernels.lanes)),
-      width(kGates * kernels.lanes),
-      kernel(panels * shape.inputs * width),
-      recurrent_kernel(panels * shape.units * width),
-      bias(panels * width),
+ForwardWeights::ForwardWeights(const Kernels& kernels, const LstmShape& shape, int members,
+                               int64_t rows)
+    : columns(kGates * RoundUp(shape.units, kernels.lanes)),
+      kernel(kernels, shape.type, {shape.inputs, columns, kGates, members, rows * shape.steps}),
+      recurrent_kernel(kernels, shape.type, {shape.units, columns, kGates, members, rows}),
+      bias(columns),
       kernels_(kernels),
       shape_(shape) {}
 
 void ForwardWeights::Pack(const LstmWeights& weights, Team& team) {
   const int64_t units = shape_.units, lanes = kernels_.lanes;
   team.Run([&](int member) {
-    const Range own = Part(panels, team.size(), member);
-    const auto pack = [&](const void* matrix, int64_t depth, const Scratch& packed) {
-      for (int64_t k = 0; k < depth; k += kPackRows) {
-        for (int gate = 0; gate < kGates; ++gate) {
-          for (int64_t panel = own.begin; panel < own.end; ++panel) {
-            const int64_t from = (k * kGates + gate) * units + panel * lanes;
-            kernels_.widen(shape_.type, Offset(matrix, shape_.type, from), kGates * units,
-                           packed.data() + (panel * depth + k) * width + gate * lanes, width,
-                           std::min(kPackRows, depth - k), std::min(lanes, units - panel * lanes));
-          }
-        }
-      }
-    };
-    pack(weights.kernel, shape_.inputs, kernel);
-    pack(weights.recurrent_kernel, units, recurrent_kernel);
-    pack(weights.vectors, 1, bias);
+    const Range own = Part(kernel.parts(), team.size(), member);
+    kernel.PackGates(weights.kernel, units, own);
+    recurrent_kernel.PackGates(weights.recurrent_kernel, units, own);
   });
+  for (int gate = 0; gate < kGates; ++gate) {
+    for (int64_t unit = 0; unit < units; unit += lanes) {
+      kernels_.widen(shape_.type, Offset(weights.vectors, shape_.type, gate * units + unit),
+                     std::min(lanes, units - unit), bias.data() + unit * kGates + gate * lanes);
+    }
+  }
 }
 
 void RunRows(const Kernels& kernels, const LstmShape& shape, const ForwardWeights& weights,

@@ -4,22 +4,21 @@
 #include <vector>
 
 #include "cpu/simd/kernels.h"
-#include "cpu/simd/memory.h"
+#include "cpu/simd/panels.h"
 #include "cpu/simd/schedule.h"
 
 namespace jaxlstm::simd {
 
-// The weights as floats, in panels that each hold the four gates of one vector of units.
 class ForwardWeights {
  public:
-  ForwardWeights(const Kernels& kernels, const LstmShape& shape, int members);
+  // For `members` that divide the units of `rows` rows.
+  ForwardWeights(const Kernels& kernels, const LstmShape& shape, int members, int64_t rows);
 
   void Pack(const LstmWeights& weights, Team& team);
 
-  const int64_t panels, width;
-  const Scratch kernel;            // [panels, D, width]
-  const Scratch recurrent_kernel;  // [panels, H, width]
-  const Scratch bias;              // [panels, width]
+  const int64_t columns;  // each vector of units has its four gates side by side
+  Panels kernel, recurrent_kernel;
+  const Scratch bias;  // [columns]
 
  private:
   const Kernels& kernels_;

@@ -10,11 +10,11 @@ namespace {
 typedef double Doubles __attribute__((vector_size(sizeof(Vec))));
 typedef uint64_t DoubleBits __attribute__((vector_size(sizeof(Vec))));
 
-// A format's constants. Polynomials are listed from the highest power down:
+// A format's constants. The polynomials are Chebyshev fits, listed from the highest power down:
 //   kExp   (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
-//   kLog   (2 atanh(s) - 2s) / s^3 in s^2, by its Taylor series
-//   kErf   erf(x) / x - 1 in x^2, for |x| <= 1, by a Chebyshev fit
-//   kErfc  erfc(x) exp(x^2) in 4 / (x + 2) - 1, from 1 to kErfIsOne, by a Chebyshev fit
+//   kLog   (2 atanh(s) - 2s) / s^3 in s^2
+//   kErf   erf(x) / x - 1 in x^2, for |x| <= 1
+//   kErfc  erfc(x) exp(x^2) in 4 / (x + 2) - 1, from 1 to kErfIsOne
 template <class V>
 struct Format;
 
@@ -28,7 +28,7 @@ struct Format<Vec> {
   static constexpr Real kExpIsNormal = -87, kExpIsZero = -105, kExpIsInfinite = 89, kErfIsOne = 4;
   static constexpr Real kExp[] = {0.00139261759f, 0.00836317334f, 0.0416665561f, 0.166665778f,
                                   0.5f};
-  static constexpr Real kLog[] = {2. / 9, 2. / 7, 2. / 5, 2. / 3};
+  static constexpr Real kLog[] = {0.295799494f, 0.399887806f, 0.66666685f};
   static constexpr Real kErf[] = {7.875875063e-5, -0.0008016864287, 0.005189087423, -0.02685421201,
                                   0.1128359472,   -0.3761262667,    0.1283791658};
   static constexpr Real kErfc[] = {-0.0008379754387, -0.006811140131, 0.003732371759, 0.07896830613,
@@ -42,11 +42,14 @@ struct Format<Doubles> {
   static constexpr int kDigits = 52, kBias = 1023;
   static constexpr Real kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
   static constexpr Real kExpIsNormal = -708, kExpIsZero = -746, kExpIsInfinite = 710, kErfIsOne = 6;
-  static constexpr Real kExp[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800,
-                                  1. / 362880,     1. / 40320,     1. / 5040,     1. / 720,
-                                  1. / 120,        1. / 24,        1. / 6,        1. / 2};
-  static constexpr Real kLog[] = {2. / 21, 2. / 19, 2. / 17, 2. / 15, 2. / 13,
-                                  2. / 11, 2. / 9,  2. / 7,  2. / 5,  2. / 3};
+  static constexpr Real kExp[] = {2.5100472505694996e-8,  2.76202015910315488e-7,
+                                  2.75572682769056962e-6, 0.0000248015210578682052,
+                                  0.00019841269863171556, 0.00138888889173670806,
+                                  0.0083333333333300382,  0.0416666666666238205,
+                                  0.166666666666666675,   0.500000000000000103};
+  static constexpr Real kLog[] = {0.146164496850434059, 0.153317216005560413, 0.181828891252617221,
+                                  0.222222111347950799, 0.285714286259754849, 0.399999999998995045,
+                                  0.666666666666666969};
   static constexpr Real kErf[] = {
       5.9571761477489114e-11,  -1.13728488567916737e-9,  1.46597752740474358e-8,
       -1.6350312701054695e-7,  1.6461000484121368e-6,    -0.0000149255952668311816,
@@ -69,20 +72,59 @@ using Raw = typename Format<V>::Raw;
 
 constexpr float kInfinity = __builtin_inff();
 
+// Each function here is one long chain of dependent steps, and a core looks too little ahead to
+// overlap many. So this computes a few before it uses any, which lets the compiler interleave them.
+constexpr int kAbreast = 4;
+
+template <class Compute, class Use>
+JAXLSTM_INLINE void Abreast(Compute compute, Use use) {
+  decltype(compute(0)) values[kAbreast];
+#pragma GCC unroll 4
+  for (int i = 0; i < kAbreast; ++i) values[i] = compute(i);
+#pragma GCC unroll 4
+  for (int i = 0; i < kAbreast; ++i) use(i, values[i]);
+}
+
 template <class V>
 JAXLSTM_INLINE V All(Real<V> value) {
   return value - V{};
 }
 
-// Written so that NaN, which fails every comparison, stays.
+// Both give b if either is NaN. GCC would compare and blend where one instruction does it.
+template <class V>
+JAXLSTM_INLINE V Larger(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof a[0] == 4) return (V)_mm512_maskz_max_ps(-1, (Vec)a, (Vec)b);
+  return (V)_mm512_maskz_max_pd(-1, (Doubles)a, (Doubles)b);
+#elif defined(__AVX2__)
+  if constexpr (sizeof a[0] == 4) return (V)_mm256_max_ps((Vec)a, (Vec)b);
+  return (V)_mm256_max_pd((Doubles)a, (Doubles)b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+template <class V>
+JAXLSTM_INLINE V Smaller(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof a[0] == 4) return (V)_mm512_maskz_min_ps(-1, (Vec)a, (Vec)b);
+  return (V)_mm512_maskz_min_pd(-1, (Doubles)a, (Doubles)b);
+#elif defined(__AVX2__)
+  if constexpr (sizeof a[0] == 4) return (V)_mm256_min_ps((Vec)a, (Vec)b);
+  return (V)_mm256_min_pd((Doubles)a, (Doubles)b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 template <class V>
 JAXLSTM_INLINE V AtLeast(V x, Real<V> bound) {
-  return bound > x ? All<V>(bound) : x;
+  return Larger(All<V>(bound), x);
 }
 
 template <class V>
 JAXLSTM_INLINE V AtMost(V x, Real<V> bound) {
-  return bound < x ? All<V>(bound) : x;
+  return Smaller(All<V>(bound), x);
 }
 
 template <class V>
@@ -138,9 +180,10 @@ JAXLSTM_INLINE V Exp(V x) {
 // exp(x) for x <= 0, with 0 in place of the smallest results.
 template <class V>
 JAXLSTM_INLINE V ExpOfNegative(V x) {
-  const Reduced<V> e = Reduce(x);
+  // At the bound, the bits of the exponent are all 0, and so is the scale.
+  const Reduced<V> e = Reduce(AtLeast(x, -Format<V>::kBias * Format<V>::kLn2High));
   const V scale = PowerOfTwo(e.shifted);
-  return x < Format<V>::kExpIsNormal ? V{} : scale * e.fraction + scale;
+  return scale * e.fraction + scale;
 }
 
 // exp(x) - 1 for x <= 0.

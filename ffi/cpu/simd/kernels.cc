@@ -20,25 +20,39 @@ void ByType(Type type, Args... args) {
   (type == Type::kF32 ? kF32 : type == Type::kBF16 ? kBF16 : kF16)(args...);
 }
 
-#define JAXLSTM_BY_TYPE(function) ByType<function<F32>, function<BF16>, function<F16>>
+#define JAXLSTM_BY_TYPE(f) ByType<f<F32, F32>, f<BF16, Operand>, f<F16, F32>>
+
+// The products of a bfloat16 call read `Operand`.
+template <class Operand>
+constexpr Kernels Table(const char* name) {
+  return {name,
+          kLanes,
+          kTileRows,
+          kTileVectors,
+          kPerWord<Operand> == 2 ? Type::kBF16 : Type::kF32,
+          JAXLSTM_BY_TYPE(Multiply),
+          JAXLSTM_BY_TYPE(ForwardCells),
+          JAXLSTM_BY_TYPE(BackwardCells),
+          JAXLSTM_BY_TYPE(PackRow),
+          JAXLSTM_BY_TYPE(PackPanel),
+          JAXLSTM_BY_TYPE(PackTransposed),
+          JAXLSTM_BY_TYPE(UnpackRow),
+          ByType<PackRow<F32>, PackRow<BF16>, PackRow<F16>>,
+          ByType<UnpackRow<F32>, UnpackRow<BF16>, UnpackRow<F16>>,
+          SoftmaxLines,
+          SoftmaxLines,
+          CrossEntropyRows,
+          CrossEntropyRows,
+          ApplyElementwise};
+}
 
 }  // namespace
 
-const Kernels JAXLSTM_INSTRUCTION_SET::kKernels = {
-    JAXLSTM_QUOTE(JAXLSTM_INSTRUCTION_SET),
-    kLanes,
-    kTileRows,
-    Multiply,
-    JAXLSTM_BY_TYPE(ForwardCells),
-    JAXLSTM_BY_TYPE(BackwardCells),
-    JAXLSTM_BY_TYPE(Widen),
-    JAXLSTM_BY_TYPE(WidenTransposed),
-    JAXLSTM_BY_TYPE(Narrow),
-    SoftmaxLines,
-    SoftmaxLines,
-    CrossEntropyRows,
-    CrossEntropyRows,
-    ApplyElementwise,
-};
+const Kernels JAXLSTM_INSTRUCTION_SET::kKernels =
+    Table<F32>(JAXLSTM_QUOTE(JAXLSTM_INSTRUCTION_SET));
+
+#if defined(__AVX512BF16__)
+const Kernels avx512::kBf16Kernels = Table<BF16>("avx512_bf16");
+#endif
 
 }  // namespace jaxlstm::simd

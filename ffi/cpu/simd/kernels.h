@@ -9,17 +9,27 @@
 
 namespace jaxlstm::simd {
 
-// The width of a register tile in vectors. It is one vector for each gate in the forward pass.
-constexpr int kTileVectors = kGates;
+// Products read their operands in 32-bit words. A word holds one float or, where the CPU has
+// bfloat16 dot products, two neighbours along the depth. Arrays of words are typed as float.
 
-// c[r][c_offset + j] = (or +=) the sum over k of a[r][k * a_step] * panel[k][j], for j < columns.
+constexpr int kMostTileVectors = 4;
+
+// The most words of depth in one product. A panel of that depth stays in the nearest cache while
+// all the rows pass it. It also keeps each running sum short, which is more accurate.
+constexpr int64_t kDepthBlock = 256;
+
+// Packing reads this many rows side by side: few enough for the cache to hold a line of each.
+constexpr int64_t kPackRows = 8;
+
+// c[r][c_offset + j] = (or +=) the sum over k of a[r][a_offset + k] * panel[k][j], for j < columns.
 // A row's sum has the same order whichever rows are multiplied with it.
 struct Product {
   int64_t rows;
-  int64_t depth;
-  int64_t columns;        // at most kTileVectors vectors
+  int64_t depth;          // in words
+  int64_t columns;        // from 1 up to kMostTileVectors vectors
   const float* const* a;  // [rows]
-  int64_t a_step;
+  int64_t a_offset;
+  bool a_is_strips;    // whether the words of a row lie a vector apart, and not side by side
   const float* panel;  // [depth, columns rounded up to whole vectors]
   float* const* c;     // [rows]
   int64_t c_offset;
@@ -28,11 +38,11 @@ struct Product {
 
 // One step of one row, going forward. The scratch rows are padded to whole vectors.
 struct ForwardCell {
-  const float* z;       // scratch [vectors, 4, lanes]: the pre-activations without the bias
+  float* z;             // scratch [vectors, 4, lanes]: pre-activations less the bias; overwritten
   const float* old_c;   // scratch [H]
-  const float* old_h;   // scratch [H]
+  const float* old_h;   // operands [H]
   float* c;             // scratch [H]; may be old_c
-  float* h;             // scratch [H], rounded to the call's type; never old_h
+  float* h;             // operands [H], rounded to the call's type; never old_h
   void* y;              // [H]
   LstmResiduals saved;  // this step's, or null
 };
@@ -44,7 +54,7 @@ struct BackwardCell {
   const float* dh;      // scratch [H], from the later steps
   const float* dc;      // scratch [H], from the later steps
   float* old_dc;        // scratch [H]; may be dc
-  float* dz;            // scratch [4H]
+  float* dz;            // operands [4H]
   float* dpeephole;     // scratch [3H], which is added to; null without peepholes
 };
 
@@ -67,10 +77,16 @@ struct Elementwise {
 
 struct Kernels {
   const char* name;
-  int lanes;      // floats in a vector
-  int tile_rows;  // rows of a register tile
+  int lanes;                    // floats in a vector
+  int tile_rows, tile_vectors;  // the best register tile
+  Type bf16_operand;            // what the products of a bfloat16 call read
 
-  void (*multiply)(const Product&);
+  // The type of a call's operands, and how many of them a word holds.
+  Type Operand(Type type) const { return type == Type::kBF16 ? bf16_operand : Type::kF32; }
+  int PerWord(Type type) const { return sizeof(float) / SizeOf(Operand(type)); }
+
+  // Below, the Type is that of the call, and `void*` arrays have it.
+  void (*multiply)(Type, const Product&);
 
   // `bias` is laid out like ForwardCell::z. `peephole` is [3, H] of the call's type.
   void (*forward_cells)(Type, const CellOptions&, const ForwardCell*, int64_t count, Units,
@@ -78,15 +94,20 @@ struct Kernels {
   void (*backward_cells)(Type, const CellOptions&, const BackwardCell*, int64_t count, Units,
                          const void* peephole);
 
-  // Converts `rows` runs of `count` values. Each run of floats is padded with zeros to a whole
-  // number of vectors. Strides are in elements.
-  void (*widen)(Type, const void* from, int64_t from_stride, float* to, int64_t to_stride,
-                int64_t rows, int64_t count);
-  // The same, but to[j * to_stride + r] = from[r * from_stride + j], and it is r that is padded.
-  void (*widen_transposed)(Type, const void* from, int64_t from_stride, float* to,
-                           int64_t to_stride, int64_t rows, int64_t count);
-  // Rounds one run to the nearest, ties to even.
-  void (*narrow)(Type, const float* from, void* to, int64_t count);
+  // Make operands, padded with zeros to whole words and vectors. Strides are in words.
+  //   pack_row          to[k] = from[k]
+  //   pack_panel        to[k][j] = from[k][at + j]
+  //   pack_transposed   to[k][j] = from[j][k]
+  void (*pack_row)(Type, const void* from, int64_t depth, float* to);
+  void (*pack_panel)(Type, const void* const* from, int64_t depth, int64_t at, int64_t columns,
+                     float* to, int64_t to_stride);
+  void (*pack_transposed)(Type, const void* from, int64_t from_stride, int64_t columns,
+                          int64_t words, float* to, int64_t to_stride);
+  void (*unpack_row)(Type, const float* from, int64_t depth, void* to);
+
+  // To floats, which are padded with zeros to whole vectors, and back, with ties to even.
+  void (*widen)(Type, const void* from, int64_t count, float* to);
+  void (*narrow)(Type, const float* from, int64_t count, void* to);
 
   // Each does a range of lines, rows or elements. A line is a row if I is 1, and otherwise up to
   // `lanes` neighbouring columns.
@@ -104,7 +125,7 @@ namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
-extern const Kernels kKernels;
+extern const Kernels kKernels, kBf16Kernels;
 }
 
 }  // namespace jaxlstm::simd

@@ -6,15 +6,6 @@
 namespace jaxlstm::simd {
 namespace {
 
-template <int... kLane>
-JAXLSTM_INLINE Ints LaneIndices() {
-  if constexpr (sizeof...(kLane) < kLanes) {
-    return LaneIndices<kLane..., sizeof...(kLane)>();
-  } else {
-    return Ints{kLane...};
-  }
-}
-
 // Combines all the lanes, and leaves the result in each.
 template <int kDistance = kLanes / 2, int... kLane, class Combine>
 JAXLSTM_INLINE Vec AcrossLanes(Vec v, Combine combine) {
@@ -30,32 +21,40 @@ JAXLSTM_INLINE Vec AcrossLanes(Vec v, Combine combine) {
 
 // If kStrided, a vector's width of neighbouring columns, each lane with its own. If not, one row
 // that runs through all the lanes.
-template <bool kStrided>
+template <bool kStrided, bool kMayMask = false>
 struct Line {
   int64_t start, width, stride;
   int columns;
   const uint8_t* mask;  // or null
 
-  // Calls visit(at, lanes) for each vector of [begin, end) along the axis.
-  template <class Visit>
-  JAXLSTM_INLINE void Walk(int64_t begin, int64_t end, Visit visit) const {
-    if constexpr (kStrided) {
-      for (int64_t n = begin; n < end; ++n) visit(start + n * stride, columns);
-    } else {
-      int64_t n = begin;
-      for (; n + kLanes <= end; n += kLanes) visit(start + n, kLanes);
-      if (n < end) visit(start + n, end - n);
+  static constexpr int kStep = kStrided ? 1 : kLanes;  // what a vector covers of the axis
+
+  JAXLSTM_INLINE int64_t At(int64_t n) const { return start + (kStrided ? n * stride : n); }
+  JAXLSTM_INLINE int whole() const { return kStrided ? columns : kLanes; }
+
+  // Calls use(at, lanes, term(at, lanes)) for each vector of [begin, end) along the axis.
+  template <class Term, class Use>
+  JAXLSTM_INLINE void Walk(int64_t begin, int64_t end, Term term, Use use) const {
+    int64_t n = begin;
+    if constexpr (!kStrided && !kMayMask) {
+      for (; n + kAbreast * kStep <= end; n += kAbreast * kStep) {
+        Abreast([&](int i) JAXLSTM_LAMBDA { return term(At(n + i * kStep), kLanes); },
+                [&](int i, Vec value) JAXLSTM_LAMBDA { use(At(n + i * kStep), kLanes, value); });
+      }
     }
+    for (; n + kStep <= end; n += kStep) use(At(n), whole(), term(At(n), whole()));
+    if (!kStrided && n < end) use(At(n), end - n, term(At(n), end - n));
   }
 
-  template <class Visit>
-  JAXLSTM_INLINE void Walk(Visit visit) const {
-    Walk(0, width, visit);
+  template <class T, class Term>
+  JAXLSTM_INLINE void Write(void* array, Term term) const {
+    Walk(0, width, term,
+         [array](int64_t at, int lanes, Vec v) JAXLSTM_LAMBDA { Store<T>(v, array, at, lanes); });
   }
 
   // `value` in the lanes that exist and are not masked, and `otherwise` in the rest.
   JAXLSTM_INLINE Vec Keep(Vec value, int64_t at, int lanes, float otherwise) const {
-    if (mask) return LoadBytes(mask + at, lanes) != 0 ? value : Splat(otherwise);
+    if (kMayMask && mask) return LoadBytes(mask + at, lanes) != 0 ? value : Splat(otherwise);
     return lanes == kLanes ? value : LaneIndices() < lanes ? value : Splat(otherwise);
   }
 
@@ -75,8 +74,8 @@ struct Line {
     Vec total{};
     for (int64_t begin = 0; begin < width; begin += kRun) {
       Vec run{};
-      Walk(begin, Least(begin + kRun, width),
-           [&](int64_t at, int lanes) JAXLSTM_LAMBDA { run += term(at, lanes); });
+      Walk(begin, Least(begin + kRun, width), term,
+           [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { run += v; });
       total += run;
     }
     return Total(total);
@@ -85,10 +84,9 @@ struct Line {
   // The largest term(at, lanes). NaN may be passed over.
   template <class Term>
   JAXLSTM_INLINE Vec Largest(Term term) const {
-    const auto larger = [](Vec a, Vec b) { return a > b ? a : b; };
     Vec largest = Splat(-kInfinity);
-    Walk([&](int64_t at, int lanes) JAXLSTM_LAMBDA { largest = larger(term(at, lanes), largest); });
-    return Finish(largest, larger);
+    Walk(0, width, term, [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { largest = Larger(v, largest); });
+    return Finish(largest, [](Vec a, Vec b) { return Larger(a, b); });
   }
 
   // The sum of exp(term), less 1, where the largest term is 0. Terms of 0 are counted apart, so a
@@ -98,8 +96,9 @@ struct Line {
     Ints zeros{};
     const Vec others = Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec x = term(at, lanes);
-      zeros = x == 0 ? zeros + 1 : zeros;
-      return x == 0 ? x : ExpOfNegative(x);
+      const Ints is_zero = x == 0;  // -1 where it holds
+      zeros -= is_zero;
+      return (Vec)((Ints)ExpOfNegative(x) & ~is_zero);
     });
     return others + (Total(__builtin_convertvector(zeros, Vec)) - 1);
   }

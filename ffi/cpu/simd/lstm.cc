@@ -124,7 +124,9 @@ void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeig
 template <class Call>
 void RunModels(const Kernels& kernels, const LstmShape& shape,
                const std::vector<Model<Call>>& models, Range range, Team& team, bool by_row) {
-  PackedWeights<Call> packed(kernels, shape, by_row ? 1 : team.size());
+  if (range.size() == 0) return;
+  const int64_t rows = CeilDiv(models[range.begin].size(), by_row ? team.size() : 1);
+  PackedWeights<Call> packed(kernels, shape, by_row ? 1 : team.size(), rows);
   for (int64_t i = range.begin; i < range.end; ++i) {
     const LstmWeights& weights = models[i].front().call->in.weights;
     if (i == range.begin || !(weights == models[i - 1].front().call->in.weights)) {
@@ -185,7 +187,7 @@ void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& sh
   const int64_t slots = calls.size() * shape.steps * shape.batch;
   const int64_t row_bytes = calls.size() * kGates * shape.units * sizeof(float);
   const LstmBackward& first = calls.front();
-  AdviseHugePages(first.dx, slots * shape.inputs * SizeOf(shape.type));
+  if (first.dx) AdviseHugePages(first.dx, slots * shape.inputs * SizeOf(shape.type));
   AdviseHugePages(first.dw.kernel, shape.inputs * row_bytes);
   AdviseHugePages(first.dw.recurrent_kernel, shape.units * row_bytes);
   Run(kernels, pool, shape, calls);

@@ -7,23 +7,62 @@
 namespace jaxlstm::simd {
 namespace {
 
-// How much of the depth goes through all the rows before the next part does. That part of the panel
-// is then read from far memory once. It also keeps each running sum short, which is more accurate.
-constexpr int64_t kDepthBlock = 256;
+// A tile keeps kTileRows * kTileVectors sums in registers, and needs a few more for the operands.
+#if defined(__AVX512F__)
+constexpr int kTileRows = 6, kTileVectors = 4;  // 32 registers
+#elif defined(__AVX2__)
+constexpr int kTileRows = 4, kTileVectors = 3;  // 16 registers; 4 rows divide the usual batches
+#elif defined(__aarch64__)
+constexpr int kTileRows = 5, kTileVectors = 4;  // 32 registers
+#else
+constexpr int kTileRows = 2, kTileVectors = 4;  // 16 registers, and products need one of their own
+#endif
+
+// A tile that is narrower or wider than that may have as many sums.
+constexpr int MostRows(int vectors) {
+  const int rows = kTileRows * kTileVectors / vectors;
+  return rows < 6 ? rows : 6;
+}
 
 constexpr int kLineFloats = 16;
 
-// Rows [row, row + kRows) over depths [k, k + depth), with the sums in registers. It prefetches a
-// cache line from `ahead` on for each unit of depth.
-template <int kRows, int kVectors>
-__attribute__((noinline)) void Tile(const Product& p, int64_t row, int64_t k, int64_t depth,
-                                    const float* ahead) {
-  const int64_t step = p.a_step;
+// sum + a * b, where each lane is a word of `Operand`s.
+template <class Operand>
+JAXLSTM_INLINE Vec MultiplyAdd(Vec sum, Vec a, Vec b) {
+#if defined(__AVX512BF16__)
+  if constexpr (kPerWord<Operand> == 2) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+  return sum + a * b;
+}
+
+// The word in every lane, with no arithmetic on it.
+JAXLSTM_INLINE Vec Broadcast(const float* word) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, word, sizeof bits);
+  return (Vec)(Bits{} + bits);
+}
+
+// What a tile prefetches: `stride` floats further on for each word of depth.
+struct Ahead {
+  const float* next;
+  int64_t stride;
+};
+
+// The scheduling that Abreast needs would move a tile's loads up, and push its sums to memory.
+#if defined(__clang__)
+#define JAXLSTM_IN_ORDER __attribute__((noinline))
+#else
+#define JAXLSTM_IN_ORDER __attribute__((noinline, optimize("no-schedule-insns")))
+#endif
+
+// Rows [row, row + kRows), with the sums in registers.
+template <class Operand, int kStep, int kRows, int kVectors>
+JAXLSTM_IN_ORDER void Tile(const Product& p, int64_t row, Ahead ahead) {
   const float* a[kRows];
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
-    a[r] = p.a[row + r] + k * step;
+    a[r] = p.a[row + r] + p.a_offset * kStep;
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = Vec{};
@@ -31,36 +70,41 @@ __attribute__((noinline)) void Tile(const Product& p, int64_t row, int64_t k, in
     }
   }
 
-  const float* panel = p.panel + k * kVectors * kLanes;
-  const float* const end = panel + depth * kVectors * kLanes;
-#pragma GCC unroll 2
-  for (int64_t at = 0; panel != end; at += step, panel += kVectors * kLanes) {
-    __builtin_prefetch(ahead, /*write=*/0, /*locality=*/2);
-    ahead += kLineFloats;
+  const float* panel = p.panel;
+  const float* const end = panel + p.depth * kVectors * kLanes;
+#pragma GCC unroll 4
+  for (int64_t at = 0; panel != end; at += kStep, panel += kVectors * kLanes) {
+    __builtin_prefetch(ahead.next, /*write=*/0, /*locality=*/2);
+    ahead.next += ahead.stride;
     // Whichever operand is fewer vectors stays in registers, while the other passes through one.
+    Vec left[kRows], right[kVectors];
     if constexpr (kRows < kVectors) {
-      Vec left[kRows];
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) left[r] = Splat(a[r][at]);
+      for (int r = 0; r < kRows; ++r) left[r] = Broadcast(a[r] + at);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        Vec right = Load(panel, v * kLanes);
-#if defined(__x86_64__)
-        asm("" : "+v"(right));  // or the compiler loads it again for every row
+        right[v] = Load(panel, v * kLanes);
+#if defined(__x86_64__) && !defined(JAXLSTM_PORTABLE)
+        asm("" : "+v"(right[v]));  // or the compiler loads it again for every row
 #endif
 #pragma GCC unroll 8
-        for (int r = 0; r < kRows; ++r) sums[r][v] += left[r] * right;
+        for (int r = 0; r < kRows; ++r)
+          sums[r][v] = MultiplyAdd<Operand>(sums[r][v], left[r], right[v]);
       }
     } else {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) right[v] = Load(panel, v * kLanes);
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
+        left[r] = Broadcast(a[r] + at);
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += a[r][at] * Load(panel, v * kLanes);
+        for (int v = 0; v < kVectors; ++v)
+          sums[r][v] = MultiplyAdd<Operand>(sums[r][v], left[r], right[v]);
       }
     }
   }
 
-  const bool accumulate = p.accumulate || k > 0;
+  const bool accumulate = p.accumulate;
   const int last_lanes = p.columns - (kVectors - 1) * kLanes;
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -74,40 +118,41 @@ __attribute__((noinline)) void Tile(const Product& p, int64_t row, int64_t k, in
   }
 }
 
-using TileFunction = void (*)(const Product&, int64_t, int64_t, int64_t, const float*);
+using TileFunction = void (*)(const Product&, int64_t, Ahead);
 
-template <int kRows = kTileRows, int kVectors = kTileVectors>
-TileFunction TileOf(int rows, int vectors) {
+template <class Operand, int kStep, int kVectors, int kRows = MostRows(kVectors)>
+TileFunction TileOf(int rows) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return TileOf<kRows - 1, kVectors>(rows, vectors);
+    if (rows < kRows) return TileOf<Operand, kStep, kVectors, kRows - 1>(rows);
   }
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return TileOf<kRows, kVectors - 1>(rows, vectors);
-  }
-  return Tile<kRows, kVectors>;
+  return Tile<Operand, kStep, kRows, kVectors>;
 }
 
-void Multiply(const Product& p) {
-  if (p.rows == 0 || p.columns == 0) return;
-  const int vectors = (p.columns + kLanes - 1) / kLanes;
-  const int64_t width = vectors * kLanes;
+template <class Operand, int kStep, int kVectors = kMostTileVectors>
+void Tiles(const Product& p) {
+  constexpr int kWidth = kVectors * kLanes;
+  if constexpr (kVectors > 1) {
+    if (p.columns <= kWidth - kLanes) return Tiles<Operand, kStep, kVectors - 1>(p);
+  }
   // Tiles of nearly equal height, because a last tile of one row would be bound by its loads.
-  const int64_t tiles = (p.rows + kTileRows - 1) / kTileRows;
+  const int64_t tiles = (p.rows + MostRows(kVectors) - 1) / MostRows(kVectors);
   const int height = p.rows / tiles;
   const int64_t taller = p.rows % tiles;
-  const TileFunction functions[] = {TileOf(height, vectors), TileOf(height + 1, vectors)};
-
-  for (int64_t k = 0; k < p.depth; k += kDepthBlock) {
-    const int64_t depth = Least(kDepthBlock, p.depth - k);
-    // Panels lie in the order of use, so what follows this block is needed next. The first few
-    // tiles fetch a part of it each; the rest point at what is already here.
-    const float* const block = p.panel + k * width;
-    for (int64_t tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
-      const int64_t done = tile * kLineFloats;
-      const float* ahead = done < width ? block + (width + done) * depth : block;
-      functions[tile < taller](p, row, k, depth, ahead);
-    }
+  const TileFunction functions[] = {TileOf<Operand, kStep, kVectors>(height),
+                                    TileOf<Operand, kStep, kVectors>(height + 1)};
+  // Panels lie in the order of use, so what follows this one is needed next. The tiles each fetch
+  // a part of it, at an even pace.
+  const int64_t stride = Least<int64_t>(kLineFloats, (kWidth + tiles - 1) / tiles);
+  for (int64_t tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
+    const int64_t done = tile * stride;
+    const Ahead ahead{p.panel + (kWidth + done) * p.depth, stride};
+    functions[tile < taller](p, row, done < kWidth ? ahead : Ahead{p.panel, 0});
   }
+}
+
+template <class, class Operand>
+void Multiply(const Product& p) {
+  if (p.rows > 0) p.a_is_strips ? Tiles<Operand, kLanes>(p) : Tiles<Operand, 1>(p);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "cpu/simd/rows.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cfenv>
 
 #include "cpu/simd/memory.h"
@@ -10,14 +11,21 @@ namespace {
 
 // A thread is worth waking for this many elements, about 20 microseconds of them.
 constexpr int64_t kElementsPerThread = 1 << 16;
+constexpr int64_t kPiecesPerThread = 16;
 
 template <class Call>
 void Divide(const ThreadPool& pool, void (*kernel)(const Call&, int64_t, int64_t), const Call& call,
             int64_t items, int64_t elements) {
+  if (items == 0) return;
   Team team(pool, std::min({pool.threads, items, elements / kElementsPerThread}));
-  team.Run([&](int member) {
-    const Range part = Part(items, team.size(), member);
-    kernel(call, part.begin, part.end);
+  // Pieces are claimed as they come, so that a core that is late or slow holds up no other.
+  const int64_t pieces = std::clamp<int64_t>(elements / kElementsPerThread, 1, items);
+  const int64_t each = CeilDiv(items, std::min(pieces, team.size() * kPiecesPerThread));
+  std::atomic<int64_t> next{0};
+  team.Run([&](int) {
+    for (int64_t begin; (begin = next.fetch_add(each, std::memory_order_relaxed)) < items;) {
+      kernel(call, begin, std::min(begin + each, items));
+    }
   });
 }
 

@@ -69,10 +69,4 @@ int64_t Schedule::MostSlots(const std::vector<Range>& chunks) const {
   return most;
 }
 
-Share ShareOf(int64_t panels, int64_t rows, int members, int member) {
-  const int64_t across = std::clamp<int64_t>(panels, 1, members), down = members / across;
-  if (member >= across * down) return {};
-  return {Part(panels, across, member % across), Part(rows, down, member / across)};
-}
-
 }  // namespace jaxlstm::simd

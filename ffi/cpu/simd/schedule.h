@@ -65,20 +65,6 @@ class Schedule {
   std::vector<bool> ends_reset_;
 };
 
-// One member's part of a step: some of the panels, for some of the rows.
-struct Share {
-  Range panels, rows;
-};
-
-// Panels are divided first, so that each core keeps its own weights in its cache. Rows are divided
-// too if the team is larger than that. Members that are left over get nothing.
-Share ShareOf(int64_t panels, int64_t rows, int members, int member);
-
-// Element `at` of an array of `type`.
-inline void* Offset(const void* array, Type type, int64_t at) {
-  return const_cast<char*>(static_cast<const char*>(array)) + at * SizeOf(type);
-}
-
 // Those of rows that share their weights.
 template <class Call>
 const void* Peepholes(const LstmShape& shape, const std::vector<Row<Call>>& rows) {

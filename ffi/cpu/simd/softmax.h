@@ -8,10 +8,9 @@
 namespace jaxlstm::simd {
 namespace {
 
-template <class X, class Y, bool kStrided>
-JAXLSTM_INLINE void OneLine(const SoftmaxForward& call, const Line<kStrided> line, float scale) {
+template <class X, class Y, class Line>
+__attribute__((noinline)) void OneLine(const SoftmaxForward& call, const Line line, float scale) {
   const void* const x = call.x;
-  void* const y = call.y;
   // The largest is subtracted before scaling, where the subtraction is exact.
   const float sign = scale < 0 ? -1 : 1, size = scale * sign;
   const Vec largest = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
@@ -25,27 +24,26 @@ JAXLSTM_INLINE void OneLine(const SoftmaxForward& call, const Line<kStrided> lin
   });
   if (call.log) {
     const Vec log_sum = Log1p(others);
-    line.Walk([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      Store<Y>(line.Keep(shifted(at, lanes) - log_sum, at, lanes, -kInfinity), y, at, lanes);
+    line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Keep(shifted(at, lanes) - log_sum, at, lanes, -kInfinity);
     });
   } else {
     const Vec share = 1 / (1 + others);
-    line.Walk([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      Store<Y>(line.Keep(ExpOfNegative(shifted(at, lanes)) * share, at, lanes, 0), y, at, lanes);
+    line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Keep(ExpOfNegative(shifted(at, lanes)) * share, at, lanes, 0);
     });
   }
 }
 
-template <class X, class Y, bool kStrided>
-JAXLSTM_INLINE void OneLine(const SoftmaxBackward& call, const Line<kStrided> line, float scale) {
+template <class X, class Y, class Line>
+__attribute__((noinline)) void OneLine(const SoftmaxBackward& call, const Line line, float scale) {
   const void *const ys = call.y, *const dys = call.dy;
-  void* const dxs = call.dx;
   const bool log = call.log;
   const Vec total = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
     const Vec dy = Load<Y>(dys, at, lanes);
     return line.Keep(log ? dy : dy * Load<Y>(ys, at, lanes), at, lanes, 0);
   });
-  line.Walk([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+  line.template Write<X>(call.dx, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
     const Vec y = Load<Y>(ys, at, lanes), dy = Load<Y>(dys, at, lanes);
     Vec dx;
     if (log) {
@@ -56,7 +54,7 @@ JAXLSTM_INLINE void OneLine(const SoftmaxBackward& call, const Line<kStrided> li
     } else {
       dx = y * (dy - total);
     }
-    Store<X>(line.Keep(dx * scale, at, lanes, 0), dxs, at, lanes);
+    return line.Keep(dx * scale, at, lanes, 0);
   });
 }
 
@@ -66,11 +64,15 @@ void SomeLines(const Call& call, int64_t begin, int64_t end) {
   for (int64_t index = begin; index < end; ++index) {
     if (inner == 1) {
       const float scale = call.scale[call.models == 1 ? 0 : index / call.outer];
-      OneLine<X, Y>(call, Line<false>{index * width, width, 1, kLanes, call.mask}, scale);
+      if (call.mask) {
+        OneLine<X, Y>(call, Line<false, true>{index * width, width, 1, kLanes, call.mask}, scale);
+      } else {
+        OneLine<X, Y>(call, Line<false>{index * width, width, 1, kLanes, nullptr}, scale);
+      }
     } else {
       const int64_t row = index / across, column = index % across * kLanes;
-      const Line<true> line{row * width * inner + column, width, inner, LanesUpTo(column, inner),
-                            call.mask};
+      const Line<true, true> line{row * width * inner + column, width, inner,
+                                  LanesUpTo(column, inner), call.mask};
       OneLine<X, Y>(call, line, call.scale[row / call.outer]);
     }
   }

@@ -1,5 +1,6 @@
 #include "cpu/simd/team.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <exception>
@@ -112,6 +113,12 @@ void Team::RunShares(Function function, const void* body) {
   state.Work(0, round);
   SpinUntil([&] { return state.finished.load(std::memory_order_acquire) == round * size_; });
   if (state.error) std::rethrow_exception(std::exchange(state.error, nullptr));
+}
+
+Share ShareOf(int64_t parts, int64_t rows, int members, int member) {
+  const int64_t across = std::clamp<int64_t>(parts, 1, members), down = members / across;
+  if (member >= across * down) return {};
+  return {Part(parts, across, member % across), Part(rows, down, member / across)};
 }
 
 }  // namespace jaxlstm::simd

@@ -55,4 +55,13 @@ inline Range Part(int64_t total, int64_t parts, int64_t index) {
   return {total * index / parts, total * (index + 1) / parts};
 }
 
+// One member's share of a product: some parts of the columns, for some of the rows.
+struct Share {
+  Range parts, rows;
+};
+
+// Columns are divided first, so that each core keeps its own weights in its cache. Rows are divided
+// too if the team is larger than that. Members that are left over get nothing.
+Share ShareOf(int64_t parts, int64_t rows, int members, int member);
+
 }  // namespace jaxlstm::simd

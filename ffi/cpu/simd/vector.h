@@ -26,15 +26,12 @@
 namespace jaxlstm::simd {
 namespace {
 
-// A tile takes kTileRows * 4 registers for its sums, and a few more for the operands.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kTileRows = 6;  // 32 registers
+constexpr int kLanes = 16;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 3;  // 16 registers
-#elif defined(__aarch64__)
-constexpr int kLanes = 4, kTileRows = 5;  // 32 registers
+constexpr int kLanes = 8;
 #else
-constexpr int kLanes = 4, kTileRows = 2;  // 16 registers, and products need one of their own
+constexpr int kLanes = 4;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -62,6 +59,24 @@ JAXLSTM_INLINE Bits Extend(Halves v) {
 #endif
 }
 
+JAXLSTM_INLINE Halves HighHalves(Bits v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i high = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return (Halves)_mm256_castsi256_si128(_mm256_permute4x64_epi64(high, 0b1000));
+#else
+  return __builtin_convertvector(v >> 16, Halves);
+#endif
+}
+
+template <int... kLane>
+JAXLSTM_INLINE Ints LaneIndices() {
+  if constexpr (sizeof...(kLane) < kLanes) {
+    return LaneIndices<kLane..., sizeof...(kLane)>();
+  } else {
+    return Ints{kLane...};
+  }
+}
+
 // Storage types. Narrowing rounds to the nearest, ties to even, and keeps NaN a NaN.
 struct F32 {
   using Element = float;
@@ -74,10 +89,10 @@ struct BF16 {
   using Element = uint16_t;
   using Packed = Halves;
   static JAXLSTM_INLINE Vec Widen(Halves v) { return (Vec)(Extend(v) << 16); }
+  // A NaN is cut short, not rounded. It stays one, as it came from arithmetic or from a bfloat16.
   static JAXLSTM_INLINE Halves Narrow(Vec v) {
     const Bits bits = (Bits)v;
-    const Bits rounded = v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-    return __builtin_convertvector(rounded >> 16, Halves);
+    return HighHalves(bits + ((0x7fff + (bits >> 16 & 1)) & (Bits)(v == v)));
   }
 };
 
@@ -112,6 +127,9 @@ struct F16 {
 #endif
 };
 
+template <class T>
+constexpr int kPerWord = 4 / sizeof(typename T::Element);
+
 // Calls `body` with a value of the storage type that `type` names.
 template <class Body>
 JAXLSTM_INLINE void WithType(Type type, Body body) {
@@ -130,7 +148,7 @@ JAXLSTM_INLINE Ints LoadBytes(const uint8_t* from, int count) {
 #endif
 }
 
-// Reads elements [at, at + count) of an array of any alignment, and fills the other lanes with 0.
+// Reads `count` elements, at least one, from `at` on. The other lanes are 0.
 template <class T = F32>
 JAXLSTM_INLINE Vec Load(const void* array, int64_t at, int count = kLanes) {
   const auto* from = static_cast<const typename T::Element*>(array) + at;
@@ -144,6 +162,17 @@ JAXLSTM_INLINE Vec Load(const void* array, int64_t at, int count = kLanes) {
     return _mm512_maskz_loadu_ps((1u << count) - 1, from);
   } else {
     return T::Widen((Halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof *from == 4) {
+    return _mm256_maskload_ps(from, (__m256i)(LaneIndices() < count));
+  } else {
+    // The narrowest masked load moves pairs, so the last element is set apart.
+    const Halves lane = {0, 1, 2, 3, 4, 5, 6, 7};
+    const uint16_t last = count - 1;
+    const Halves pairs =
+        (Halves)_mm_maskload_epi32(reinterpret_cast<const int*>(from), (__m128i)(lane <= last));
+    return T::Widen(lane == last ? Halves{} + from[last] : pairs);
   }
 #else
   typename T::Packed part{};
@@ -165,6 +194,15 @@ JAXLSTM_INLINE void Store(Vec v, void* array, int64_t at, int count = kLanes) {
     _mm512_mask_storeu_ps(to, (1u << count) - 1, packed);
   } else {
     _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)packed);
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof *to == 4) {
+    _mm256_maskstore_ps(to, (__m256i)(LaneIndices() < count), packed);
+  } else {
+    const Halves lane = {0, 1, 2, 3, 4, 5, 6, 7};
+    const uint16_t last = count - 1;
+    _mm_maskstore_epi32(reinterpret_cast<int*>(to), (__m128i)(lane <= last), (__m128i)packed);
+    to[last] = packed[last];
   }
 #else
   const typename T::Packed part = packed;
