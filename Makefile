@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find benchmarks ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
 
 .PHONY: demo test lint benchmark gpu-check

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import os
+import platform
 import re
 
 import cuda_emulator
 import jax
+import portable_avx512
 import pytest
 
 import jaxlstm
@@ -82,6 +84,9 @@ def use(label):
 @contextlib.contextmanager
 def instruction_set(name):
     module = _extension.load("simd").module
+    is_x86 = platform.machine() == "x86_64"  # where GCC 12 and later have _Float16
+    if name not in module.instruction_sets() and name.startswith("avx512") and is_x86:
+        portable_avx512.add(module, name)
     if name not in module.instruction_sets():
         pytest.skip(f"this CPU has no {name}")
     before = module.instruction_set()

@@ -1,7 +1,9 @@
 """Values and gradients, on every implementation and instruction set."""
 
 import collections
+import re
 
+import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,6 +93,30 @@ def test_masking_in_16_bits(masking_backend, dtype):
 def test_batch_axes(backend, batch, time_major):
     masking = MASKING if backend.masks else ()
     check(backend, problem(5, batch, 4, 7, masking=masking, time_major=time_major))
+
+
+@pytest.mark.parametrize(
+    "sizes", [(5, 3, 1, 1), (9, 7, 19, 33), (3, 2, 515, 131), (2, 300, 6, 17)], ids=str
+)
+@pytest.mark.parametrize("general", [False, True])
+def test_bfloat16_dot_products(sizes, general):
+    """Odd depths leave half of a word empty, and the last two sizes need several blocks."""
+    with backends.use("simd-avx512_bf16") as backend:
+        check(backend, problem(*sizes, jnp.bfloat16, MASKING, peepholes=general))
+
+
+def test_the_input_gradient_is_formed_only_if_wanted(backend):
+    p = problem(5, 3, 4, 6)
+
+    def gradients(weights, carry):
+        return jax.vjp(lambda *a: backend.lstm(p.x, *a), weights, carry)[1](p.cotangents)
+
+    assert_close(backend.run(gradients, *p.args[1:]), p.expected()[1][1:])
+    if backend.name == "simd":
+        call = re.search(
+            r"lstm_backward.* -> (.*)", jax.jit(gradients).lower(*p.args[1:]).as_text()
+        )
+        assert "3x5x4xf32" not in call[1]
 
 
 def test_float64():

@@ -12,5 +12,7 @@ NB_MODULE(_simd, module) {
   module.def("describe", [] { return std::string("instruction set ") + ActiveKernels().name; });
   module.def("instruction_set", [] { return ActiveKernels().name; });
   module.def("instruction_sets", SupportedInstructionSets);
+  module.def("add_instruction_set",
+             [](uintptr_t table) { AddInstructionSet(reinterpret_cast<const Kernels*>(table)); });
   module.def("use_instruction_set", UseInstructionSet);
 }

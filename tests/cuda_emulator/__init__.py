@@ -1,37 +1,22 @@
 """Builds the CUDA module for the CPU, and puts it in the real one's place."""
 
 import contextlib
-import fcntl
 import functools
 import importlib.machinery
 import importlib.util
 import pathlib
-import shutil
-import subprocess
-import sys
-import sysconfig
 from unittest import mock
 
+import builds
 import jax
 
 from jaxlstm import _extension
 
-SOURCE = pathlib.Path(__file__).parent
-BUILD = (
-    SOURCE.parents[1] / "build" / f"cuda_emulator-{sys.implementation.cache_tag}-{jax.__version__}"
-)
-
 
 @functools.cache
 def load():
-    cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
-    settings = f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Release"
-    BUILD.mkdir(parents=True, exist_ok=True)
-    with open(BUILD / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's workers share the build
-        subprocess.run([cmake, "-S", SOURCE, "-B", BUILD, *settings], check=True)
-        subprocess.run([cmake, "--build", BUILD, "--parallel", "2"], check=True)
-    spec = importlib.machinery.PathFinder.find_spec("cuda_emulator._cuda", [str(BUILD)])
+    folder = builds.cmake(pathlib.Path(__file__).parent)
+    spec = importlib.machinery.PathFinder.find_spec("cuda_emulator._cuda", [str(folder)])
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     for target, handler in module.targets().items():

@@ -6,7 +6,7 @@
 namespace jaxlstm::simd {
 namespace {
 
-std::vector<const Kernels*> Supported() {
+std::vector<const Kernels*> Detect() {
   std::vector<const Kernels*> supported;
 #if defined(__x86_64__)
   // These also check that the operating system saves the registers. Every CPU with AVX2 and FMA
@@ -28,6 +28,11 @@ std::vector<const Kernels*> Supported() {
   return supported;
 }
 
+std::vector<const Kernels*>& Supported() {
+  static std::vector<const Kernels*> supported = Detect();
+  return supported;
+}
+
 std::atomic<const Kernels*>& Active() {
   static std::atomic<const Kernels*> active{Supported().front()};
   return active;
@@ -42,6 +47,8 @@ std::vector<std::string> SupportedInstructionSets() {
 }
 
 const Kernels& ActiveKernels() { return *Active().load(); }
+
+void AddInstructionSet(const Kernels* kernels) { Supported().push_back(kernels); }
 
 void UseInstructionSet(const std::string& name) {
   for (const Kernels* kernels : Supported()) {

@@ -14,6 +14,9 @@ std::vector<std::string> SupportedInstructionSets();
 // The fastest, unless UseInstructionSet has named another.
 const Kernels& ActiveKernels();
 
+// For tests, which build the kernels of a CPU that they lack. Not safe to call from two threads.
+void AddInstructionSet(const Kernels* kernels);
+
 // Throws std::invalid_argument if `name` is not supported.
 void UseInstructionSet(const std::string& name);
 

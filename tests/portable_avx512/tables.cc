@@ -1,0 +1,13 @@
+// The AVX-512 kernels, on the intrinsics in this folder.
+#include <immintrin.h>
+
+#define __AVX2__ 1
+#define __AVX512F__ 1
+#define __AVX512BF16__ 1
+#define JAXLSTM_PORTABLE
+#define JAXLSTM_INSTRUCTION_SET avx512
+#include "cpu/simd/kernels.cc"
+
+extern "C" __attribute__((visibility("default"))) const void* Table(int bf16) {
+  return bf16 ? &jaxlstm::simd::avx512::kBf16Kernels : &jaxlstm::simd::avx512::kKernels;
+}
