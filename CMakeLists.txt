@@ -6,5 +6,8 @@ set(JAXLSTM_CUDA AUTO CACHE STRING "Build the cuda implementation: ON, OFF or AU
 
 include(cmake/common.cmake)
 include(cmake/simd.cmake)
+add_module(_simd ffi/cpu/lstm_handlers.cc ffi/cpu/module.cc ffi/cpu/softmax_handlers.cc
+  ffi/cpu/vecmath_handlers.cc)
+target_link_libraries(_simd PRIVATE jaxlstm_simd)
 include(cmake/onednn.cmake)
 include(cmake/cuda.cmake)

@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find benchmarks ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
 
-.PHONY: demo test lint benchmark gpu-check
+.PHONY: demo test stress lint benchmark gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/char_lm.py --steps 2000
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --dist worksteal
+
+stress: $(VENV)/.test
+	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py
+	$(BIN)/pytest tests/stress
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/lstm.py
@@ -26,6 +30,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

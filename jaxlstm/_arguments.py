@@ -49,6 +49,8 @@ def booleans(name: str, value: Any) -> jax.Array:
 
 def lengths(name: str, value: Any, limit: int) -> jax.Array:
     """Integers of any type, clamped to [0, limit] as int32."""
+    if limit >= 2**31:
+        raise ValueError(f"`{name}` needs an axis shorter than 2**31, but it has size {limit}.")
     if isinstance(value, np.ndarray | np.generic) and np.issubdtype(value.dtype, np.integer):
         value = np.clip(value, 0, limit)  # first, since JAX would wrap 64-bit values
     result = array(name, value)

@@ -74,6 +74,15 @@ class Request:
         return self.lacks(name) or (_cards.too_old(extension.module) if name == "cuda" else None)
 
 
+def check_size(name: str, elements: int) -> None:
+    """oneDNN counts in 32 bits in places. This is for one device's part of a call."""
+    if name == "onednn" and elements >= 2**31:
+        raise ValueError(
+            "`implementation='onednn'` cannot run: its arrays must have fewer than 2**31 elements, "
+            f"but one would have {elements}."
+        )
+
+
 def lacks_type(name: str, *dtypes: Any) -> str | None:
     """Why a native implementation cannot compute in one of these types."""
     if jnp.float64 in dtypes:

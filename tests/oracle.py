@@ -226,15 +226,19 @@ def check(backend, p):
     assert types[0] == types[1]
 
 
-def assert_close(actual, expected, dtype=jnp.float32):
+def assert_close(actual, expected, dtype=jnp.float32, floor=0):
     """Each array must be within a few ulps of its largest entry. NaN never passes.
 
     Float32 gets more, because its sums round at every term and those of 16-bit types do not.
+    `floor` is for results that may be all cancellation, as the slope of a saturated gate is: they
+    are measured against the size of their terms.
     """
     ulps = 4 if jnp.dtype(dtype).itemsize == 2 else 32
     leaves = jax.tree.leaves_with_path(wide(actual))
     for (path, a), e in zip(leaves, jax.tree.leaves(wide(expected)), strict=True):
-        bound = ulps * float(jnp.finfo(dtype).eps) * np.abs(e).max(initial=0, where=np.isfinite(e))
+        bound = (
+            ulps * float(jnp.finfo(dtype).eps) * np.abs(e).max(initial=floor, where=np.isfinite(e))
+        )
         name = jax.tree_util.keystr(path)
         np.testing.assert_allclose(a, e, 0, bound, equal_nan=False, err_msg=name, strict=True)
 

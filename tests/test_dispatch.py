@@ -1,15 +1,12 @@
 """Which implementation runs, and what the package reports about that."""
 
-import os
-import subprocess
-import sys
-
 import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import assert_close, problem
+from oracle import problem
+from processes import python
 
 import jaxlstm
 from jaxlstm import _extension
@@ -21,11 +18,6 @@ X, W, _ = PROBLEM.args
 def lowered(platform, **options):
     training = jax.jit(jax.grad(lambda w: jaxlstm.lstm(X, w, **options)[1].sum()))
     return training.trace(W).lower(lowering_platforms=(platform,)).as_text()
-
-
-def python(*args, **environment):
-    environment = os.environ | environment
-    return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=environment)
 
 
 def test_auto_is_settled_by_the_platform_of_the_lowering():
@@ -80,18 +72,11 @@ def test_explain_takes_shapes():
         jaxlstm.explain(x, weights, platform="abacus")
 
 
-def test_export():
-    function = jax.jit(lambda *args: jaxlstm.lstm(*args)[1])
-    exported = jax.export.export(function, disabled_checks=jaxlstm.export_checks())(*PROBLEM.args)
-    assert backends.targets(exported.mlir_module())
-    assert_close(exported.call(*PROBLEM.args), PROBLEM.expected()[0][1])
-
-
 def test_command_line_report_and_instruction_set_variable():
     report = python("-m", "jaxlstm", JAXLSTM_INSTRUCTION_SET="baseline").stdout
     assert "simd    available: instruction set baseline" in report
     assert all(reason in report for reason in jaxlstm.features().missing.values())
-    refusal = python("-m", "jaxlstm", JAXLSTM_INSTRUCTION_SET="mmx").stderr
+    refusal = python("-m", "jaxlstm", check=False, JAXLSTM_INSTRUCTION_SET="mmx").stderr
     assert "JAXLSTM_INSTRUCTION_SET must be one of" in refusal
 
 

@@ -123,3 +123,22 @@ def test_handlers_check_their_buffers(name, arguments, results, message):
     cpu = jax.default_device(jax.devices("cpu")[0])
     with cpu, pytest.raises(Exception, match=f"INVALID_ARGUMENT: jaxlstm: .*{message}"):
         jax.block_until_ready(call(*arguments, time_major=False, cell=CELL))
+
+
+def test_sizes_past_a_limit_are_refused_before_any_allocation():
+    def lower(function, *shape):
+        jax.jit(function).trace(jax.ShapeDtypeStruct(shape, jnp.float32)).lower(
+            lowering_platforms=("cpu",)
+        )
+
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*31 steps"):
+        lower(lambda x: jaxlstm.lstm(x, W), 2**31, 4)
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*31 classes"):
+        lower(lambda x: jaxlstm.cross_entropy(x, 0), 2**31)
+    with pytest.raises(ValueError, match=r"`lengths`.*2\*\*31"):
+        lower(lambda x: jaxlstm.softmax(x, lengths=3), 2**31)
+    if "onednn" in jaxlstm.features().implementations:
+        with pytest.raises(ValueError, match=r"onednn.*2\*\*31"):
+            lower(lambda x: jaxlstm.lstm(x, W, implementation="onednn"), 2**20, 100, 4)
+        with pytest.raises(ValueError, match=r"onednn.*2\*\*31"):
+            lower(lambda x: jaxlstm.softmax(x, implementation="onednn"), 2**20, 2**11)

@@ -212,3 +212,35 @@ def test_bad_calls_are_named(make):
         layer(X.astype(np.int32))
     with pytest.raises(ValueError, match="`step` needs `bidirectional=False`"):
         make(bidirectional=True)[0].step(carry, X[:, 0])
+
+
+@pytest.mark.parametrize("merge", ["sum", "separate"])
+def test_merges(make, merge):
+    layer, params = make(num_layers=2, bidirectional=True, merge=merge)
+    y, zero = X, (np.zeros((4, 5)),) * 2
+    for k in range(2):
+        weights = (jaxlstm.LSTMWeights(**params[f"layer_{k}{end}"]) for end in ("", "_reverse"))
+        pair = [
+            oracle.lstm(y, w, zero, reverse=bool(i), seq_lengths=LENGTHS)[1]
+            for i, w in enumerate(weights)
+        ]
+        y = sum(pair) if merge == "sum" else np.concatenate(pair, axis=-1)
+    assert_close(layer(X, seq_lengths=LENGTHS), y if merge == "sum" else pair)
+
+
+@pytest.mark.parametrize("projection", [None, 2])
+def test_the_whole_cell_in_reverse(make, projection):
+    cell = {"activations": ("hard_sigmoid", ("elu", 0.5), "softsign"), "cell_clip": 0.4}
+    layer, params = make(
+        reverse=True,
+        use_peepholes=True,
+        peephole_init=NONZERO["bias_init"],
+        projection_features=projection,
+        checkpoint_every=4,
+        **cell,
+    )
+    weights, (zero,) = jaxlstm.LSTMWeights(**params["layer_0"]), layer.initialize_carry(4)
+    expected = oracle.lstm(X, weights, zero, reverse=True, seq_lengths=LENGTHS, **cell)
+    assert_close(layer(X, seq_lengths=LENGTHS, return_carry=True), expected)
+    assert (weights.projection is None) == (projection is None)
+    assert "prevent_cse" in str(jax.make_jaxpr(lambda x: layer(x))(X))  # a jax.checkpoint

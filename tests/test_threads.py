@@ -1,9 +1,6 @@
 """The CPU kernels with many threads, and with many callers on one pool."""
 
 import concurrent.futures
-import os
-import pathlib
-import subprocess
 import sys
 
 import backends
@@ -11,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from oracle import assert_close, assert_equal, check, problem
+from processes import python
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="for the CPU")
 MASKING = ("seq_lengths", "mask", "reset")
@@ -19,13 +17,10 @@ SIMD = backends.Backend("simd")
 SIZES = [(11, 70, 19, 67), (4, 9, 33, 290), (3, 45, 5, 259)]
 
 
-@pytest.mark.parametrize("threads", [3, 13])
+@pytest.mark.parametrize("threads", [3, 16, 64])
 def test_a_larger_pool(threads):
     """XLA's pool has at least a thread for each device."""
-    command = [sys.executable, pathlib.Path(__file__), str(threads)]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
-    assert result.returncode == 0, result.stderr
+    python(__file__, threads)
 
 
 @pytest.mark.parametrize("sizes", SIZES[:2], ids=str)

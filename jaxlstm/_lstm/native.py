@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlstm._dispatch import check_size
 from jaxlstm._lstm.types import Operands, Options
 
 Arrays = Sequence[jax.Array]
@@ -18,12 +19,16 @@ Arrays = Sequence[jax.Array]
 class Call:
     """The shapes of one call. Handlers take a single batch axis, so this merges and splits them."""
 
-    def __init__(self, options: Options, args: Arrays) -> None:
+    def __init__(self, implementation: str, options: Options, args: Arrays) -> None:
+        self.implementation = implementation
         self.options = options
         self.operands = Operands.split(args)[0]
         self.depth = self.operands.reverse.ndim
         self.mapped = jnp.broadcast_shapes(*(a.shape[: self.depth] for a in args))
         self.batch = self.operands.c.shape[self.depth : -1]
+        inputs, gates = self.operands.kernel.shape[-2:]
+        slots = math.prod(self.operands.flags.shape[self.depth :])
+        check_size(implementation, max(slots * inputs, max(slots, inputs, gates // 4) * gates))
 
     def like(self, array: Any, dtype: Any = None, width: int | None = None) -> Any:
         """The type of a result that has the shape of `array`, and every mapped axis in full."""
@@ -44,7 +49,7 @@ class Call:
             ]
         return sequences, [self.like(c), self.like(h)]
 
-    def run(self, target: str, args: Arrays, results: Sequence[Any], kinds: str) -> Arrays:
+    def run(self, name: str, args: Arrays, results: Sequence[Any], kinds: str) -> Arrays:
         """Calls a handler.
 
         `kinds` has a letter for each argument and, after a space, for each result: "s" for a
@@ -63,7 +68,7 @@ class Call:
             for r, kind in zip(results, result_kinds, strict=True)
         ]
         flat = (a.reshape(merged(a, kind)) for a, kind in zip(args, arg_kinds, strict=True))
-        values = jax.ffi.ffi_call(target, types)(
+        values = jax.ffi.ffi_call(f"jaxlstm_{self.implementation}_lstm_{name}", types)(
             *flat, time_major=self.options.time_major, cell=self.options.cell.attribute()
         )
         return [v.reshape(r.shape) for v, r in zip(values, results, strict=True)]
@@ -73,28 +78,25 @@ _OPERANDS = "s---ccs-"
 
 
 def inference(implementation: str, options: Options, *args: jax.Array) -> Arrays:
-    call = Call(options, args)
+    call = Call(implementation, options, args)
     (y,), carry = call.outputs(save=False)
-    return call.run(
-        f"jaxlstm_{implementation}_lstm_inference", args, [y, *carry], f"{_OPERANDS} scc"
-    )
+    return call.run("inference", args, [y, *carry], f"{_OPERANDS} scc")
 
 
 def forward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
-    call = Call(options, args)
+    call = Call(implementation, options, args)
     (y, *residuals), carry = call.outputs(save=True)
-    target = f"jaxlstm_{implementation}_lstm_forward"
-    return call.run(target, args, [y, *carry, *residuals], f"{_OPERANDS} sccsss")
+    return call.run("forward", args, [y, *carry, *residuals], f"{_OPERANDS} sccsss")
 
 
 def backward(implementation: str, options: Options, *args: jax.Array) -> Sequence[Any]:
     """`args` holds residuals only if the implementation saves any. An unwanted dx is None."""
-    call = Call(options, args)
+    call = Call(implementation, options, args)
     x, *weights, c, h = call.operands[:6]
     results = [*(call.like(w, jnp.float32) for w in weights), call.like(c), call.like(h)]
     kinds = _OPERANDS.ljust(len(args) - 2, "s") + "cc ---cc"
     if options.input_gradient or implementation == "onednn":
         results, kinds = [*results, call.like(x)], kinds + "s"
-    values = call.run(f"jaxlstm_{implementation}_lstm_backward", args, results, kinds)
+    values = call.run("backward", args, results, kinds)
     gradients = [g.astype(a.dtype) for g, a in zip(values, (*weights, c, h, x), strict=False)]
     return [gradients[5] if options.input_gradient else None, *gradients[:5]]

@@ -37,6 +37,8 @@ def prepare(
     if x.ndim < 2:
         layout = "[T, *batch, D]" if time_major else "[*batch, T, D]"
         raise ValueError(f"`x` must have shape {layout}, but has {x.shape}.")
+    if (steps := x.shape[0 if time_major else -2]) >= 2**31:
+        raise ValueError(f"`x` must have fewer than 2**31 steps, but has {steps}.")
     weights = check_weights(weights)
     check_width("x", x, weights)
 
@@ -49,7 +51,7 @@ def prepare(
         precision=_arguments.precision(precision),
         cell=Cell.check(activations, cell_clip, weights.peephole is not None),
         projected=weights.projection is not None,
-        single_step=x.shape[0 if time_major else -2] == 1,
+        single_step=steps == 1,
         cuda_kernel=cuda.forced_kernel.get(),
         masking=tuple(name for name, value in masking.items() if value is not None),
     )

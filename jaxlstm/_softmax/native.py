@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlstm._dispatch import check_size
 from jaxlstm._softmax.types import Options
 
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.
@@ -55,6 +56,7 @@ def _call(
     """Handlers take whole arrays, with nothing shared along the mapped axes."""
     depth, axis = scale.ndim, scale.ndim + options.axis
     full = jnp.broadcast_shapes(*(a.shape for a in (*arrays, *mask, _expand(scale, options))))
+    check_size(implementation, math.prod(full))
     to = len(full) - 1 if math.prod(full[axis + 1 :]) < _FEWEST_COLUMNS else axis
     args = [jnp.moveaxis(jnp.broadcast_to(a, full), axis, to) for a in (*arrays, *mask)]
     args.insert(len(arrays), jnp.broadcast_to(scale, full[:depth]))

@@ -1,0 +1,134 @@
+// Runs the CPU kernels without Python or XLA, for sanitizers and for other architectures. Each
+// array has an allocation of exactly its size. The arguments are an instruction set and a thread
+// count. Each line of output is one result: the bits in its type, and then its values.
+#include <cstdio>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "cpu/simd/instruction_sets.h"
+#include "cpu/simd/lstm.h"
+#include "cpu/simd/rows.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+std::minstd_rand generator;
+
+struct Array {
+  Array(Type type, int64_t count, float scale = 0)
+      : type(type), count(count), bytes(count * SizeOf(type)) {
+    std::vector<float> values(count);
+    for (float& value : values) value = scale * (generator() % 2001 - 1000.f) / 1000;
+    ActiveKernels().narrow(type, values.data(), count, bytes.data());
+  }
+
+  void* data() { return bytes.data(); }
+  float* floats() { return static_cast<float*>(data()); }
+
+  // `precision` is the type of the call.
+  void Print(Type precision) const {
+    std::vector<float> values(RoundUp(count, ActiveKernels().lanes));
+    ActiveKernels().widen(type, bytes.data(), count, values.data());
+    std::printf("%s", precision == Type::kF32   ? "float32"
+                      : precision == Type::kF16 ? "float16"
+                                                : "bfloat16");
+    for (int64_t i = 0; i < count; i += 1 + count / 999) std::printf(" %.9g", values[i]);
+    std::printf("\n");
+  }
+
+  Type type;
+  int64_t count;
+  std::vector<char> bytes;
+};
+
+constexpr Type kWide = Type::kF32;
+
+void Lstm(const ThreadPool& pool, const LstmShape& s) {
+  const int64_t slots = s.steps * s.batch, gates = kGates * s.units, state = s.batch * s.units;
+  Array x(s.type, slots * s.inputs, 1), kernel(s.type, s.inputs * gates, 0.3f);
+  Array recurrent(s.type, s.units * gates, 0.1f), vectors(s.type, s.vectors(), 0.5f);
+  Array c(kWide, state, 1), h(s.type, state, 1);
+  std::vector<uint8_t> flags(slots);
+  for (uint8_t& flag : flags) flag = generator() % 5 ? kLive : generator() % 4;
+  const bool reverse = s.time_major;
+  const LstmInputs in{x.data(),     {kernel.data(), recurrent.data(), vectors.data()},
+                      c.floats(),   h.data(),
+                      flags.data(), &reverse};
+
+  Array y(s.type, slots * s.units), final_c = c, final_h = h;
+  Array saved_gates(kWide, slots * gates), saved_c(kWide, slots * s.units), saved_h = y;
+  const LstmResiduals saved{saved_gates.floats(), saved_c.floats(), saved_h.data()};
+  RunLstm(ActiveKernels(), pool, s,
+          {LstmForward{in, y.data(), final_c.floats(), final_h.data(), saved}});
+
+  Array dy(s.type, y.count, 1), dx = x, dc = c, dh = h;
+  Array dkernel(kWide, kernel.count), drecurrent(kWide, recurrent.count),
+      dvectors(kWide, vectors.count);
+  const LstmWeightGradients dw{dkernel.floats(), drecurrent.floats(), dvectors.floats()};
+  RunLstm(ActiveKernels(), pool, s,
+          {LstmBackward{in, saved, dy.data(), c.floats(), h.data(), dx.data(), dw, dc.floats(),
+                        dh.data()}});
+  for (const Array* a : {&y, &final_c, &final_h, &dx, &dkernel, &drecurrent, &dvectors, &dc, &dh})
+    a->Print(s.type);
+}
+
+void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64_t inner) {
+  const int64_t count = outer * width * inner;
+  Array x(type, count, 4), y = x, dy(type, count, 1), dx = x;
+  std::vector<uint8_t> mask(count);
+  for (uint8_t& keep : mask) keep = generator() % 4 != 0;
+  const float scale = 0.5f;
+  for (bool log : {false, true}) {
+    const SoftmaxSetup setup{
+        1, outer, width, inner, type, type, log, &scale, log ? nullptr : mask.data()};
+    Run(ActiveKernels(), pool, SoftmaxForward{setup, x.data(), y.data()});
+    Run(ActiveKernels(), pool, SoftmaxBackward{setup, y.data(), dy.data(), dx.data()});
+    y.Print(type), dx.Print(type);
+  }
+
+  const int64_t rows = outer * inner;
+  std::vector<int32_t> labels(rows);
+  for (int32_t& label : labels) label = generator() % (width + 1) - 1;
+  std::vector<LogSumExp> saved(rows);
+  Array loss(kWide, rows);
+  const CrossEntropySetup setup{rows, width, type, 0.1f, x.data(), labels.data()};
+  Run(ActiveKernels(), pool, CrossEntropyForward{setup, loss.floats(), saved.data()});
+  Run(ActiveKernels(), pool, CrossEntropyBackward{setup, saved.data(), loss.floats(), dx.data()});
+  loss.Print(type), dx.Print(type);
+
+  for (Function f : {Function::kErf, Function::kTanh, Function::kSigmoid, Function::kExp}) {
+    Run(ActiveKernels(), pool, Elementwise{f, false, type, count, x.data(), y.data()});
+    y.Print(type);
+  }
+  Run(ActiveKernels(), pool, Elementwise{Function::kLog, false, type, count, y.data(), dx.data()});
+  dx.Print(type);
+}
+
+void Everything(int threads) {
+  std::vector<std::thread> helpers;
+  const ThreadPool pool{threads, [&](std::function<void()> task) { helpers.emplace_back(task); }};
+  const int64_t sizes[][4] = {
+      {1, 1, 1, 1}, {5, 3, 7, 9}, {11, 70, 19, 67}, {3, 9, 33, 290}, {2, 300, 259, 17}};
+  for (Type type : {Type::kF32, Type::kBF16, Type::kF16}) {
+    for (const auto& [steps, batch, inputs, units] : sizes) {
+      CellOptions cell{};
+      if (batch == 70 && type != Type::kBF16) {
+        const Activation gate{Activation::kSigmoid, 0, 0}, other{Activation::kSoftsign, 0, 0};
+        cell = {true, true, 0.9f, gate, other, other};
+      }
+      Lstm(pool, {steps, batch, inputs, units, batch % 2 == 1, type, cell});
+    }
+    Rows(pool, type, 3, 5, 1), Rows(pool, type, 2, 7, 13), Rows(pool, type, 67, 4099, 1);
+  }
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace
+}  // namespace jaxlstm::simd
+
+int main(int, char** argv) {
+  jaxlstm::simd::UseInstructionSet(argv[1]);
+  jaxlstm::simd::Everything(std::stoi(argv[2]));
+}

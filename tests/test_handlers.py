@@ -1,0 +1,94 @@
+"""Handlers that are called directly, with wrong buffers or attributes, return errors."""
+
+from unittest import mock
+
+import backends
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import problem
+
+import jaxlstm
+from jaxlstm import _extension
+
+pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="for the CPU and the emulator")
+
+
+def record_calls(name):
+    """By target, the operands, results and attributes of a good call."""
+    real, calls = jax.ffi.ffi_call, {}
+
+    def record(target, results):
+        def call(*args, **attributes):
+            arrays = (np.ones(a.shape, a.dtype) for a in (*args, *jax.tree.leaves(results)))
+            calls[target] = list(arrays), len(args), attributes
+            return real(target, results)(*args, **attributes)
+
+        return call
+
+    def everything(x, weights):
+        y = jaxlstm.softmax(jaxlstm.lstm(x, weights, implementation=name)[1], implementation=name)
+        if name == "simd":
+            y = jaxlstm.vecmath.exp(y, implementation=name)
+        if name != "onednn":
+            y = jaxlstm.cross_entropy(y, jnp.zeros((3, 5), int), implementation=name)
+        return y.sum()
+
+    jax.clear_caches()
+    with mock.patch.object(jax.ffi, "ffi_call", record):
+        for function in (everything, jax.grad(everything, (0, 1))):
+            jax.jit(function).lower(*problem(5, 3, 4, 6).args[:2])
+    return calls
+
+
+def run(target, arrays, operands, attributes):
+    call = jax.ffi.ffi_call(target, arrays[operands:])
+    jax.block_until_ready(call(*arrays[:operands], **attributes))
+
+
+def spoiled(array):
+    yield np.ones((*array.shape, 2), array.dtype)
+    yield array.astype(np.int16)
+    if array.ndim:
+        yield np.ones((*array.shape[:-1], array.shape[-1] + 1), array.dtype)
+
+
+def test_each_buffer_is_checked(native):
+    calls = record_calls(native.name)
+    # The other targets are the same handlers, with another function or launch.
+    variants = ("_cooperative", *(f"_{f}_forward" for f in ("log", "erf", "tanh", "sigmoid")))
+    targets = _extension.load(native.name).module.targets()
+    assert set(calls) == {target for target in targets if not target.endswith(variants)}
+    for target, (arrays, operands, attributes) in calls.items():
+        run(target, arrays, operands, attributes)
+        cases = [(arrays[1:], operands - 1), ([*arrays, arrays[0]], operands)]
+        for i, array in enumerate(arrays):
+            cases += [([*arrays[:i], bad, *arrays[i + 1 :]], operands) for bad in spoiled(array)]
+        for case in cases:
+            if "cross_entropy_forward" in target and case[0][0].shape == (3, 5, 7):
+                continue  # only the logits have V, so any V is right
+            with pytest.raises(Exception, match="INVALID_ARGUMENT: jaxlstm: "):
+                run(target, *case, attributes)
+
+
+def test_attributes_are_checked(native):
+    calls = record_calls(native.name)
+    for target, change in [
+        ("lstm_inference", {"cell": np.zeros(3, np.float32)}),
+        ("lstm_inference", {"cell": np.full(12, 99, np.float32)}),
+        ("lstm_inference", {"cell": np.full(12, np.nan, np.float32)}),
+        ("softmax_forward", {"axis": np.int64(3)}),
+        ("softmax_forward", {"axis": np.int64(-1)}),
+    ]:
+        arrays, operands, attributes = calls[target := f"jaxlstm_{native.name}_{target}"]
+        with pytest.raises(Exception, match="INVALID_ARGUMENT: jaxlstm: "):
+            run(target, arrays, operands, attributes | change)
+
+
+def test_empty_rows_are_harmless(native):
+    target = f"jaxlstm_{native.name}_softmax_forward"
+    attributes = {"log": False, "axis": np.int64(1)}
+    for shape in [(0, 3), (3, 0), (3, 2, 0)]:
+        x = np.ones(shape, np.float32)
+        assert jax.ffi.ffi_call(target, x)(x, np.float32(1), **attributes).shape == shape

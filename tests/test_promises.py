@@ -1,0 +1,101 @@
+"""What later releases must keep: the public names and signatures, and the checkpoints.
+
+A release may add lines to pinned/api.txt and files beside it, but not change those that are there.
+"""
+
+import inspect
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx, serialization
+from oracle import assert_close
+
+import jaxlstm
+
+PINNED = pathlib.Path(__file__).with_name("pinned")
+MODULES = [
+    jaxlstm,
+    jaxlstm.convert,
+    jaxlstm.linen,
+    jaxlstm.nnx,
+    jaxlstm.tensorboard,
+    jaxlstm.vecmath,
+]
+X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(2, 4, 3)
+WHOLE = {"num_layers": 2, "bidirectional": True, "use_peepholes": True, "projection_features": 3}
+
+NNX = {
+    "lstm": lambda rngs: jaxlstm.nnx.LSTM(3, 2, rngs=rngs),
+    "whole_lstm": lambda rngs: jaxlstm.nnx.LSTM(3, 2, **WHOLE, rngs=rngs),
+    "output": lambda rngs: jaxlstm.nnx.SoftmaxOutput(3, 5, rngs=rngs),
+    "nnx_rnn": lambda rngs: jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(3, 2, rngs=rngs)),
+}
+LINEN = {
+    "lstm": jaxlstm.linen.LSTM(2),
+    "whole_lstm": jaxlstm.linen.LSTM(2, **WHOLE),
+    "output": jaxlstm.linen.SoftmaxOutput(5),
+    "linen_rnn": jaxlstm.linen.RNN(nn.OptimizedLSTMCell(2)),
+}
+
+
+def signature(function):
+    """Without annotations, Linen's own arguments, or defaults that print an address."""
+
+    def plain(parameter):
+        default = parameter.default
+        if default is not parameter.empty and not isinstance(
+            default, int | float | str | tuple | None
+        ):
+            default = getattr(default, "__name__", None) if isinstance(default, type) else ...
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    if isinstance(function, type) and issubclass(function, nnx.Module):
+        function = function.__init__  # its metaclass hides the signature
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([plain(p) for p in parameters if p.name != "parent"])
+
+
+def surface():
+    for module in MODULES:
+        for name in module.__all__:
+            if inspect.ismodule(value := getattr(module, name)):
+                continue
+            yield f"{module.__name__}.{name}{signature(value)}"
+            bases = getattr(value, "__mro__", ())
+            own = {n for base in bases if base.__module__.startswith("jaxlstm") for n in vars(base)}
+            for member in sorted(n for n in own if n == "__call__" or not n.startswith("_")):
+                attribute = inspect.getattr_static(value, member)
+                if member in inspect.signature(value).parameters or member == "scope":
+                    continue
+                if isinstance(attribute, property):
+                    yield f"{module.__name__}.{name}.{member}"
+                elif callable(method := getattr(value, member)):
+                    yield f"{module.__name__}.{name}.{member}{signature(method)}"
+
+
+def test_public_names_and_signatures():
+    assert list(surface()) == (PINNED / "api.txt").read_text("utf-8").splitlines()
+
+
+def restore(name, fresh):
+    """The stored parameters, which must have the tree of `fresh`, and their output on X."""
+    stored = serialization.msgpack_restore((PINNED / f"{name}.msgpack").read_bytes())
+    assert jax.tree.map(np.shape, stored["params"]) == jax.tree.map(np.shape, fresh)
+    return stored["params"], stored["y"]
+
+
+@pytest.mark.parametrize("name", NNX)
+def test_nnx_checkpoint(name):
+    layer = NNX[name](nnx.Rngs(0))
+    params, y = restore(name, nnx.to_pure_dict(nnx.state(layer, nnx.Param)))
+    nnx.update(layer, jax.device_put(params))
+    assert_close(layer(X), y)
+
+
+@pytest.mark.parametrize("name", LINEN)
+def test_linen_checkpoint(name):
+    params, y = restore(name, LINEN[name].init(jax.random.key(0), X)["params"])
+    assert_close(LINEN[name].apply({"params": params}, X), y)
