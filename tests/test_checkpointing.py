@@ -52,6 +52,17 @@ def test_xla_with_the_whole_cell_and_jvp():
     assert_close(tangent(), tangent(checkpoint_every=None))
 
 
+def test_second_derivatives(native):
+    p = problem(5, 2, 2, 3)
+
+    def loss(x, backend, every):
+        return (backend.lstm(x, p.weights, checkpoint_every=every)[1] ** 2).sum()
+
+    for twice in (jax.hessian, lambda f: jax.jacrev(jax.grad(f))):
+        function = jax.jit(twice(loss), static_argnums=(1, 2))
+        assert_close(function(p.x, native, 2), function(p.x, Backend("xla"), None))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
 def test_sharded(kind, manual):
@@ -74,8 +85,9 @@ def test_sharded(kind, manual):
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize("wanted", [0, (0, 1)], ids=["weights", "weights and x"])
 @pytest.mark.parametrize(("every", "most"), [(None, 8), (64, 3)])
-def test_temporaries(time_major, wanted, every, most):
-    p = problem(2048, 8, 64, 64, time_major=time_major, checkpoint_every=every)
+@pytest.mark.parametrize("steps", [2048, 2050])
+def test_temporaries(time_major, wanted, every, most, steps):
+    p = problem(steps, 8, 64, 64, time_major=time_major, checkpoint_every=every)
 
     def loss(w, x):
         return (jaxlstm.lstm(x, w, **p.options)[1] ** 2).sum()

@@ -62,20 +62,25 @@ def test_an_old_card_sends_auto_to_xla(monkeypatch, capabilities, driver_too_old
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_no_kernel_spills_registers(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("op", "kernels"),
+    [("lstm", 2 * 2 * 4 * 4), ("softmax", 10)],  # passes, cells, kernels and kinds of arithmetic
+)
+def test_no_kernel_spills_registers(architecture, op, kernels, tmp_path):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not on the path")
     ffi = TESTS.parent / "ffi"
     flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Xptxas=-v", "-keep", f"-I{ffi}"]
-    command = ["nvcc", *flags, ffi / "cuda/kernels/lstm.cu"]
+    command = ["nvcc", *flags, ffi / f"cuda/kernels/{op}.cu"]
     report = subprocess.run(
         command, capture_output=True, text=True, check=True, cwd=tmp_path
     ).stderr
-    usage = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
-    assert usage == ["0"] * 3 * 32  # two passes, four kernels, four kinds of arithmetic
-    ptx = (tmp_path / "lstm.ptx").read_text()
-    assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
-    assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
+    assert report.count("Compiling entry function") == kernels
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
+    if op == "lstm":
+        ptx = (tmp_path / "lstm.ptx").read_text()
+        assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
+        assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
 
 
 def test_the_softmax_family_lowers_to_our_calls():

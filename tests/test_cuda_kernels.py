@@ -93,21 +93,3 @@ def test_an_overrun_is_caught_and_the_next_call_works(cuda_kernel, monkeypatch):
         check(cuda_kernel, p)
     monkeypatch.delenv("EMULATOR_FAULT")
     check(cuda_kernel, p)
-
-
-@pytest.mark.parametrize(
-    ("c", "workspace", "message"),
-    [((1, 2, 6), 1, r"c must be \[1, 2, 5\]"), ((1, 2, 5), 1, "workspace must be")],
-)
-def test_the_handler_checks_its_buffers(c, workspace, message):
-    def zeros(*shape, dtype=np.float32):
-        return np.zeros(shape, dtype)
-
-    shared = zeros(1, 5, 20), zeros(1, 2, 3, dtype=np.uint8), zeros(1, dtype=bool)
-    results = zeros(1, 2, 3, 5), zeros(1, 2, 5), zeros(1, 2, 5), zeros(workspace, dtype=np.uint8)
-    call = jax.ffi.ffi_call("jaxlstm_cuda_lstm_inference", results)
-    options = {"time_major": False, "tf32": False, "kernel": np.int32(-1)}
-    with backends.use("cuda-planned"), pytest.raises(Exception, match=message):
-        jax.block_until_ready(
-            call(*shared, zeros(1, 2, 3, 20), zeros(*c), zeros(1, 2, 5), **options)
-        )

@@ -18,7 +18,7 @@ def loss_on(backend, linear=False):
     on = {"implementation": backend.name}
 
     def loss(w, x, n, *_):
-        logits = x @ w.kernel + jnp.broadcast_to(w.bias, (*x.shape[:-1], 12))
+        logits = x @ w.kernel + jnp.expand_dims(w.bias, range(x.ndim - 1))
         lengths = jnp.broadcast_to(jnp.expand_dims(n, -1), x.shape[:-1]) + 1
         temperature = 1 + w.recurrent_kernel[0, 0] ** 2
         masked = {"lengths": lengths} if backend.masks else {}

@@ -1,5 +1,7 @@
 """JAX's transforms give the same on each native implementation as on `xla`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,6 +128,16 @@ def test_a_traced_direction_equals_a_static_one(masking_backend):
         return masking_backend.lstm(*p.args, **p.options, reverse=reverse)
 
     assert_close(vmap(run)(jnp.array([False, True])), stack([run(False), run(True)]))
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_the_wanted_gradients_may_change_between_calls(native, every):
+    """Each set of them is traced once, and one that comes again is read from JAX's caches."""
+    for wanted in (1, 0, (0, 1), 0, 1):
+        compare(
+            native,
+            lambda f, w=wanted: jit(grad(scanned(partial(f, checkpoint_every=every)), w))(W, X, N),
+        )
 
 
 def test_only_xla_has_forward_mode(native):

@@ -92,7 +92,7 @@ def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
         "build": Stage(300, build),
         "kernels": Stage(
             240,
-            [pytest("lstm", "cuda_kernels", "softmax", "cross_entropy", only="cuda")],
+            [pytest("lstm", "cell", "cuda_kernels", "softmax", "cross_entropy", only="cuda")],
             {"XLA_FLAGS": UNTUNED},
         ),
         "graphs": Stage(

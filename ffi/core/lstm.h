@@ -52,12 +52,11 @@ struct LstmInputs {
   const bool* reverse;   // []: whether t runs from T - 1 down
 };
 
-// What the backward pass needs of each step; zero at skipped steps. The new c is not here, because
-// it follows from these in one multiply-add. All null when nothing is saved.
+// What the backward pass needs of each step, besides y; zero at skipped steps. The new c is not
+// here, because it follows from these in one multiply-add. Both null when nothing is saved.
 struct LstmResiduals {
   float* gates;  // [S, 4H]: activated in the standard cell, and the z of GeneralCell in others
   float* c;      // [S, H], as the step read it
-  void* h;       // [S, H], as the step read it
 };
 
 struct LstmForward {
@@ -77,6 +76,7 @@ struct LstmWeightGradients {
 struct LstmBackward {
   LstmInputs in;
   LstmResiduals saved;    // read only
+  const void* y;          // [S, H]; null if nothing was saved
   const void* dy;         // [S, H]
   const float* final_dc;  // [B, H]
   const void* final_dh;   // [B, H]

@@ -78,7 +78,6 @@ cuda::ForwardArrays ReadForward(Reader& r) {
   if (kSave) {
     a.saved.gates = r.Sequence<float>(kResult, "saved gates", ffi::F32, kGates);
     a.saved.c = r.Sequence<float>(kResult, "saved c", ffi::F32);
-    a.saved.h = r.Sequence(kResult, "saved h", r.type);
   }
   r.ReadWorkspace(cuda::Pass::kForward);
   return a;

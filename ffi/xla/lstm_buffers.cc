@@ -38,7 +38,6 @@ class LstmReader : public BufferReader {
   void ReadResiduals(decltype(&BufferReader::Argument) next) {
     saved_gates_ = (this->*next)("saved gates", ffi::F32, {outer, inner, gates});
     saved_c_ = (this->*next)("saved c", ffi::F32, {outer, inner, shape.units});
-    saved_h_ = (this->*next)("saved h", type, {outer, inner, shape.units});
   }
 
   LstmInputs Inputs(int64_t i) const {
@@ -51,7 +50,7 @@ class LstmReader : public BufferReader {
   }
 
   LstmResiduals Residuals(int64_t i) const {
-    return {saved_gates_.Slice<float>(i), saved_c_.Slice<float>(i), saved_h_.Slice(i)};
+    return {saved_gates_.Slice<float>(i), saved_c_.Slice<float>(i)};
   }
 
   LstmShape shape;
@@ -61,7 +60,7 @@ class LstmReader : public BufferReader {
 
  private:
   MappedBuffer x_, kernel_, recurrent_kernel_, vectors_, c_, h_, flags_, reverse_;
-  MappedBuffer saved_gates_, saved_c_, saved_h_;
+  MappedBuffer saved_gates_, saved_c_;
 };
 
 }  // namespace
@@ -89,6 +88,8 @@ LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::Remaining
   r.shape.input_gradient = results.size() > 5;
   const LstmShape& s = r.shape;
   if (has_residuals) r.ReadResiduals(kArgument);
+  const MappedBuffer y =
+      has_residuals ? r.Argument("y", r.type, {r.outer, r.inner, s.units}) : MappedBuffer{};
   const MappedBuffer dy = r.Argument("dy", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer final_dc = r.Argument("final dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer final_dh = r.Argument("final dh", r.type, {s.batch, s.units});
@@ -105,8 +106,9 @@ LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::Remaining
   for (int64_t i = 0; i < r.slices(); ++i) {
     const LstmWeightGradients dw{dkernel.Slice<float>(i), drecurrent.Slice<float>(i),
                                  dvectors.Slice<float>(i)};
-    all.calls.push_back({r.Inputs(i), r.Residuals(i), dy.Slice(i), final_dc.Slice<float>(i),
-                         final_dh.Slice(i), dx.Slice(i), dw, dc.Slice<float>(i), dh.Slice(i)});
+    all.calls.push_back({r.Inputs(i), r.Residuals(i), y.Slice(i), dy.Slice(i),
+                         final_dc.Slice<float>(i), final_dh.Slice(i), dx.Slice(i), dw,
+                         dc.Slice<float>(i), dh.Slice(i)});
   }
   return all;
 }

@@ -20,7 +20,7 @@ struct LstmCalls {
 LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
                                        bool time_major, CellAttribute cell, bool has_residuals);
 
-// The forward arguments[, residuals], dy, dc, dh -> the gradients of arguments 2 to 6[, dx]
+// The forward arguments[, residuals, y], dy, dc, dh -> the gradients of arguments 2 to 6[, dx]
 LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
                                          bool time_major, CellAttribute cell, bool has_residuals);
 

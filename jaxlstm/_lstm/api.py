@@ -117,7 +117,8 @@ def _run(
         call = call._replace(x=x, kernel=jnp.pad(call.kernel, [(0, 1), (0, 0)]))
     if segment is None:
         return run(call)
-    return segments.run(run, call, options.time_axis, min(segment, call.x.shape[options.time_axis]))
+    length = min(segment, call.x.shape[options.time_axis])
+    return segments.run(run, call, options.time_axis, length, is_native)
 
 
 def lstm_step(

@@ -72,7 +72,7 @@ def _forward(options: Options, args: Arrays, save: bool) -> Arrays:
     # Skipped steps need no masking here, since the kernel does not use their projection.
     project = over_mapped_axes(functools.partial(reference.project, options), len(call.mapped))
     y = (options.dtype, 1)
-    results = [y, (c.dtype, 4), (c.dtype, 1), y] if save else [y]
+    results = [y, (c.dtype, 4), (c.dtype, 1)] if save else [y]
     return call.run(
         "forward" if save else "inference", [project(x, kernel, vectors)], [c, h], results
     )

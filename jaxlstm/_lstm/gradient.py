@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.interpreters import ad
+from jax.custom_derivatives import CustomVJPPrimal
 
 from jaxlstm._kernel import Function, Kernel
-from jaxlstm._lstm import cuda, dispatch, native, reference
+from jaxlstm._lstm import cuda, dispatch, native, reference, symbolic
 from jaxlstm._lstm.types import Options
 from jaxlstm._sharding import Axes
 
@@ -27,7 +26,7 @@ def native_lstm(options: Options) -> Function:
     # oneDNN's workspace is opaque, and cannot be mapped or sharded. So nothing is saved, and its
     # backward call runs the forward pass again.
     recomputes = options.implementation == "onednn"
-    saved = [] if recomputes else [options.sequence_axes("gates"), y, y]
+    saved = [] if recomputes else [options.sequence_axes("gates"), y]
 
     def forward_kernel(name: str, results: list[Axes]) -> Kernel:
         functions = getattr(reference, name), functools.partial(_lowering, name)
@@ -43,7 +42,7 @@ def native_lstm(options: Options) -> Function:
             "lstm_backward",
             lambda *args: twin(*args)[order],
             lambda *args: _lowering("backward", *args)[order],
-            operands + saved + outputs,
+            operands + saved + [y] * (not recomputes) + outputs,
             operands[order],
         )
 
@@ -58,12 +57,13 @@ def native_lstm(options: Options) -> Function:
     def save(*primals: CustomVJPPrimal) -> tuple[Arrays, Any]:
         args = [primal.value for primal in primals]
         y, c, h, *residuals = forward(*args)
-        # A key is static, where a value would be traced.
-        return (y, c, h), {primals[0].perturbed: (*args, *residuals)}
+        if not recomputes:
+            residuals.append(y)
+        return (y, c, h), (symbolic.mark(primals[0]), *args, *residuals)
 
     def pull_back(kept: Any, cotangents: Any) -> tuple[Any, ...]:
-        ((input_gradient, arrays),) = kept.items()
-        gradients = backward[input_gradient](*arrays, *map(_instantiate, cotangents))
+        input_gradient = symbolic.is_wanted(kept[0])
+        gradients = backward[input_gradient](*kept[1:], *map(symbolic.instantiate, cotangents))
         return *[None] * (not input_gradient), *gradients[::-1], None, None
 
     lstm.defvjp(save, pull_back, symbolic_zeros=True)
@@ -76,12 +76,7 @@ def _lowering(name: str, implementation: str, *args: Any) -> Arrays:
     return getattr(native, name)(implementation, *args)
 
 
-def _instantiate(cotangent: Any) -> jax.Array:
-    is_zero = isinstance(cotangent, SymbolicZero)
-    return ad.zeros_like_aval(cotangent.aval) if is_zero else cotangent
-
-
 def _recompute(options: Options, *args: jax.Array) -> Arrays:
     operands, cotangents = args[:-3], args[-3:]
-    residuals = reference.forward(options, *operands)[3:]
-    return reference.backward(options, *operands, *residuals, *cotangents)
+    y, _, _, *residuals = reference.forward(options, *operands)
+    return reference.backward(options, *operands, *residuals, y, *cotangents)

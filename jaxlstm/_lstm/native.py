@@ -42,11 +42,7 @@ class Call:
         units = c.shape[-1]
         sequences = [self.like(x, width=units)]
         if save:
-            sequences += [
-                self.like(x, c.dtype, 4 * units),
-                self.like(x, c.dtype, units),
-                *sequences,
-            ]
+            sequences += [self.like(x, c.dtype, 4 * units), self.like(x, c.dtype, units)]
         return sequences, [self.like(c), self.like(h)]
 
     def run(self, name: str, args: Arrays, results: Sequence[Any], kinds: str) -> Arrays:
@@ -86,7 +82,7 @@ def inference(implementation: str, options: Options, *args: jax.Array) -> Arrays
 def forward(implementation: str, options: Options, *args: jax.Array) -> Arrays:
     call = Call(implementation, options, args)
     (y, *residuals), carry = call.outputs(save=True)
-    return call.run("forward", args, [y, *carry, *residuals], f"{_OPERANDS} sccsss")
+    return call.run("forward", args, [y, *carry, *residuals], f"{_OPERANDS} sccss")
 
 
 def backward(implementation: str, options: Options, *args: jax.Array) -> Sequence[Any]:

@@ -18,7 +18,7 @@ def inference(options: Options, *operands: Any) -> Arrays:
 
 
 def forward(options: Options, *operands: Any) -> Arrays:
-    """Returns y, c and h, then the residuals: what `Cell.advance` keeps, and the old c and h.
+    """Returns y, c and h, then the residuals: what `Cell.advance` keeps, and the old c.
 
     The residuals of a skipped step are zero.
     """
@@ -26,8 +26,8 @@ def forward(options: Options, *operands: Any) -> Arrays:
 
 
 def backward(options: Options, *args: Any) -> Arrays:
-    """Takes operands, residuals and the cotangents of y, c and h. Returns those of six operands."""
-    call, (gates, old_c, old_h, dy, dc, dh) = Operands.split(args)
+    """From operands, residuals, y and the cotangents of y, c and h, gives those of six operands."""
+    call, (gates, old_c, y, dy, dc, dh) = Operands.split(args)
     wide, peepholes = accumulator(options.dtype), _peepholes(call, dc)
 
     def step(carry: Arrays, inputs: Arrays) -> tuple[Arrays, jax.Array]:
@@ -41,7 +41,7 @@ def backward(options: Options, *args: Any) -> Arrays:
 
     inputs = call.flags, gates, old_c, dy
     (dc, dh), dz = _scan(options, step, (dc, dh.astype(wide)), inputs, call.reverse, backward=True)
-    products = product_gradients(options, call, (gates, old_c, old_h), dz)
+    products = product_gradients(options, call, (gates, old_c, y), dz)
     return *products, dc, dh.astype(options.dtype)
 
 
@@ -53,7 +53,8 @@ def project(options: Options, x: jax.Array, kernel: jax.Array, vectors: jax.Arra
 
 def product_gradients(options: Options, call: Operands, residuals: Arrays, dz: jax.Array) -> Arrays:
     """The gradients of x and the weights, from those of the gates' pre-activations."""
-    z, old_c, old_h = residuals
+    z, old_c, y = residuals
+    old_h = _old_h(options, call, y)
 
     def gates(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, vectors: jax.Array) -> Arrays:
         added = jnp.zeros_like(z) + _like(vectors[: z.shape[-1]].astype(z.dtype), z)
@@ -69,6 +70,26 @@ def product_gradients(options: Options, call: Operands, residuals: Arrays, dz: j
 
     # Transposing the products gets the shardings right on an explicit mesh, where einsum refuses.
     return jax.vjp(gates, *call[:4])[1]((dz, dz, dz))
+
+
+def _old_h(options: Options, call: Operands, y: jax.Array) -> jax.Array:
+    """The h that each live step read: the y of the last one, the initial h, or 0 after a reset."""
+    axis, steps = options.time_axis, y.shape[options.time_axis]
+
+    def orient(a: jax.Array) -> jax.Array:
+        return jnp.where(call.reverse, jnp.flip(a, axis), a)
+
+    flags = orient(call.flags)[..., None]
+    turn = jax.lax.broadcasted_iota(jnp.int32, flags.shape, axis)
+
+    def latest(bit: int) -> jax.Array:
+        return jax.lax.cummax(jnp.where(flags & bit != 0, turn, -1), axis)
+
+    previous = jnp.where(turn == 0, -1, jnp.roll(latest(LIVE), 1, axis))
+    source = orient(jnp.where(call.reverse, steps - 1 - previous, previous))
+    h = jnp.take_along_axis(y, source, axis, mode="clip")
+    h = jnp.where(orient(previous < 0), jnp.expand_dims(call.h, axis), h)
+    return _if_live(call.flags, jnp.where(orient(latest(RESET) > previous), 0, h))
 
 
 def _peepholes(call: Operands, c: jax.Array) -> Arrays:
@@ -97,7 +118,7 @@ def _forward(options: Options, call: Operands, save: bool) -> Arrays:
         h = output(h.astype(options.dtype)).astype(options.dtype)
         outputs = [_if_live(flags, h)]
         if save:
-            outputs += [_if_live(flags, gates), old_c, old_h]
+            outputs += [_if_live(flags, gates), old_c]
         return (_if_live(flags, c, kept_c), _if_live(flags, h, kept_h)), outputs
 
     inputs = call.flags, projected

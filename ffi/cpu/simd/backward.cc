@@ -112,6 +112,14 @@ class BackwardPass {
     return zeroed_[row] ? zeros_.data() : state[row];
   }
 
+  // The h that a step read.
+  const void* OldH(const Slot& slot) const {
+    if (slot.fresh) return zeros_.data();
+    const auto [call, index] = rows_[slot.row];
+    return slot.previous < 0 ? Offset(call->in.h, shape_.type, index * shape_.units)
+                             : Offset(call->y, shape_.type, slot.previous * shape_.units);
+  }
+
   void* Dx(const Slot& slot) const {
     return Offset(rows_[slot.row].call->dx, shape_.type, slot.position * shape_.inputs);
   }
@@ -136,8 +144,7 @@ class BackwardPass {
                    dc_[slot.row],
                    dz_[n],
                    shape_.cell.peepholes ? dpeephole_[slot.row] : nullptr};
-      dw_.SetSources(n, Offset(call.in.x, shape_.type, slot.position * shape_.inputs),
-                     cells_[n].saved.h);
+      dw_.SetSources(n, Offset(call.in.x, shape_.type, slot.position * shape_.inputs), OldH(slot));
       zeroed_[slot.row] = slot.fresh;
     }
   }

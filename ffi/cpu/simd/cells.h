@@ -84,7 +84,6 @@ void ForwardCells(const CellOptions& options, const ForwardCell* cells, int64_t 
 #pragma GCC unroll 4
     for (int gate = 0; gate < kGates; ++gate) lanes.Store(kept[gate], cell.saved.gates, gate);
     lanes.Store(old_c, cell.saved.c);
-    lanes.Store<T>(Load<Operand>(cell.old_h, lanes.unit), cell.saved.h);
   };
   const auto write_h = [](const ForwardCell& cell, Lanes lanes, Vec h) JAXLSTM_LAMBDA {
     lanes.Store<Operand>(T::Widen(T::Narrow(h)), cell.h);  // the padding has to stay 0

@@ -87,7 +87,6 @@ class ForwardPass {
       if (const LstmResiduals saved = ResidualsAt(call.saved, shape_, slot.position); saved.gates) {
         std::fill_n(saved.gates, kGates * shape_.units, 0.f);
         std::fill_n(saved.c, shape_.units, 0.f);
-        std::memset(saved.h, 0, bytes);
       }
     }
   }
@@ -104,7 +103,6 @@ class ForwardPass {
       h_rows_[n] = slot.fresh ? zeros_.data() : H(slot.row, step);
       cells_[n] = {z_[n],
                    slot.fresh ? zeros_.data() : c_[slot.row],
-                   h_rows_[n],
                    c_[slot.row],
                    H(slot.row, step + 1),
                    Offset(call.y, shape_.type, slot.position * shape_.units),

@@ -40,9 +40,8 @@ struct Product {
 struct ForwardCell {
   float* z;             // scratch [vectors, 4, lanes]: pre-activations less the bias; overwritten
   const float* old_c;   // scratch [H]
-  const float* old_h;   // operands [H]
   float* c;             // scratch [H]; may be old_c
-  float* h;             // operands [H], rounded to the call's type; never old_h
+  float* h;             // operands [H], rounded to the call's type
   void* y;              // [H]
   LstmResiduals saved;  // this step's, or null
 };

@@ -176,7 +176,6 @@ void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& sh
   if (first.saved.gates) {
     AdviseHugePages(first.saved.gates, count * kGates * sizeof(float));
     AdviseHugePages(first.saved.c, count * sizeof(float));
-    AdviseHugePages(first.saved.h, count * SizeOf(shape.type));
   }
   Run(kernels, pool, shape, calls);
 }

@@ -26,15 +26,16 @@ void Schedule::Build(const LstmShape& shape, const std::vector<Sequence>& sequen
   slots_.resize(step_begin_.back());
   for (int64_t row = 0; row < static_cast<int64_t>(sequences.size()); ++row) {
     bool fresh = false;
-    for (int64_t n = 0, step = 0; n < shape.steps; ++n) {
+    for (int64_t n = 0, step = 0, previous = -1; n < shape.steps; ++n) {
       const int64_t at = position(sequences[row], n);
       const uint8_t flags = sequences[row].in->flags[at];
       fresh = fresh || (flags & kReset);
       if (flags & kLive) {
-        slots_[next[step++]++] = {row, at, fresh};
+        slots_[next[step++]++] = {row, at, previous, fresh};
+        previous = at;
         fresh = false;
       } else {
-        skipped_.push_back({row, at, fresh});
+        skipped_.push_back({row, at, previous, fresh});
       }
     }
     ends_reset_.push_back(fresh);

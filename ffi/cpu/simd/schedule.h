@@ -20,6 +20,7 @@ struct Row {
 struct Slot {
   int64_t row;       // among the rows of the schedule
   int64_t position;  // in its call's sequences
+  int64_t previous;  // the position of the row's last live step, or -1
   bool fresh;        // a reset has come since the row's last live step
 };
 
@@ -75,7 +76,7 @@ inline LstmResiduals ResidualsAt(const LstmResiduals& all, const LstmShape& shap
                                  int64_t position) {
   if (!all.gates) return {};
   const int64_t at = position * shape.units;
-  return {all.gates + at * kGates, all.c + at, Offset(all.h, shape.type, at)};
+  return {all.gates + at * kGates, all.c + at};
 }
 
 }  // namespace jaxlstm::simd

@@ -52,7 +52,7 @@ struct CellMath {
   static __device__ V Tanh(V x) { return tanhf(x); }
   static __device__ V Log1p(V x) { return log1pf(x); }
   static __device__ V Expm1OfNegative(V x) { return expm1f(x); }
-  // A call, so that the general cell is a small branch of each kernel and not a second set of them.
+  // A call, or each kernel would hold every activation many times over.
   static __device__ __attribute__((noinline)) Activated<CellMath> Activate(Activation which, V x) {
     return Evaluate<CellMath>(which, x);
   }
@@ -67,7 +67,7 @@ __device__ void ReadPeepholes(const Recurrence& call, Place place, float (&to)[k
   }
 }
 
-template <class Arithmetic>
+template <class Arithmetic, bool kGeneral>
 struct Forward {
   using Math = Arithmetic;
   using Arrays = ForwardArrays;
@@ -100,26 +100,25 @@ struct Forward {
                                  const float (&sums)[kOutputs], State& state, Publish publish) {
     if (!has_step) return publish(0, state.h);
     if (flags & kReset) state = {};
-    State old{};
-    float gates[kGates] = {}, y = 0;
+    float gates[kGates] = {}, old_c = 0, y = 0;
     if (flags & kLive) {
-      old = state;
+      old_c = state.c;
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
         // The product used the h from before any reset.
         gates[gate] = in.projected[gate] + (flags & kReset ? 0 : sums[gate]);
       }
-      if (call.cell.general) {
+      if constexpr (kGeneral) {
         float peepholes[kPeepholes];
         ReadPeepholes<Math>(call, place, peepholes);
-        const GeneralCell<CellMath> step(call.cell, gates, old.c, peepholes);
+        const GeneralCell<CellMath> step(call.cell, gates, old_c, peepholes);
         state = {step.c(), step.h()};
       } else {
 #pragma unroll
         for (int gate = 0; gate < kGates; ++gate) {
           gates[gate] = gate == 2 ? tanhf(gates[gate]) : Sigmoid(gates[gate]);
         }
-        state.c = gates[1] * old.c + gates[0] * gates[2];
+        state.c = gates[1] * old_c + gates[0] * gates[2];
         state.h = gates[3] * tanhf(state.c);
       }
       y = state.h = Math::Widen(Math::Narrow(state.h));
@@ -129,8 +128,7 @@ struct Forward {
     if (a.saved.gates) {
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) a.saved.gates[place.Gate(gate)] = gates[gate];
-      a.saved.c[place.Index()] = old.c;
-      Write<Math>(a.saved.h, place.Index(), old.h);
+      a.saved.c[place.Index()] = old_c;
     }
   }
 
@@ -140,7 +138,7 @@ struct Forward {
   }
 };
 
-template <class Arithmetic>
+template <class Arithmetic, bool kGeneral>
 struct Backward {
   using Math = Arithmetic;
   using Arrays = BackwardArrays;
@@ -177,7 +175,7 @@ struct Backward {
     if (!has_step) return;
     float dz[kGates] = {};
     const float dh = state.h + Math::Widen(in.dy);
-    if ((flags & kLive) && call.cell.general) {
+    if (kGeneral && (flags & kLive)) {
       float peepholes[kPeepholes];
       ReadPeepholes<Math>(call, place, peepholes);
       const GeneralCell<CellMath> step(call.cell, {in.i, in.f, in.g, in.o}, in.old_c, peepholes);

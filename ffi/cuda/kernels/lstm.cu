@@ -239,11 +239,17 @@ void LaunchCells(void* stream, const Device& device, const Plan& plan, const Rec
   }
 }
 
-template <template <class> class Cells>
+// The general cell has kernels of its own, so that it costs the standard one no registers.
+template <template <class, bool> class Cells, class Math>
+auto LauncherFor(const CellOptions& cell) {
+  return cell.general ? LaunchCells<Cells<Math, true>> : LaunchCells<Cells<Math, false>>;
+}
+
+template <template <class, bool> class Cells>
 auto LauncherFor(const Recurrence& call) {
-  if (call.sizes.type == Type::kBF16) return LaunchCells<Cells<BF16>>;
-  if (call.sizes.type == Type::kF16) return LaunchCells<Cells<F16>>;
-  return call.tf32 ? LaunchCells<Cells<TF32>> : LaunchCells<Cells<F32>>;
+  if (call.sizes.type == Type::kBF16) return LauncherFor<Cells, BF16>(call.cell);
+  if (call.sizes.type == Type::kF16) return LauncherFor<Cells, F16>(call.cell);
+  return call.tf32 ? LauncherFor<Cells, TF32>(call.cell) : LauncherFor<Cells, F32>(call.cell);
 }
 
 }  // namespace

@@ -162,7 +162,7 @@ struct Job {
 };
 
 template <class Call, Crew kCrew>
-__global__ void __launch_bounds__(kThreads) Lines(const __grid_constant__ Job<Call> job) {
+__global__ void __launch_bounds__(kThreads, 2) Lines(const __grid_constant__ Job<Call> job) {
   const Line<kCrew> line(job.width, job.inner);
   if (line.outer < job.outer) OneLine(job.call, line);  // a crew leaves or stays as a whole
 }

@@ -58,8 +58,8 @@ void Lstm(const ThreadPool& pool, const LstmShape& s) {
                       flags.data(), &reverse};
 
   Array y(s.type, slots * s.units), final_c = c, final_h = h;
-  Array saved_gates(kWide, slots * gates), saved_c(kWide, slots * s.units), saved_h = y;
-  const LstmResiduals saved{saved_gates.floats(), saved_c.floats(), saved_h.data()};
+  Array saved_gates(kWide, slots * gates), saved_c(kWide, slots * s.units);
+  const LstmResiduals saved{saved_gates.floats(), saved_c.floats()};
   RunLstm(ActiveKernels(), pool, s,
           {LstmForward{in, y.data(), final_c.floats(), final_h.data(), saved}});
 
@@ -68,8 +68,8 @@ void Lstm(const ThreadPool& pool, const LstmShape& s) {
       dvectors(kWide, vectors.count);
   const LstmWeightGradients dw{dkernel.floats(), drecurrent.floats(), dvectors.floats()};
   RunLstm(ActiveKernels(), pool, s,
-          {LstmBackward{in, saved, dy.data(), c.floats(), h.data(), dx.data(), dw, dc.floats(),
-                        dh.data()}});
+          {LstmBackward{in, saved, y.data(), dy.data(), c.floats(), h.data(), dx.data(), dw,
+                        dc.floats(), dh.data()}});
   for (const Array* a : {&y, &final_c, &final_h, &dx, &dkernel, &drecurrent, &dvectors, &dc, &dh})
     a->Print(s.type);
 }
