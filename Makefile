@@ -18,6 +18,7 @@ stress: $(VENV)/.test
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/lstm.py
+	$(BIN)/python benchmarks/lstm_cases.py
 	$(BIN)/python benchmarks/softmax.py
 	$(BIN)/python benchmarks/vecmath.py
 

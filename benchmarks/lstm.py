@@ -25,6 +25,15 @@ STANDARD_SHAPES = [
     (50, 64, 512, 512),
     (25, 32, 1024, 1024),
 ]
+ODD_SHAPES = [
+    (199, 1, 61, 131),
+    (127, 15, 33, 67),
+    (131, 29, 125, 127),
+    (97, 61, 250, 259),
+    (37, 19, 641, 643),
+    (47, 67, 515, 509),
+    (23, 35, 1001, 999),
+]
 MODES = ("inference", "training")
 
 # The error allowed against float32 `lax.scan`, as a share of an array's norm. The peers sum their
@@ -92,8 +101,9 @@ def print_table(rows: Sequence[Row]) -> None:
         print("| " + " | ".join([shape, *cells, f"{row['auto_gflops']:.0f}"]) + " |")
     print()
     groups = [(name,) for name in names if name not in lstm_peers.OURS]
-    if {"lax.scan", "Flax"} <= set(names):
-        groups.append(("lax.scan", "Flax"))
+    groups += [
+        g for g in [("lax.scan", "Flax"), ("PyTorch", "ONNX Runtime")] if set(g) <= set(names)
+    ]
     for peers in groups:
         ratios = [speedup(row, *peers) for row in rows]
         rival = "the faster of " * (len(peers) > 1) + " and ".join(peers)
@@ -137,6 +147,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("T", "B", "D", "H"),
         help="may be repeated; the default is the seven standard shapes",
     )
+    add("--odd", dest="shape", action="store_const", const=ODD_SHAPES, help="odd shapes near those")
     add("--mode", choices=MODES, help="the default is both")
     add("--dtype", choices=TOLERANCES, default="float32")
     add(

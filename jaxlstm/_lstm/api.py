@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import _arguments, _sharding
 from jaxlstm._dispatch import Explanation
+from jaxlstm._kernel import Function
 from jaxlstm._lstm import dispatch, gradient, reference, segments, validation
 from jaxlstm._lstm.cell import STANDARD
 from jaxlstm._lstm.types import LIVE, Carry, LSTMWeights, Operands, Options
@@ -92,19 +93,25 @@ def _run(
 ) -> Sequence[jax.Array]:
     if static_reverse is not None:
         call = call._replace(reverse=static_reverse)
-    is_native = bool(dispatch.request(options).native_choices())
 
     def aligned(call: Operands) -> Operands:
         return Operands._make(
             _sharding.align(call, [*options.operand_axes(), ("units", "outputs")])
         )
 
-    def run(call: Operands) -> Sequence[jax.Array]:
-        if not is_native:
-            return reference.inference(options, *call)
+    def plain(call: Operands) -> Sequence[jax.Array]:
+        return reference.inference(options, *call)
+
+    def native(function: Function, call: Operands) -> Sequence[jax.Array]:
         flags = jnp.full(call.x.shape[:-1], LIVE, jnp.uint8) if call.flags is None else call.flags
-        call = aligned(call._replace(flags=flags, reverse=jnp.asarray(call.reverse)))
-        return gradient.native_lstm(options)(*call[:-1])
+        return function(
+            *aligned(call._replace(flags=flags, reverse=jnp.asarray(call.reverse)))[:-1]
+        )
+
+    run: segments.Lstm = plain
+    inference = None
+    if dispatch.request(options).native_choices():
+        run, inference = (functools.partial(native, f) for f in gradient.native_lstm(options))
 
     call = aligned(call)
     if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
@@ -118,7 +125,7 @@ def _run(
     if segment is None:
         return run(call)
     length = min(segment, call.x.shape[options.time_axis])
-    return segments.run(run, call, options.time_axis, length, is_native)
+    return segments.run(run, inference, call, options.time_axis, length)
 
 
 def lstm_step(

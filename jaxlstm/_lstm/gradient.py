@@ -17,8 +17,11 @@ Arrays = Sequence[jax.Array]
 
 
 @functools.cache
-def native_lstm(options: Options) -> Function:
-    """The function from `Operands` to y, c and h that runs native code where it can."""
+def native_lstm(options: Options) -> tuple[Function, Function]:
+    """Two functions from `Operands` to y, c and h that run native code where they can.
+
+    The first has native gradients. The second saves nothing, and has its twin's derivatives.
+    """
     request = dispatch.request(options)
     operands = options.operand_axes()
     y = options.sequence_axes("units")
@@ -67,7 +70,7 @@ def native_lstm(options: Options) -> Function:
         return *[None] * (not input_gradient), *gradients[::-1], None, None
 
     lstm.defvjp(save, pull_back, symbolic_zeros=True)
-    return lstm
+    return lstm, inference
 
 
 def _lowering(name: str, implementation: str, *args: Any) -> Arrays:

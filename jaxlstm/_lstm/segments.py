@@ -1,7 +1,7 @@
 """`checkpoint_every`: a sequence in segments, of which the backward pass keeps only carries."""
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,36 +12,42 @@ from jaxlstm._lstm import symbolic
 from jaxlstm._lstm.types import Operands
 
 Arrays = Sequence[jax.Array]
+Lstm = Callable[[Operands], Arrays]
+Segment = Callable[..., tuple[Arrays, jax.Array]]  # (weights, carry, x, flags) -> (carry, y)
 _WEIGHTS = "kernel", "recurrent_kernel", "vectors", "projection"
 
 
-def run(
-    lstm: Callable[[Operands], Arrays], call: Operands, axis: int, length: int, is_native: bool
-) -> Arrays:
-    """`lstm(call)`, `length` steps at a time along `axis`."""
+def run(lstm: Lstm, inference: Lstm | None, call: Operands, axis: int, length: int) -> Arrays:
+    """`lstm(call)`, `length` steps at a time along `axis`.
+
+    A native `lstm` comes with `inference`, which is the same without its `custom_vjp`.
+    """
     if not isinstance(reverse := call.reverse, bool):
         # The order of the segments has to be static. Flags are the same in either direction.
         def orient(a: jax.Array) -> jax.Array:
             return jnp.where(call.reverse, jnp.flip(a, axis), a)
 
         x, flags = jax.tree.map(orient, (call.x, call.flags))
-        y, c, h = run(lstm, call._replace(x=x, flags=flags, reverse=False), axis, length, is_native)
+        y, c, h = run(lstm, inference, call._replace(x=x, flags=flags, reverse=False), axis, length)
         return orient(y), c, h
 
-    def segment(weights: Any, carry: Arrays, x: jax.Array, flags: Any) -> tuple[Arrays, jax.Array]:
+    def segment(lstm: Lstm, weights: Any, carry: Arrays, x: jax.Array, flags: Any) -> Any:
         narrow = jax.tree.map(lambda w: w.astype(x.dtype), weights)
         y, c, h = lstm(Operands(x, c=carry[0], h=carry[1], flags=flags, reverse=reverse, **narrow))
         return (c, h), y
 
     # Narrowed inside the loop, so that their gradients are summed in the wide type.
     wide = jax.tree.map(lambda w: w.astype(call.c.dtype), {n: getattr(call, n) for n in _WEIGHTS})
-    loop = functools.partial(_in_place if is_native else _stacked, segment, axis, length, reverse)
-    carry, y = loop(wide, (call.c, call.h), call.x, call.flags)
+    args = axis, length, reverse, wide, (call.c, call.h), call.x, call.flags
+    if inference is None:
+        carry, y = _stacked(partial(segment, lstm), *args)
+    else:
+        carry, y = _in_place(partial(segment, lstm), partial(segment, inference), *args)
     return y, *carry
 
 
 def _stacked(
-    segment: Callable[..., Any], axis: int, length: int, reverse: bool, *args: Any
+    segment: Segment, axis: int, length: int, reverse: bool, *args: Any
 ) -> tuple[Arrays, jax.Array]:
     """Scans over a stack of the segments. That copies the sequences, but allows `jax.jvp`."""
     weights, carry, x, flags = args
@@ -70,7 +76,7 @@ def _stacked(
 
 
 def _in_place(
-    segment: Callable[..., Any], axis: int, length: int, reverse: bool, *args: Any
+    segment: Segment, inference: Segment, axis: int, length: int, reverse: bool, *args: Any
 ) -> tuple[Arrays, jax.Array]:
     """Reads and writes each segment where it lies.
 
@@ -78,9 +84,9 @@ def _in_place(
     """
     steps = args[2].shape[axis]
 
-    def advance(step: Callable[..., Any], weights: Any, carry: Arrays, *inputs: Any) -> Any:
+    def advance(weights: Any, carry: Arrays, *inputs: Any) -> Any:
         def body(state: Any, start: Any, size: int, _: None) -> tuple[Any, Arrays]:
-            carry, y = step(weights, state[0], *_slices(inputs, start, size, axis))
+            carry, y = inference(weights, state[0], *_slices(inputs, start, size, axis))
             return (carry, jax.lax.dynamic_update_slice_in_dim(state[1], y, start, axis)), state[0]
 
         y = jnp.repeat(jnp.expand_dims(jnp.zeros_like(carry[1]), axis), steps, axis)
@@ -88,15 +94,11 @@ def _in_place(
 
     @jax.custom_vjp
     def loop(*args: Any) -> tuple[Arrays, jax.Array]:
-        return advance(segment, *args)[0]
+        return advance(*args)[0]
 
     def save(*primals: Any) -> Any:
         weights, carry, x, flags = custom_vjp_primal_tree_values(primals)
-
-        def step(weights: Any, *rest: Any) -> Any:  # a second derivative can only pass through this
-            return jax.vjp(lambda weights: segment(weights, *rest), weights)[0]
-
-        outputs, carries = advance(step, weights, carry, x, flags)
+        outputs, carries = advance(weights, carry, x, flags)
         return outputs, (symbolic.mark(primals[2]), weights, carries, x, flags)
 
     def pull_back(kept: Any, cotangents: Any) -> Any:

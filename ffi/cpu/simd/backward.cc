@@ -8,9 +8,9 @@
 namespace jaxlstm::simd {
 namespace {
 
-// The input and weight gradients are formed for this many slots at a time, while their gate
-// gradients are still in the cache. Each chunk reads and writes all the weight gradients.
-constexpr int64_t kChunkSlots = 224;
+// The input and weight gradients are formed for this many words of slots at a time, while their
+// gate gradients are still in the cache. Each chunk reads and writes all the weight gradients.
+constexpr int64_t kChunkWords = 224;
 
 class BackwardPass {
  public:
@@ -23,7 +23,7 @@ class BackwardPass {
         rows_(rows),
         team_(team),
         schedule_(shape, rows),
-        chunks_(schedule_.Chunks(kChunkSlots)),
+        chunks_(schedule_.Chunks(kChunkWords * kernels.PerWord(shape.type))),
         capacity_(schedule_.MostSlots(chunks_)),
         gates_(kGates * shape.units),
         dz_(capacity_, gates_),

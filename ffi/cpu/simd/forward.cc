@@ -22,7 +22,7 @@ class ForwardPass {
         schedule_(shape, rows),
         chunks_(schedule_.Chunks(kChunkSlots)),
         capacity_(schedule_.MostSlots(chunks_)),
-        x_(capacity_, shape.inputs),
+        x_(capacity_, shape.type == Type::kF32 ? 0 : shape.inputs),
         z_(capacity_, weights.columns),
         c_(rows.size(), shape.units),
         h_(2 * rows.size(), shape.units),
@@ -91,7 +91,7 @@ class ForwardPass {
     }
   }
 
-  // Copies in x for part of a chunk, and notes where those slots read and write.
+  // Converts any 16-bit x for part of a chunk, and notes where those slots read and write.
   void Gather(Range chunk, Range part) {
     int64_t step = chunk.begin;
     for (int64_t n = part.begin; n < part.end; ++n) {
@@ -99,7 +99,11 @@ class ForwardPass {
       const Slot& slot = schedule_[first_slot_ + n];
       const LstmForward& call = *rows_[slot.row].call;
       const void* x = Offset(call.in.x, shape_.type, slot.position * shape_.inputs);
-      kernels_.pack_row(shape_.type, x, shape_.inputs, x_[n]);
+      if (shape_.type == Type::kF32) {
+        x_rows_[n] = static_cast<const float*>(x);
+      } else {
+        kernels_.pack_row(shape_.type, x, shape_.inputs, x_[n]);
+      }
       h_rows_[n] = slot.fresh ? zeros_.data() : H(slot.row, step);
       cells_[n] = {z_[n],
                    slot.fresh ? zeros_.data() : c_[slot.row],

@@ -74,19 +74,32 @@ void RunWhole(const Kernels& kernels, const LstmShape& shape, const BackwardWeig
   RunRows(kernels, shape, weights, model, team, model.front().call->dw);
 }
 
-// Every n-th row, so that a batch sorted by length is still divided evenly.
+// Deals the rows out from the longest down, to and fro, so that all get about as many live steps.
 template <class Call>
-Model<Call> RowsOf(const Model<Call>& model, int members, int member) {
-  Model<Call> rows;
-  for (size_t row = member; row < model.size(); row += members) rows.push_back(model[row]);
-  return rows;
+std::vector<Model<Call>> Deal(const LstmShape& shape, const Model<Call>& model, int members) {
+  std::vector<std::pair<int64_t, size_t>> order;  // skipped steps, row
+  for (const auto& [call, index] : model) {
+    int64_t skipped = 0;
+    for (int64_t t = 0; t < shape.steps; ++t) {
+      skipped += !(call->in.flags[shape.Position(index, t)] & kLive);
+    }
+    order.push_back({skipped, order.size()});
+  }
+  std::sort(order.begin(), order.end());
+  std::vector<Model<Call>> hands(members);
+  for (size_t i = 0; i < order.size(); ++i) {
+    const int turn = i % members;
+    hands[i / members % 2 ? members - 1 - turn : turn].push_back(model[order[i].second]);
+  }
+  return hands;
 }
 
 void RunByRow(const Kernels& kernels, const LstmShape& shape, const ForwardWeights& weights,
               const Model<LstmForward>& model, Team& team) {
+  const auto hands = Deal(shape, model, team.size());
   team.Run([&](int member) {
     Team alone;
-    RunRows(kernels, shape, weights, RowsOf(model, team.size(), member), alone);
+    RunRows(kernels, shape, weights, hands[member], alone);
   });
 }
 
@@ -101,9 +114,10 @@ void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeig
     float* const data = partial[i];
     sums.push_back({data, data + kernel_size, data + kernel_size + recurrent_size});
   }
+  const auto hands = Deal(shape, model, team.size());
   team.Run([&](int member) {
     Team alone;
-    RunRows(kernels, shape, weights, RowsOf(model, team.size(), member), alone, sums[member]);
+    RunRows(kernels, shape, weights, hands[member], alone, sums[member]);
   });
   team.Run([&](int member) {
     const auto add = [&](float* LstmWeightGradients::* field, int64_t size) {
