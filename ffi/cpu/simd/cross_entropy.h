@@ -25,7 +25,10 @@ void OneRow(const CrossEntropyForward& call, int64_t row) {
       return line.Keep(Load<T>(logits, at, lanes) - largest, at, lanes, beyond);
     };
   };
-  const float log_sum = Log1p(line.SumOfOthers(shifted(-kInfinity)))[0];
+  const float log_sum =
+      Log1p(line.SumOfOthers(shifted(-kInfinity), [&](int64_t at, Vec) JAXLSTM_LAMBDA {
+        Prefetch<T>(logits, at + line.width);
+      }))[0];
   // A term whose weight is 0 is left out, since it may be infinite.
   float loss = log_sum;
   if (call.smoothing < 1) loss -= (1 - call.smoothing) * shifted(0)(line.start + label, 1)[0];

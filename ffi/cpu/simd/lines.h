@@ -19,6 +19,23 @@ JAXLSTM_INLINE Vec AcrossLanes(Vec v, Combine combine) {
   }
 }
 
+// A pass over a short row is one chain of dependent steps. So each pass goes over a few rows before
+// the next starts, which lets the core overlap them. Together they fit the nearest cache.
+constexpr int kMostRowsTogether = 16;
+constexpr int64_t kMostTogether = 4096;  // elements
+
+JAXLSTM_INLINE int RowsTogether(int64_t width) {
+  return Least<int64_t>(kMostRowsTogether, 1 + kMostTogether / 2 / width);
+}
+
+// The exponentials leave memory idle, so the rows that come next are fetched meanwhile. Those may
+// lie past the array's end, where a pointer must not point.
+template <class T>
+JAXLSTM_INLINE void Prefetch(const void* array, int64_t at) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + at * sizeof(typename T::Element);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
+}
+
 // If kStrided, a vector's width of neighbouring columns, each lane with its own. If not, one row
 // that runs through all the lanes.
 template <bool kStrided, bool kMayMask = false>
@@ -28,6 +45,11 @@ struct Line {
   const uint8_t* mask;  // or null
 
   static constexpr int kStep = kStrided ? 1 : kLanes;  // what a vector covers of the axis
+
+  // The row that lies `rows` further on.
+  JAXLSTM_INLINE Line Below(int rows) const {
+    return {start + rows * width, width, stride, columns, mask};
+  }
 
   JAXLSTM_INLINE int64_t At(int64_t n) const { return start + (kStrided ? n * stride : n); }
   JAXLSTM_INLINE int whole() const { return kStrided ? columns : kLanes; }
@@ -90,15 +112,17 @@ struct Line {
   }
 
   // The sum of exp(term), less 1, where the largest term is 0. Terms of 0 are counted apart, so a
-  // sum that is close to 1 keeps all the digits of the rest.
-  template <class Term>
-  JAXLSTM_INLINE Vec SumOfOthers(Term term) const {
+  // sum that is close to 1 keeps all the digits of the rest. Calls see(at, exp(term)).
+  template <class Term, class See>
+  JAXLSTM_INLINE Vec SumOfOthers(Term term, See see) const {
     Ints zeros{};
     const Vec others = Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec x = term(at, lanes);
       const Ints is_zero = x == 0;  // -1 where it holds
       zeros -= is_zero;
-      return (Vec)((Ints)ExpOfNegative(x) & ~is_zero);
+      const Vec power = ExpOfNegative(x);
+      see(at, power);
+      return (Vec)((Ints)power & ~is_zero);
     });
     return others + (Total(__builtin_convertvector(zeros, Vec)) - 1);
   }
