@@ -14,7 +14,8 @@ def python(*args, package=None, check=True, timeout=600, **environment):
     paths, flags = [TESTS, *filter(None, [os.environ.get("PYTHONPATH")])], []
     if package:  # -S keeps out the import hook of an editable install, and -P the working folder
         paths, flags = [package, TESTS, *site.getsitepackages()], ["-S", "-P"]
-    defaults = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    path = os.pathsep.join(map(str, paths))
+    defaults = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "PYTHONPATH": path}
     result = subprocess.run(
         [sys.executable, *flags, *map(str, args)],
         capture_output=True,

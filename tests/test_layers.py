@@ -236,11 +236,20 @@ def test_the_whole_cell_in_reverse(make, projection):
         use_peepholes=True,
         peephole_init=NONZERO["bias_init"],
         projection_features=projection,
-        checkpoint_every=4,
         **cell,
     )
     weights, (zero,) = jaxlstm.LSTMWeights(**params["layer_0"]), layer.initialize_carry(4)
     expected = oracle.lstm(X, weights, zero, reverse=True, seq_lengths=LENGTHS, **cell)
     assert_close(layer(X, seq_lengths=LENGTHS, return_carry=True), expected)
     assert (weights.projection is None) == (projection is None)
-    assert "prevent_cse" in str(jax.make_jaxpr(lambda x: layer(x))(X))  # a jax.checkpoint
+
+
+def test_checkpoint_every_saves_less_for_the_same_gradient(make):
+    x, sizes, gradients = X.repeat(8, axis=1), [], []
+    for every in (None, 8):
+        layer, _ = make(checkpoint_every=every)
+        y, pull_back = jax.vjp(layer.__call__, x)
+        sizes.append(sum(leaf.size for leaf in jax.tree.leaves(pull_back)))
+        gradients.append(pull_back(y))
+    assert sizes[1] < sizes[0] / 2
+    assert_close(*gradients)
