@@ -34,6 +34,8 @@ assert module.__file__.startswith(sys.argv[1]), "an editable jaxlstm hides this 
 """
 # Tuning XLA's own products would take most of the tests' time.
 UNTUNED = "--xla_gpu_autotune_level=0"
+# A rehearsal builds the emulator and runs on it, perhaps with few cores.
+REHEARSAL_SLOWDOWN = 5
 
 Command = Sequence[object]
 
@@ -127,7 +129,7 @@ def run(stage: Stage, log_path: pathlib.Path, rehearse: bool) -> str:
         "JAX_PLATFORMS": "cpu" if rehearse else "cuda,cpu",
         **stage.environment,
     }
-    deadline = time.monotonic() + stage.seconds
+    deadline = time.monotonic() + stage.seconds * (REHEARSAL_SLOWDOWN if rehearse else 1)
     with log_path.open("w") as log:
         for command in stage.commands:
             words = list(map(str, command))
