@@ -117,9 +117,8 @@ def prepare(program: Program) -> tuple[Callable[[], Any], int]:
     for actual, wanted in zip(*map(jax.tree.leaves, (run(), expected)), strict=True):
         if not (error := timing.relative_error(actual, wanted)) <= TOLERANCES[actual.dtype.name]:
             raise SystemExit(f"a result is off by {error:.1e}")
-    return run, jax.jit(function).lower(
-        *program.args
-    ).compile().memory_analysis().temp_size_in_bytes
+    memory = jax.jit(function).lower(*program.args).compile().memory_analysis()
+    return run, memory.temp_size_in_bytes
 
 
 def main() -> None:

@@ -65,7 +65,9 @@ def _import_with_onednn_wheel(name: str) -> ModuleType:
     """
     try:
         return importlib.import_module(name)
-    except ImportError:
+    except ImportError as error:
+        if not str(error).startswith("libdnnl.so.3:"):  # one was found, and its fault must show
+            raise
         for file in importlib.metadata.files("onednn-cpu-gomp") or ():
             if file.name == "libdnnl.so.3":
                 ctypes.CDLL(str(file.locate()))

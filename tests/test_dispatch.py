@@ -85,6 +85,17 @@ def test_flax_loads_only_when_used():
     assert python("-c", code).stdout == "False LSTM\n"
 
 
+def test_the_wheel_does_not_stand_in_for_a_onednn_that_fails_to_load(monkeypatch):
+    def import_module(name):
+        raise ImportError("libstdc++.so.6: version `CXXABI_9' not found (required by libdnnl.so.3)")
+
+    with backends.use("onednn"), monkeypatch.context() as patch:
+        patch.setattr(_extension.ctypes, "CDLL", pytest.fail)
+        patch.setattr(_extension.importlib, "import_module", import_module)
+        with pytest.warns(UserWarning, match="CXXABI_9"):
+            assert _extension.load.__wrapped__("onednn").module is None
+
+
 def test_a_module_built_for_a_newer_jaxlib_is_not_registered(monkeypatch):
     monkeypatch.setattr(_extension.load("simd").module, "ffi_version", (0, 999))
     monkeypatch.setattr(jax.ffi, "register_ffi_target", pytest.fail)

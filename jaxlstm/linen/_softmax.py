@@ -88,6 +88,5 @@ class SoftmaxOutput(nn.Module):
             # The kernel's own width, so that a mismatch is reported as one between it and x.
             width = x.shape[-1] if saved is None else len(nn.unbox(saved))
             kernel = self.param("kernel", self.kernel_init, (width, classes), dtype)
-        return kernel, self.param(
-            "bias", self.bias_init, (classes,), dtype
-        ) if self.use_bias else None
+        bias = self.param("bias", self.bias_init, (classes,), dtype) if self.use_bias else None
+        return kernel, bias

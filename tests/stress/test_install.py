@@ -55,10 +55,10 @@ def install_and_train(folder, *requirement, python=sys.executable, **environment
     return report
 
 
-def conda(folder, package):
+def conda(folder, *packages):
     if not shutil.which("micromamba"):
         pytest.skip("needs micromamba")
-    run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", package)
+    run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", *packages)
     return folder
 
 
@@ -112,6 +112,8 @@ def test_git_url_without_nvcc(clone, tmp_path):
 
 
 def test_a_newer_onednn(clone, tmp_path):
-    own = f"-Ccmake.define.dnnl_ROOT={conda(tmp_path / 'conda', 'onednn>=3.9=omp*')}"
-    version = re.search(r"oneDNN 3\.(\d+)", install_and_train(tmp_path, clone, own, NO_CUDA))
-    assert int(version[1]) >= 9
+    """With conda-forge's Python too, since its oneDNN needs its C++ runtime."""
+    root = conda(tmp_path / "conda", "python=3.13", "onednn>=3.9=omp*")
+    own = f"-Ccmake.define.dnnl_ROOT={root}"
+    report = install_and_train(tmp_path, clone, own, NO_CUDA, python=root / "bin/python")
+    assert int(re.search(r"oneDNN 3\.(\d+)", report)[1]) >= 9
