@@ -43,7 +43,7 @@ class SoftmaxOutput(nnx.Module):
         self.embedding, self.kernel, self.bias = fused.embedding, fused.kernel, fused.bias
         self.dtype = dtype
 
-    def loss(self, x: jax.Array, labels: jax.Array, ignore_index: int) -> jax.Array:
+    def loss(self, x: jax.Array, labels: jax.Array, ignore_index: int, **_: Any) -> jax.Array:
         assert self.bias is not None
         table: Any = self.embedding.embedding[...].T if self.embedding else self.kernel
         x, kernel = x.astype(self.dtype), table[...].astype(self.dtype)

@@ -67,7 +67,8 @@ class Model(nnx.Module):
         x = self.dropout(self.embed(inputs), **dropout)
         carry, y = self.lstm(x, carry, return_carry=True, **dropout)
         y = self.dropout(y, **dropout)
-        return carry, self.output.loss(y, labels, ignore_index=corpus.PADDING)
+        # A preset's batch fits one chunk of this size, so its logits are formed only once.
+        return carry, self.output.loss(y, labels, ignore_index=corpus.PADDING, chunk_size=1024)
 
 
 def learning_rate(args: argparse.Namespace, epoch: Any) -> jax.Array:
@@ -100,8 +101,11 @@ def prepare(
 
 @nnx.jit
 def total_loss(model: Model, batches: tuple) -> jax.Array:
-    carry = model.lstm.initialize_carry(batches[0].shape[1])
-    return jax.lax.scan(lambda *args: model(*args, deterministic=True), carry, batches)[1].sum()
+    def step(carry: Any, batch: tuple) -> tuple[Any, jax.Array]:
+        # Flax's RNN refuses variables that were made outside the scan.
+        return nnx.clone(model)(carry, batch, deterministic=True)
+
+    return jax.lax.scan(step, model.lstm.initialize_carry(batches[0].shape[1]), batches)[1].sum()
 
 
 def evaluate(model: Model, tokens: np.ndarray, args: argparse.Namespace) -> tuple[dict, str]:

@@ -202,13 +202,16 @@ def test_word_lm_on_flax_is_the_same_model(tie):
     losses = {}
     for flax in "--flax", "":
         args = word_lm.parse_arguments(f"{WORD_LM.replace('--tie', tie)} {flax}".split())
-        step, state = word_lm.prepare(word_lm.Model(13, args, nnx.Rngs(0)), args, 3)
+        model = word_lm.Model(13, args, nnx.Rngs(0))
+        step, state = word_lm.prepare(model, args, 3)
         lowered = jax.jit(step).lower(state, batches, 0)
         assert ("jaxlstm_" in lowered.as_text()) == (not flax)
         compiled, losses[flax] = lowered.compile(), []
         for index in range(5):
             state, metrics = compiled(state, batches, index)
             losses[flax].append(metrics["loss"])
+        nnx.update(model, state.params)
+        losses[flax].append(word_lm.total_loss(model, batches))
     np.testing.assert_allclose(losses["--flax"], losses[""], rtol=1e-5)
 
 
