@@ -1,5 +1,6 @@
 """An output projection and its cross-entropy, a chunk of rows at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,8 @@ def projected_loss(
     # Narrowed inside the loop, so that their gradients are summed in the wide type.
     wide_kernel, wide_bias = kernel.astype(wide), bias.astype(wide)
 
-    @jax.checkpoint
+    # The loop keeps the passes apart, unless there is one chunk, whose logits XLA may then reuse.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
         x, labels = chunk
         x = jnp.where(labels[:, None] == IGNORED, 0, x)  # or NaN there would reach the kernel
