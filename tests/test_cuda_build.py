@@ -1,11 +1,10 @@
 """The real CUDA module, without a GPU: what nvcc makes of it, and what JAX lowers to it."""
 
-import importlib.util
+import importlib.metadata
 import json
 import os
 import pathlib
 import re
-import shutil
 import subprocess
 import sys
 import types
@@ -22,6 +21,20 @@ from jaxlstm import _cards, _extension
 TESTS = pathlib.Path(__file__).parent
 MODULE = _extension.load("cuda").module
 pytestmark = pytest.mark.skipif(MODULE is None, reason="the CUDA module was not built")
+
+
+def installed(package):
+    """The files of a package that .ci/run installs."""
+    try:
+        return importlib.metadata.files(package)
+    except importlib.metadata.PackageNotFoundError:
+        assert "cuda" not in os.environ.get("JAXLSTM_REQUIRE", "").split()
+        pytest.skip(f"{package} is not installed")
+
+
+def dump(flag):
+    (program,) = (f.locate() for f in installed("nvidia-cuda-cuobjdump") if f.name == "cuobjdump")
+    return subprocess.check_output([program, flag, MODULE.__file__], text=True)
 
 
 def training(x, weights, **options):
@@ -61,26 +74,20 @@ def test_an_old_card_sends_auto_to_xla(monkeypatch, capabilities, driver_too_old
         jaxlstm.explain(x, weights, platform="cuda", implementation="cuda")
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(
-    ("op", "kernels"),
-    [("lstm", 2 * 2 * 4 * 4), ("softmax", 10)],  # passes, cells, kernels and kinds of arithmetic
-)
-def test_no_kernel_spills_registers(architecture, op, kernels, tmp_path):
-    if not shutil.which("nvcc"):
-        pytest.skip("nvcc is not on the path")
-    ffi = TESTS.parent / "ffi"
-    flags = ["-std=c++17", f"-arch={architecture}", "-cubin", "-Xptxas=-v", "-keep", f"-I{ffi}"]
-    command = ["nvcc", *flags, ffi / f"cuda/kernels/{op}.cu"]
-    report = subprocess.run(
-        command, capture_output=True, text=True, check=True, cwd=tmp_path
-    ).stderr
-    assert report.count("Compiling entry function") == kernels
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
-    if op == "lstm":
-        ptx = (tmp_path / "lstm.ptx").read_text()
-        assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
-        assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
+def test_no_kernel_spills_registers():
+    """A spilled register goes to the stack."""
+    report = dump("-res-usage")
+    for architecture in "sm_80", "sm_90":
+        code = "".join(part for part in report.split("Fatbin") if f"= {architecture}" in part)
+        assert code.count("4Lstm") == 2 * 2 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
+        assert code.count("5Lines") == 10
+        assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", code)) == {"0"}
+
+
+def test_products_use_the_tensor_cores():
+    (ptx,) = (part for part in dump("-ptx").split("Fatbin") if "4Lstm" in part)
+    assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
+    assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
 
 
 def test_the_softmax_family_lowers_to_our_calls():
@@ -94,9 +101,7 @@ def test_the_softmax_family_lowers_to_our_calls():
 
 
 def test_training_compiles_for_an_h100():
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
-        assert "cuda" not in os.environ.get("JAXLSTM_REQUIRE", "").split()
-        pytest.skip("JAX's CUDA plugin is not installed")
+    installed("jax-cuda13-plugin")
     # nvcc knows where its toolkit is, even when what is on the path is a wrapper.
     dry_run = subprocess.run(["nvcc", "--dryrun", "-c", "a.cu"], capture_output=True, text=True)
     toolkit = re.search(r"#\$ _HERE_=(.*)/bin", dry_run.stderr)[1]
