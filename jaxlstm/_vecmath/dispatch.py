@@ -11,8 +11,8 @@ _FASTER = {
     "exp": ("float16", "bfloat16", "float64"),
     "log": ("float16", "bfloat16", "float64"),
     "erf": ("float64",),
-    "tanh": ("float64",),
-    "sigmoid": ("float16", "float64"),
+    "tanh": (),
+    "sigmoid": ("float16", "bfloat16", "float64"),
 }
 
 
