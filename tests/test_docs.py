@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import jax
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -15,4 +16,5 @@ PAGES = {
 
 @pytest.mark.parametrize("name", PAGES)
 def test_snippets(name):
-    exec(compile("\n".join(PAGES[name]), name, "exec"), {"__name__": name})
+    with jax.numpy_dtype_promotion("standard"):  # the default, which Optax needs
+        exec(compile("\n".join(PAGES[name]), name, "exec"), {"__name__": name})
