@@ -1,3 +1,4 @@
+#include "onednn/guard.h"
 #include "onednn/lstm.h"
 #include "xla/lstm_buffers.h"
 #include "xla/targets.h"
@@ -8,7 +9,7 @@ namespace {
 template <auto kRead>
 ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
                CellAttribute cell) {
-  return Guarded([&] {
+  return GuardedOneDnn([&] {
     const auto [shape, calls] = kRead(args, results, time_major, cell, /*has_residuals=*/false);
     if (shape.cell.general) throw std::invalid_argument("onednn has only the standard cell");
     if (!shape.input_gradient) throw std::invalid_argument("dx is missing");

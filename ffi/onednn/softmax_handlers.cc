@@ -1,3 +1,4 @@
+#include "onednn/guard.h"
 #include "onednn/softmax.h"
 #include "xla/softmax_buffers.h"
 #include "xla/targets.h"
@@ -7,7 +8,7 @@ namespace {
 
 template <auto kRead>
 ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, bool log, int64_t axis) {
-  return Guarded([&] { onednn::Run(kRead(args, results, log, axis)); });
+  return GuardedOneDnn([&] { onednn::Run(kRead(args, results, log, axis)); });
 }
 
 auto Binding() {
