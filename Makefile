@@ -36,7 +36,15 @@ lint: $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Builds the package and installs it with one extra. It runs again when a native source changes.
-$(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --editable '.[$*]'
+# pip would fetch the build's tools into a new folder each time, and every file would compile again.
+$(VENV)/build-requirements.txt: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb")); \
+	  print(*project["build-system"]["requires"], "cmake", "ninja", sep="\n")' > $@.new
+	$(BIN)/pip install --requirement $@.new
+	mv $@.new $@
+
+# Builds the package and installs it with one extra. After an edit, only what changed is compiled.
+$(VENV)/.%: $(BUILD_INPUTS) $(VENV)/build-requirements.txt
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --no-build-isolation \
+	  --config-settings=build-dir=$(VENV)/build --editable '.[$*]'
 	touch $@
