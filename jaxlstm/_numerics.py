@@ -1,4 +1,8 @@
-"""Plain-JAX arithmetic that several ops share."""
+"""Plain-JAX arithmetic that several ops share.
+
+XLA may evaluate one value several times, fused with different neighbours and so rounded in
+different ways. Nothing here may go wrong when two evaluations of a value differ in the last place.
+"""
 
 from typing import Any
 
@@ -12,20 +16,34 @@ def accumulator(*dtypes: Any) -> np.dtype:
     return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
 
 
-def minus_largest(x: jax.Array, axis: int, mask: jax.Array | None = None) -> jax.Array:
-    """x less its largest entry along an axis, and -inf where `mask` is false.
+def row_sum(x: jax.Array, axis: int) -> jax.Array:
+    """The sum along an axis, which stays with size 1."""
+    return x.sum(axis, keepdims=True)
 
-    The largest is differentiated, though a softmax does not depend on it. That makes its gradient
-    minus the sum of the others', which does not cancel in a confident row.
+
+def row_largest(x: jax.Array, axis: int) -> jax.Array:
+    """The largest entry along an axis, as a constant: no softmax depends on it."""
+    return jax.lax.stop_gradient(x).max(axis, keepdims=True)
+
+
+def minus_largest(x: jax.Array, largest: jax.Array) -> jax.Array:
+    """x less `row_largest(x)`."""
+    # The selection changes nothing, but x has to be rounded for it. Without it, XLA would fuse a
+    # product that makes x into the subtraction, and the largest entry would not become 0.
+    return jnp.where(x > largest + 1, largest, x) - largest
+
+
+def log_sum_exp(shifted: jax.Array, axis: int) -> jax.Array:
+    """log(sum(exp(shifted))) for rows whose largest entry is 0, accurate even when it is tiny.
+
+    When one entry dominates, the sum is 1 plus terms that adding to 1 would round away. So each
+    term is split in two: the tangent to exp at 0, cut off below 0, and the rest. In such a row the
+    first parts add up to exactly 1, and the second parts keep all their digits.
     """
-    if mask is None:
-        return x - x.max(axis, keepdims=True)
-    largest = jnp.where(mask, x, -jnp.inf).max(axis, keepdims=True)
-    return jnp.where(mask, x - jnp.where(mask.any(axis, keepdims=True), largest, 0), -jnp.inf)
+    tangent = jnp.maximum(1 + jax.lax.stop_gradient(shifted), 0)
+    return jnp.log1p(row_sum(jnp.exp(shifted) - tangent, axis) + (row_sum(tangent, axis) - 1))
 
 
-def sum_of_others(shifted: jax.Array, axis: int) -> jax.Array:
-    """The sum of exp(shifted) less its largest term, which is 1. It is 0 if all terms are 0."""
-    terms, is_largest = jnp.exp(shifted), shifted == 0
-    ties = jnp.maximum(is_largest.sum(axis, terms.dtype, keepdims=True) - 1, 0)
-    return jnp.where(is_largest, terms - 1, terms).sum(axis, keepdims=True) + ties
+def at_most_zero(log_probability: jax.Array) -> jax.Array:
+    """Takes off what rounding put above 0. Unlike `jnp.minimum`, it keeps the slope at 0."""
+    return jnp.where(log_probability > 0, 0, log_probability)

@@ -91,7 +91,7 @@ def _run(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
     args = _sharding.align([logits, labels], [options.axes("classes"), options.axes()])
     if is_native:
         return gradient.native_cross_entropy(options)(*args)
-    return reference.forward(options, *args)[0]
+    return reference.loss(options, *args)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

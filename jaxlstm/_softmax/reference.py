@@ -1,27 +1,39 @@
 """Softmax in plain JAX: the definition, the `xla` implementation, and the native calls' twins."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxlstm import _numerics
 from jaxlstm._softmax.types import Options
 
+# At most one entry of a row has a log-probability above this, since exp(-0.5) is over a half.
+_LIKELIEST = -0.5
+
 
 def forward(
     options: Options, x: jax.Array, scale: jax.Array, mask: jax.Array | None = None
 ) -> tuple[jax.Array]:
-    x = x.astype(scale.dtype)
+    axis, x = options.axis, x.astype(scale.dtype)
     if options.scaled:
         x = jnp.where(scale < 0, -x, x)
+    if mask is not None:  # a row that is all masked becomes zeros, which give no NaN
+        filling = jnp.where(mask.any(axis, keepdims=True), -jnp.inf, 0).astype(x.dtype)
+        x = jnp.where(mask, x, filling)
     # The largest is subtracted before scaling, where the subtraction is exact.
-    shifted = _numerics.minus_largest(x, options.axis, mask)
+    shifted = _numerics.minus_largest(x, _numerics.row_largest(x, axis))
     if options.scaled:
         # An entry of -inf stays out of the product, or the scale's gradient would be NaN.
         infinite = shifted == -jnp.inf
         shifted = jnp.where(infinite, -jnp.inf, jnp.where(infinite, 0, shifted) * jnp.abs(scale))
-    others = _numerics.sum_of_others(shifted, options.axis)
-    y = shifted - jnp.log1p(others) if options.log else jnp.exp(shifted) / (1 + others)
-    return (_keep(mask, y, -jnp.inf if options.log else 0).astype(options.y_dtype),)
+    if options.log:
+        y = _keep(mask, _log_normalise(shifted, axis), -jnp.inf)
+    else:
+        powers = jnp.exp(shifted)
+        y = _keep(mask, powers / _numerics.row_sum(powers, axis), 0)
+    return (y.astype(options.y_dtype),)
 
 
 def backward(
@@ -29,10 +41,24 @@ def backward(
 ) -> tuple[jax.Array]:
     y, dy = (_keep(mask, a.astype(scale.dtype), 0) for a in (y, dy))
     if options.log:
-        dx = dy - jnp.exp(y) * dy.sum(options.axis, keepdims=True)
+        dx = dy - jnp.exp(y) * _numerics.row_sum(dy, options.axis)
     else:
-        dx = y * (dy - (y * dy).sum(options.axis, keepdims=True))
+        dx = y * (dy - _numerics.row_sum(y * dy, options.axis))
     return (_keep(mask, dx * scale, 0).astype(options.x_dtype),)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _log_normalise(shifted: jax.Array, axis: int) -> jax.Array:
+    return _numerics.at_most_zero(shifted - _numerics.log_sum_exp(shifted, axis))
+
+
+@_log_normalise.defjvp
+def _differentiate_log_normalise(axis: int, primals: Any, tangents: Any) -> Any:
+    y, (tangent,) = _log_normalise(*primals, axis), tangents
+    # Shifting a row changes nothing. Shifting it by the likeliest entry makes that entry's slope a
+    # sum of the others' probabilities, where 1 - p would cancel.
+    tangent -= _numerics.row_sum(jnp.where(y > _LIKELIEST, tangent, 0), axis)
+    return y, tangent - _numerics.row_sum(jnp.exp(y) * tangent, axis)
 
 
 def _keep(mask: jax.Array | None, value: jax.Array, otherwise: float) -> jax.Array:
