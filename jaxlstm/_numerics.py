@@ -18,12 +18,23 @@ def accumulator(*dtypes: Any) -> np.dtype:
 
 def row_sum(x: jax.Array, axis: int) -> jax.Array:
     """The sum along an axis, which stays with size 1."""
-    return x.sum(axis, keepdims=True)
+    return _end_fusion(x.sum(axis, keepdims=True))
 
 
 def row_largest(x: jax.Array, axis: int) -> jax.Array:
     """The largest entry along an axis, as a constant: no softmax depends on it."""
-    return jax.lax.stop_gradient(x).max(axis, keepdims=True)
+    return _end_fusion(jax.lax.stop_gradient(x).max(axis, keepdims=True))
+
+
+def _end_fusion(reduced: jax.Array) -> jax.Array:
+    """The same values, behind an operation that YNNPACK, XLA's CPU library, cannot take.
+
+    In jaxlib 0.10.2 it gets `t - (p[None] * t).sum(-1, keepdims=True)` wrong when the sum and the
+    subtraction are in one fusion. Jacobians of a softmax have that form. This operation is its own
+    derivative and its own transpose, so it parts them there too.
+    """
+    info = jnp.finfo(reduced.dtype)
+    return jax.lax.reduce_precision(reduced, info.nexp, info.nmant)
 
 
 def minus_largest(x: jax.Array, largest: jax.Array) -> jax.Array:

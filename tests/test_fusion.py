@@ -53,3 +53,20 @@ def test_the_hessian_of_a_loss_after_a_product(implementation):
 
     actual = hessian(jaxlstm.cross_entropy, implementation=implementation)
     assert_close(actual, hessian(optax.softmax_cross_entropy_with_integer_labels))
+
+
+@pytest.mark.parametrize("implementation", ["xla", "simd"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    "twice", [lambda f: jax.jacrev(jax.grad(f)), jax.hessian], ids=["reverse", "forward"]
+)
+def test_second_derivatives_of_many_rows(implementation, name, twice):
+    """At this size XLA hands the row sums to a library, which gets some fusions wrong."""
+    x = np.random.default_rng(0).normal(size=(32, 10)).astype(np.float32)
+
+    def second(function, **options):
+        return twice(lambda x: (function(x, **options) ** 2).sum())
+
+    actual = jax.jit(second(getattr(jaxlstm, name), implementation=implementation))(x)
+    with jax.enable_x64():
+        assert_close(actual, second(getattr(jax.nn, name))(wide(x)))
