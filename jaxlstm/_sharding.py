@@ -4,6 +4,7 @@ Each array of an op has a tuple of axis names. Arrays that share a name share th
 axes and mapped axes are ever split between devices.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,8 +74,15 @@ def partitioned(
 
     def partition(mesh: Any, inputs: Any, outputs: Any) -> tuple[Any, ...]:
         input_axes, output_axes = with_mapped_axes([value.shape for value in inputs])
-        found = zip(output_axes[0], outputs[0].sharding.spec, strict=False)
-        split = {axis: over for axis, over in found if over and _can_split(axis)}
+        found = zip(output_axes[0], outputs[0].sharding.spec, outputs[0].shape, strict=False)
+        # XLA pads an axis that does not divide, and the padding would join the sums.
+        split = {
+            axis: over
+            for axis, over, size in found
+            if over
+            and _can_split(axis)
+            and size % math.prod(mesh.shape[name] for name in jax.tree.leaves(over)) == 0
+        }
 
         def shardings(side: list[Axes]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, PartitionSpec(*map(split.get, a))) for a in side)
