@@ -4,13 +4,13 @@ import importlib
 from types import ModuleType
 
 from jaxlstm import vecmath
-from jaxlstm._clipping import clip_by_average_norm
-from jaxlstm._crelu import crelu
 from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
-from jaxlstm._dispatch import Explanation
-from jaxlstm._features import Features, export_checks, features
+from jaxlstm._extras.clipping import clip_by_average_norm
+from jaxlstm._extras.crelu import crelu
 from jaxlstm._lstm.api import explain, lstm, lstm_step, zero_carry
 from jaxlstm._lstm.types import Carry, LSTMWeights
+from jaxlstm._runtime.dispatch import Explanation
+from jaxlstm._runtime.features import Features, export_checks, features
 from jaxlstm._softmax.api import log_softmax, softmax, softmin
 
 __version__ = "0.1.0"

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlstm import _arguments
+from jaxlstm._runtime import arguments
 
 if TYPE_CHECKING:
     from tensorboardX import SummaryWriter  # type: ignore[import-untyped]
@@ -39,7 +39,7 @@ class Speedometer:
         prefix: str = "train",
     ) -> None:
         self._scalars = _Scalars(writer, prefix)
-        self._every = _arguments.count("every", every)
+        self._every = arguments.count("every", every)
         self._speed_name = f"{_name('unit', unit)}_per_second"
         self._pending: list[tuple[ArrayLike, dict[str, Any]]] = []
         self._step = 0
@@ -133,7 +133,7 @@ class ValidationLogger:
         for name, value in metrics.items():
             value = _metric(name, value)
             if weights is not None:
-                _arguments.check_shape(_label(name), value, weights.shape, "that of `weights`")
+                arguments.check_shape(_label(name), value, weights.shape, "that of `weights`")
                 value = np.where(weights > 0, value, 0)
             means[name] = float(np.average(value, weights=weights))
         return self._scalars.write(step, means)

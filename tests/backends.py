@@ -12,13 +12,13 @@ import portable_avx512
 import pytest
 
 import jaxlstm
-from jaxlstm import _cards, _extension
 from jaxlstm._lstm import cuda
+from jaxlstm._runtime import cards, extension
 
 # On a GPU only `cuda` and `xla` are tested. Without one, `cuda` runs on the emulator.
 ON_GPU = os.environ.get("JAXLSTM_TEST_ON_GPU") == "1"
 CUDA = ["cuda-step", "cuda-block", "cuda-cluster", "cuda-cooperative"]
-if ON_GPU and _cards.planning_device(_extension.load("cuda").module)[1].capability < 90:
+if ON_GPU and cards.planning_device(extension.load("cuda").module)[1].capability < 90:
     CUDA.remove("cuda-cluster")
 NATIVE = ["simd", "onednn", "cuda-planned"]
 ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
@@ -83,7 +83,7 @@ def use(label):
 
 @contextlib.contextmanager
 def instruction_set(name):
-    module = _extension.load("simd").module
+    module = extension.load("simd").module
     is_x86 = platform.machine() == "x86_64"  # where GCC 12 and later have _Float16
     if name not in module.instruction_sets() and name.startswith("avx512") and is_x86:
         portable_avx512.add(module, name)

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 import jaxlstm
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 jax.config.update("jax_platforms", "cuda,cpu" if backends.ON_GPU else "cpu")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use TF32
@@ -17,7 +17,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def pytest_sessionstart():
     """JAXLSTM_REQUIRE names implementations whose absence is a failure and not a skip."""
     for name in os.environ.get("JAXLSTM_REQUIRE", "").split():
-        if error := _extension.load(name).error:
+        if error := extension.load(name).error:
             pytest.exit(f"{name} must be present: {error}", returncode=1)
     if backends.ON_GPU and (reason := jaxlstm.features().missing.get("cuda")):
         pytest.exit(f"cuda must be usable: {reason}", returncode=1)

@@ -16,10 +16,10 @@ import pytest
 from oracle import problem
 
 import jaxlstm
-from jaxlstm import _cards, _extension
+from jaxlstm._runtime import cards, extension
 
 TESTS = pathlib.Path(__file__).parent
-MODULE = _extension.load("cuda").module
+MODULE = extension.load("cuda").module
 pytestmark = pytest.mark.skipif(MODULE is None, reason="the CUDA module was not built")
 
 
@@ -63,8 +63,8 @@ def test_training_lowers_to_our_calls(implementation, dtype):
 )
 def test_an_old_card_sends_auto_to_xla(monkeypatch, capabilities, driver_too_old, reason):
     devices = [MODULE.Device(c, 40, 64 << 10, 1, True) for c in capabilities]
-    cards = types.SimpleNamespace(devices=devices, error="", driver_too_old=driver_too_old)
-    monkeypatch.setattr(_cards, "_find", lambda _: cards)
+    found = types.SimpleNamespace(devices=devices, error="", driver_too_old=driver_too_old)
+    monkeypatch.setattr(cards, "_find", lambda _: found)
     x, weights, _ = problem(2, 3, 4, 5).args
     explanation = jaxlstm.explain(x, weights, platform="cuda")
     assert explanation.implementation == "xla"

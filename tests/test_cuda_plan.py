@@ -6,7 +6,7 @@ import backends
 import cuda_emulator
 import pytest
 
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 CARDS = {
     "H100": (90, 132, 227 << 10, 16, True),
@@ -19,7 +19,7 @@ CARDS = {
 
 @pytest.fixture(scope="module")
 def module():
-    return _extension.load("cuda").module if backends.ON_GPU else cuda_emulator.load()
+    return extension.load("cuda").module if backends.ON_GPU else cuda_emulator.load()
 
 
 @pytest.mark.parametrize(

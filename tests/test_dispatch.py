@@ -9,7 +9,7 @@ from oracle import problem
 from processes import python
 
 import jaxlstm
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 PROBLEM = problem(5, 3, 4, 6)
 X, W, _ = PROBLEM.args
@@ -90,14 +90,14 @@ def test_the_wheel_does_not_stand_in_for_a_onednn_that_fails_to_load(monkeypatch
         raise ImportError("libstdc++.so.6: version `CXXABI_9' not found (required by libdnnl.so.3)")
 
     with backends.use("onednn"), monkeypatch.context() as patch:
-        patch.setattr(_extension.ctypes, "CDLL", pytest.fail)
-        patch.setattr(_extension.importlib, "import_module", import_module)
+        patch.setattr(extension.ctypes, "CDLL", pytest.fail)
+        patch.setattr(extension.importlib, "import_module", import_module)
         with pytest.warns(UserWarning, match="CXXABI_9"):
-            assert _extension.load.__wrapped__("onednn").module is None
+            assert extension.load.__wrapped__("onednn").module is None
 
 
 def test_a_module_built_for_a_newer_jaxlib_is_not_registered(monkeypatch):
-    monkeypatch.setattr(_extension.load("simd").module, "ffi_version", (0, 999))
+    monkeypatch.setattr(extension.load("simd").module, "ffi_version", (0, 999))
     monkeypatch.setattr(jax.ffi, "register_ffi_target", pytest.fail)
     with pytest.warns(UserWarning, match=r"built for XLA FFI 0\.999"):
-        assert "upgrade JAX" in _extension.load.__wrapped__("simd").error
+        assert "upgrade JAX" in extension.load.__wrapped__("simd").error

@@ -10,7 +10,7 @@ import pytest
 from oracle import problem
 
 import jaxlstm
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="for the CPU and the emulator")
 
@@ -58,7 +58,7 @@ def test_each_buffer_is_checked(native):
     calls = record_calls(native.name)
     # The other targets are the same handlers, with another function or launch.
     variants = ("_cooperative", *(f"_{f}_forward" for f in ("log", "erf", "tanh", "sigmoid")))
-    targets = _extension.load(native.name).module.targets()
+    targets = extension.load(native.name).module.targets()
     assert set(calls) == {target for target in targets if not target.endswith(variants)}
     for target, (arrays, operands, attributes) in calls.items():
         run(target, arrays, operands, attributes)

@@ -9,7 +9,7 @@ from flax import nnx
 from oracle import assert_close, assert_equal, log_softmax, wide
 
 import jaxlstm
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 
@@ -21,7 +21,7 @@ def normal(shape, dtype=np.float32, seed=0):
 def check(backend, name, x, axis=-1, where=None, temperature=1.0, dtype=None):
     out = dtype or x.dtype
     if backend.name == "onednn":
-        has_bfloat16 = _extension.load("onednn").module.has_bfloat16()
+        has_bfloat16 = extension.load("onednn").module.has_bfloat16()
         types = [jnp.float32, jnp.bfloat16][: 1 + has_bfloat16]
         if where is not None or x.dtype not in types or out not in types:
             with pytest.raises(ValueError, match="'onednn'` cannot run"):

@@ -1,4 +1,4 @@
-// What jaxlstm/_extension.py expects of every native module, besides `describe()`.
+// What jaxlstm/_runtime/extension.py expects of every native module, besides `describe()`.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlstm import _arguments, _numerics, _sharding
 from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
+from jaxlstm._runtime import arguments, numerics, sharding
 
 
 def cross_entropy(
@@ -34,7 +34,7 @@ def cross_entropy(
     Returns:
         The losses [...], in float32, or in float64 if the logits are.
     """
-    logits = _arguments.floats("logits", logits)
+    logits = arguments.floats("logits", logits)
     if logits.ndim == 0:
         raise ValueError("`logits` must have shape [..., V], but is a scalar.")
     labels = _check_labels(labels, "logits", logits.shape[:-1], logits.shape[-1], ignore_index)
@@ -68,18 +68,18 @@ def linear_cross_entropy(
         precision: As in `jax.lax.dot`.
         implementation: As in `cross_entropy`.
     """
-    x, kernel = _arguments.floats("x", x), _arguments.floats("kernel", kernel)
+    x, kernel = arguments.floats("x", x), arguments.floats("kernel", kernel)
     if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
             f"`x` must have shape [..., D] and `kernel` [D, V], but they have {x.shape} and "
             f"{kernel.shape}."
         )
     classes = kernel.shape[1]
-    bias = jnp.zeros(classes, x.dtype) if bias is None else _arguments.floats("bias", bias)
-    _arguments.check_shape("bias", bias, (classes,), f"to match `kernel` of shape {kernel.shape}")
+    bias = jnp.zeros(classes, x.dtype) if bias is None else arguments.floats("bias", bias)
+    arguments.check_shape("bias", bias, (classes,), f"to match `kernel` of shape {kernel.shape}")
     labels = _check_labels(labels, "x", x.shape[:-1], classes, ignore_index)
-    options = _options(implementation, _numerics.accumulator(x.dtype), 1, label_smoothing)
-    static = options, _arguments.count("chunk_size", chunk_size), _arguments.precision(precision)
+    options = _options(implementation, numerics.accumulator(x.dtype), 1, label_smoothing)
+    static = options, arguments.count("chunk_size", chunk_size), arguments.precision(precision)
     return _run_linear(*static, x, kernel.astype(x.dtype), bias.astype(x.dtype), labels)
 
 
@@ -87,8 +87,8 @@ def linear_cross_entropy(
 def _run(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
     is_native = bool(dispatch.request(options).native_choices())
     if logits.size == 0:  # so no label is a class
-        return jnp.where(labels == IGNORED, 0, jnp.nan).astype(_numerics.accumulator(options.dtype))
-    args = _sharding.align([logits, labels], [options.axes("classes"), options.axes()])
+        return jnp.where(labels == IGNORED, 0, jnp.nan).astype(numerics.accumulator(options.dtype))
+    args = sharding.align([logits, labels], [options.axes("classes"), options.axes()])
     if is_native:
         return gradient.native_cross_entropy(options)(*args)
     return reference.loss(options, *args)
@@ -96,26 +96,24 @@ def _run(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run_linear(options: Options, chunk_size: int, precision: Any, *args: jax.Array) -> jax.Array:
-    batch = _sharding.batch_axes(args[-1].ndim)
-    aligned = _sharding.align(
-        args, [(*batch, "inputs"), ("inputs", "classes"), ("classes",), batch]
-    )
+    batch = sharding.batch_axes(args[-1].ndim)
+    aligned = sharding.align(args, [(*batch, "inputs"), ("inputs", "classes"), ("classes",), batch])
     function: Any = functools.partial(
         chunked.projected_loss,
         functools.partial(_run, options),
         chunk_size=chunk_size,
         precision=precision,
     )
-    if any((sharding := jax.typeof(aligned[-1]).sharding).spec):
+    if any((layout := jax.typeof(aligned[-1]).sharding).spec):
         # An explicit mesh refuses most reshapes of a sharded axis.
-        function = jax.sharding.auto_axes(function, out_sharding=sharding)
+        function = jax.sharding.auto_axes(function, out_sharding=layout)
     return function(*aligned)
 
 
 def _options(implementation: Any, dtype: np.dtype, batch_rank: int, smoothing: Any) -> Options:
     if not isinstance(smoothing, numbers.Real) or not 0 <= float(smoothing) <= 1:
         raise ValueError(f"`label_smoothing` must be a number in [0, 1], but is {smoothing!r}.")
-    return Options(_arguments.implementation(implementation), dtype, batch_rank, float(smoothing))
+    return Options(arguments.implementation(implementation), dtype, batch_rank, float(smoothing))
 
 
 def _check_labels(
@@ -128,10 +126,10 @@ def _check_labels(
         raise ValueError(f"There must be fewer than 2**31 classes, but there are {classes}.")
     # NumPy's labels are judged by NumPy, since JAX would wrap 64-bit values.
     on_host = isinstance(labels, np.ndarray | np.generic)
-    labels = labels if on_host else _arguments.array("labels", labels)
+    labels = labels if on_host else arguments.array("labels", labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"`labels` must be integer, but is {labels.dtype}.")
-    _arguments.check_shape("labels", labels, shape, f"that of `{other}` without its last axis")
+    arguments.check_shape("labels", labels, shape, f"that of `{other}` without its last axis")
     where: Any = np.where if on_host else jnp.where
     limits, number = np.iinfo(labels.dtype), labels.dtype.type
     last = number(min(max(classes - 1, 0), limits.max))

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlstm import _numerics
 from jaxlstm._cross_entropy.types import IGNORED
+from jaxlstm._runtime import numerics
 
 
 def projected_loss(
@@ -22,7 +22,7 @@ def projected_loss(
     precision: Any,
 ) -> jax.Array:
     """`loss_of(x @ kernel + bias, labels)`. The backward pass forms each chunk's logits again."""
-    rows, wide = math.prod(labels.shape), _numerics.accumulator(x.dtype)
+    rows, wide = math.prod(labels.shape), numerics.accumulator(x.dtype)
     fewest = max(1, -(-rows // chunk_size))
     # Padding would move rows between devices, so a count that divides them is better if it is near.
     count = next((n for n in range(fewest, 2 * fewest + 1) if rows % n == 0), fewest)

@@ -1,7 +1,7 @@
 """What each implementation of cross-entropy lacks."""
 
 from jaxlstm._cross_entropy.types import Options
-from jaxlstm._dispatch import Request, lacks_type
+from jaxlstm._runtime.dispatch import Request, lacks_type
 
 
 def request(options: Options) -> Request:

@@ -8,7 +8,7 @@ import jax
 
 from jaxlstm._cross_entropy import dispatch, native, reference
 from jaxlstm._cross_entropy.types import Options
-from jaxlstm._kernel import Kernel
+from jaxlstm._runtime.kernel import Kernel
 
 
 @functools.cache

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlstm import _numerics
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
+from jaxlstm._runtime import numerics
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def loss(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The `xla` implementation. Its slope at the label does not cancel, as that of `forward` may."""
+    """The `xla` implementation. Its slope at the label does not cancel, as `forward`'s may."""
     return forward(options, logits, labels)[0]
 
 
@@ -22,15 +22,15 @@ def _differentiate_loss(options: Options, primals: Any, tangents: Any) -> Any:
     logits, labels = primals
     value, saved = forward(options, logits, labels)
     terms = _slopes(options, logits, labels, saved) * _widened(tangents[0], labels)
-    return value, _by_label(labels, _numerics.row_sum(terms, -1)[..., 0])
+    return value, _by_label(labels, numerics.row_sum(terms, -1)[..., 0])
 
 
 def forward(options: Options, logits: jax.Array, labels: jax.Array) -> Sequence[jax.Array]:
     """Returns the loss, and the log-sum-exp in two parts: the largest logit and the rest."""
     x = _widened(logits, labels)
-    largest = _numerics.row_largest(x, -1)
-    shifted = _numerics.minus_largest(x, largest)
-    log_sum = _numerics.log_sum_exp(shifted, -1)
+    largest = numerics.row_largest(x, -1)
+    shifted = numerics.minus_largest(x, largest)
+    log_sum = numerics.log_sum_exp(shifted, -1)
     # A term whose weight is 0 is left out, since it may be infinite.
     loss = log_sum[..., 0]
     if options.smoothing < 1:
@@ -50,13 +50,13 @@ def backward(
 def _slopes(options: Options, logits: jax.Array, labels: jax.Array, saved: jax.Array) -> jax.Array:
     """The derivative of each row's loss in each of its logits."""
     x = _widened(logits, labels)
-    log_p = _numerics.minus_largest(x, saved[..., :1]) - saved[..., 1:]
+    log_p = numerics.minus_largest(x, saved[..., :1]) - saved[..., 1:]
     slope = jnp.where(_is_label(x, labels), jnp.expm1(log_p) + options.smoothing, jnp.exp(log_p))
     return slope - options.smoothing / x.shape[-1]
 
 
 def _widened(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    wide = logits.astype(_numerics.accumulator(logits.dtype))
+    wide = logits.astype(numerics.accumulator(logits.dtype))
     return jnp.where(labels[..., None] == IGNORED, 0, wide)
 
 

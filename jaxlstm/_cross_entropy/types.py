@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxlstm import _sharding
+from jaxlstm._runtime import sharding
 
 IGNORED = -1  # as in ffi/core/softmax.h
 INVALID = -2
@@ -22,5 +22,5 @@ class Options:
     batch_rank: int
     smoothing: float
 
-    def axes(self, *last: str) -> _sharding.Axes:
-        return (*_sharding.batch_axes(self.batch_rank), *last)
+    def axes(self, *last: str) -> sharding.Axes:
+        return (*sharding.batch_axes(self.batch_rank), *last)

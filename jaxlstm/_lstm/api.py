@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm import _arguments, _sharding
-from jaxlstm._dispatch import Explanation
-from jaxlstm._kernel import Function
 from jaxlstm._lstm import dispatch, gradient, reference, segments, validation
 from jaxlstm._lstm.cell import STANDARD
 from jaxlstm._lstm.types import LIVE, Carry, LSTMWeights, Operands, Options
+from jaxlstm._runtime import arguments, sharding
+from jaxlstm._runtime.dispatch import Explanation
+from jaxlstm._runtime.kernel import Function
 
 
 def lstm(
@@ -95,9 +95,7 @@ def _run(
         call = call._replace(reverse=static_reverse)
 
     def aligned(call: Operands) -> Operands:
-        return Operands._make(
-            _sharding.align(call, [*options.operand_axes(), ("units", "outputs")])
-        )
+        return Operands._make(sharding.align(call, [*options.operand_axes(), ("units", "outputs")]))
 
     def plain(call: Operands) -> Sequence[jax.Array]:
         return reference.inference(options, *call)
@@ -154,13 +152,11 @@ def lstm_step(
     Returns:
         The new carry, and the output [*batch, H].
     """
-    x_t = _arguments.floats("x_t", x_t)
+    x_t = arguments.floats("x_t", x_t)
     validation.check_width("x_t", x_t, validation.check_weights(weights))
     if reset is not None:
-        reset = _arguments.booleans("reset", reset)
-        _arguments.check_shape(
-            "reset", reset, x_t.shape[:-1], "that of `x_t` without its last axis"
-        )
+        reset = arguments.booleans("reset", reset)
+        arguments.check_shape("reset", reset, x_t.shape[:-1], "that of `x_t` without its last axis")
         reset = reset[None]
     new_carry, y = lstm(
         x_t[None],
@@ -187,8 +183,8 @@ def zero_carry(
         dtype: The type of the input x. The default is that of `weights.kernel`.
     """
     weights = validation.check_weights(weights)
-    dtype = _arguments.float_dtype("dtype", weights.kernel.dtype if dtype is None else dtype)
-    batch = _arguments.shape("batch_shape", batch_shape)
+    dtype = arguments.float_dtype("dtype", weights.kernel.dtype if dtype is None else dtype)
+    batch = arguments.shape("batch_shape", batch_shape)
     return validation.zeros(batch, weights, dtype)
 
 
@@ -203,7 +199,7 @@ def explain(
         platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
         **options: Any other arguments of `lstm`.
     """
-    platform = _arguments.platform(platform)
+    platform = arguments.platform(platform)
     leaves, structure = jax.tree.flatten((x, weights, options))
     abstract = {i: a for i, a in enumerate(leaves) if isinstance(a, jax.ShapeDtypeStruct)}
     explanations = []

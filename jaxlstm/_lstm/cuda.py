@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import _cards, _extension
-from jaxlstm._kernel import over_mapped_axes
 from jaxlstm._lstm import reference
 from jaxlstm._lstm.types import Operands, Options
+from jaxlstm._runtime import cards, extension
+from jaxlstm._runtime.kernel import over_mapped_axes
 
 Arrays = Sequence[jax.Array]
 
@@ -42,7 +42,7 @@ def describe(options: Options, call: Operands) -> str:
     plan = _plan(options, 1, math.prod(call.c.shape[:-1]), call.c.shape[-1])
     return (
         f"the {plan.kernel} kernel, with {plan.blocks} block(s) for each {plan.rows} rows, "
-        f"planned for {_cards.planning_device(_module())[0]}"
+        f"planned for {cards.planning_device(_module())[0]}"
     )
 
 
@@ -159,7 +159,7 @@ class _Call:
 
 
 def _module() -> Any:
-    return _extension.load("cuda").module
+    return extension.load("cuda").module
 
 
 def _forced_index(options: Options) -> int:
@@ -168,7 +168,7 @@ def _forced_index(options: Options) -> int:
 
 
 def _plan(options: Options, models: int, rows: int, units: int) -> Any:
-    name, device = _cards.planning_device(_module())
+    name, device = cards.planning_device(_module())
     plan = _module().plan(
         models, rows, units, options.dtype.itemsize, device, _forced_index(options)
     )

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxlstm import _extension
-from jaxlstm._dispatch import Explanation, Request, lacks_type
 from jaxlstm._lstm import cuda
 from jaxlstm._lstm.types import Operands, Options
+from jaxlstm._runtime import extension
+from jaxlstm._runtime.dispatch import Explanation, Request, lacks_type
 
 
 def request(options: Options) -> Request:
@@ -32,6 +32,6 @@ def explain(options: Options, call: Operands, platform: str) -> Explanation:
     choice = request(options).choose(platform)
     if choice.implementation == "xla":
         return choice
-    module: Any = _extension.load(choice.implementation).module
+    module: Any = extension.load(choice.implementation).module
     detail = cuda.describe(options, call) if choice.implementation == "cuda" else module.describe()
     return Explanation(choice.implementation, f"{choice.reason} ({detail})")

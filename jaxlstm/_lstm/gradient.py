@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax.custom_derivatives import CustomVJPPrimal
 
-from jaxlstm._kernel import Function, Kernel
 from jaxlstm._lstm import cuda, dispatch, native, reference, symbolic
 from jaxlstm._lstm.types import Options
-from jaxlstm._sharding import Axes
+from jaxlstm._runtime.kernel import Function, Kernel
+from jaxlstm._runtime.sharding import Axes
 
 Arrays = Sequence[jax.Array]
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._dispatch import check_size
 from jaxlstm._lstm.types import Operands, Options
+from jaxlstm._runtime.dispatch import check_size
 
 Arrays = Sequence[jax.Array]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlstm._lstm.types import LIVE, RESET, Operands, Options
-from jaxlstm._numerics import accumulator
+from jaxlstm._runtime.numerics import accumulator
 
 Arrays = Sequence[jax.Array]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlstm import _sharding
 from jaxlstm._lstm.cell import Cell
+from jaxlstm._runtime import sharding
 
 
 class LSTMWeights(NamedTuple):
@@ -86,12 +86,12 @@ class Options:
     def time_axis(self) -> int:
         return 0 if self.time_major else self.batch_rank
 
-    def sequence_axes(self, *last: str) -> _sharding.Axes:
-        batch = _sharding.batch_axes(self.batch_rank)
+    def sequence_axes(self, *last: str) -> sharding.Axes:
+        batch = sharding.batch_axes(self.batch_rank)
         return ("time", *batch, *last) if self.time_major else (*batch, "time", *last)
 
-    def operand_axes(self) -> list[_sharding.Axes]:
+    def operand_axes(self) -> list[sharding.Axes]:
         """Those of every operand but the projection."""
-        state = (*_sharding.batch_axes(self.batch_rank), "units")
+        state = (*sharding.batch_axes(self.batch_rank), "units")
         weights = [("inputs", "gates"), ("units", "gates"), ("vectors",)]
         return [self.sequence_axes("inputs"), *weights, state, state, self.sequence_axes(), ()]

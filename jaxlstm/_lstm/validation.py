@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import _arguments
 from jaxlstm._lstm import cuda
 from jaxlstm._lstm.cell import STANDARD, Cell
 from jaxlstm._lstm.types import LIVE, RESET, Carry, LSTMWeights, Operands, Options
-from jaxlstm._numerics import accumulator
+from jaxlstm._runtime import arguments
+from jaxlstm._runtime.numerics import accumulator
 
 
 def prepare(
@@ -30,10 +30,10 @@ def prepare(
     implementation: Any = "auto",
 ) -> tuple[Options, Operands]:
     if checkpoint_every is not None:
-        _arguments.count("checkpoint_every", checkpoint_every)
-    time_major = _arguments.flag("time_major", time_major)
+        arguments.count("checkpoint_every", checkpoint_every)
+    time_major = arguments.flag("time_major", time_major)
     reverse = _check_reverse(reverse)
-    x = _arguments.floats("x", x)
+    x = arguments.floats("x", x)
     if x.ndim < 2:
         layout = "[T, *batch, D]" if time_major else "[*batch, T, D]"
         raise ValueError(f"`x` must have shape {layout}, but has {x.shape}.")
@@ -44,11 +44,11 @@ def prepare(
 
     masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
     options = Options(
-        implementation=_arguments.implementation(implementation),
+        implementation=arguments.implementation(implementation),
         dtype=x.dtype,
         batch_rank=x.ndim - 2,
         time_major=time_major,
-        precision=_arguments.precision(precision),
+        precision=arguments.precision(precision),
         cell=Cell.check(activations, cell_clip, weights.peephole is not None),
         projected=weights.projection is not None,
         single_step=steps == 1,
@@ -76,7 +76,7 @@ def check_weights(weights: Any) -> LSTMWeights:
     weights = LSTMWeights._make(
         None
         if value is None and name in LSTMWeights._field_defaults
-        else _arguments.floats(f"weights.{name}", value)
+        else arguments.floats(f"weights.{name}", value)
         for name, value in weights._asdict().items()
     )
     kernel, recurrent, bias, peephole, projection = weights
@@ -87,7 +87,7 @@ def check_weights(weights: Any) -> LSTMWeights:
             )
         why = f"[P, 4H] to match `weights.projection` of shape {projection.shape}"
         shape = projection.shape[1], 4 * projection.shape[0]
-        _arguments.check_shape("weights.recurrent_kernel", recurrent, shape, why)
+        arguments.check_shape("weights.recurrent_kernel", recurrent, shape, why)
     elif recurrent.ndim != 2 or recurrent.shape[1] != 4 * recurrent.shape[0]:
         transposed = recurrent.ndim == 2 and recurrent.shape[0] == 4 * recurrent.shape[1]
         raise ValueError(
@@ -101,9 +101,9 @@ def check_weights(weights: Any) -> LSTMWeights:
             f"`weights.kernel` must have shape [D, {gates}], {why}, but has {kernel.shape}."
         )
     if bias is not None:
-        _arguments.check_shape("weights.bias", bias, (gates,), why)
+        arguments.check_shape("weights.bias", bias, (gates,), why)
     if peephole is not None:
-        _arguments.check_shape("weights.peephole", peephole, (3, gates // 4), why)
+        arguments.check_shape("weights.peephole", peephole, (3, gates // 4), why)
     return weights
 
 
@@ -123,7 +123,7 @@ def zeros(batch: tuple[int, ...], weights: LSTMWeights, dtype: Any) -> Carry:
 
 def _check_reverse(reverse: Any) -> Any:
     if not isinstance(reverse, jax.Array | np.ndarray):
-        return _arguments.flag("reverse", reverse)
+        return arguments.flag("reverse", reverse)
     if reverse.shape != () or reverse.dtype != bool:
         raise TypeError(
             f"`reverse` must be a boolean scalar, but is {reverse.dtype} of shape {reverse.shape}."
@@ -139,11 +139,11 @@ def _check_carry(
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         length = f" of {len(carry)}" if isinstance(carry, tuple | list) else ""
         raise TypeError(f"`carry` must be a pair (c, h), but is a {type(carry).__name__}{length}.")
-    c, h = _arguments.floats("carry.c", carry[0]), _arguments.floats("carry.h", carry[1])
+    c, h = arguments.floats("carry.c", carry[0]), arguments.floats("carry.h", carry[1])
     outputs, gates = weights.recurrent_kernel.shape
     why = "the batch axes of `x` and then the {} of `weights.recurrent_kernel`".format
-    _arguments.check_shape("carry.c", c, (*batch, gates // 4), why("H"))
-    _arguments.check_shape(
+    arguments.check_shape("carry.c", c, (*batch, gates // 4), why("H"))
+    arguments.check_shape(
         "carry.h", h, (*batch, outputs), why("H" if weights.projection is None else "P")
     )
     return Carry(c.astype(accumulator(dtype)), h.astype(dtype))
@@ -162,17 +162,17 @@ def _flags(
     axis = options.time_axis
 
     def per_step(name: str, value: Any) -> jax.Array:
-        value = _arguments.booleans(name, value)
+        value = arguments.booleans(name, value)
         swapped = sorted(value.shape) == sorted(shape)
         hint = f" Check the order of its axes: `time_major` is {options.time_major}." * swapped
-        _arguments.check_shape(name, value, shape, "that of `x` without its last axis", hint)
+        arguments.check_shape(name, value, shape, "that of `x` without its last axis", hint)
         return value
 
     time = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
     inside = jnp.ones(shape, bool)
     if seq_lengths is not None:
-        lengths = _arguments.lengths("seq_lengths", seq_lengths, shape[axis])
-        _arguments.check_shape("seq_lengths", lengths, batch, "the batch axes of `x`")
+        lengths = arguments.lengths("seq_lengths", seq_lengths, shape[axis])
+        arguments.check_shape("seq_lengths", lengths, batch, "the batch axes of `x`")
         inside = time < jnp.expand_dims(lengths, axis)
     live = inside if mask is None else inside & per_step("mask", mask)
     flags = live.astype(jnp.uint8) * LIVE

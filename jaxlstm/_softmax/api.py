@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm import _arguments, _numerics, _sharding
+from jaxlstm._runtime import arguments, numerics, sharding
 from jaxlstm._softmax import dispatch, gradient, reference
 from jaxlstm._softmax.types import Options
 
@@ -78,7 +78,7 @@ def _normalise(
     log: bool = False,
     sign: int = 1,
 ) -> jax.Array:
-    x = _arguments.floats("x", x)
+    x = arguments.floats("x", x)
     if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
         raise TypeError(f"`axis` must be one integer, but is {axis!r}.")
     if not -x.ndim <= axis < x.ndim:
@@ -86,13 +86,13 @@ def _normalise(
             f"`axis` must be an axis of `x`, which has shape {x.shape}, but is {axis}."
         )
     axis = int(axis) % x.ndim
-    dtype = x.dtype if dtype is None else _arguments.float_dtype("dtype", dtype)
+    dtype = x.dtype if dtype is None else arguments.float_dtype("dtype", dtype)
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    scale = _reciprocal(temperature, sign, _numerics.accumulator(x.dtype, dtype))
+    scale = _reciprocal(temperature, sign, numerics.accumulator(x.dtype, dtype))
     masks = _masks(x, axis, where, lengths)
     is_traced = isinstance(temperature, jax.core.Tracer)
     options = Options(
-        implementation=_arguments.implementation(implementation),
+        implementation=arguments.implementation(implementation),
         log=log,
         x_dtype=x.dtype,
         y_dtype=dtype,
@@ -115,7 +115,7 @@ def _run(options: Options, x: jax.Array, scale: jax.Array, masks: list[jax.Array
         if masks
         else []
     )
-    args = _sharding.align([x, scale, *mask], options.operand_axes())
+    args = sharding.align([x, scale, *mask], options.operand_axes())
     return (
         gradient.native_softmax(options)(*args)
         if is_native
@@ -140,7 +140,7 @@ def _reciprocal(temperature: Any, sign: int, dtype: np.dtype) -> Any:
 def _masks(x: jax.Array, axis: int, where: Any, lengths: Any) -> list[jax.Array]:
     masks = []
     if where is not None:
-        where = _arguments.booleans("where", where)
+        where = arguments.booleans("where", where)
         sizes = zip(where.shape[::-1], x.shape[::-1], strict=False)
         if where.ndim > x.ndim or any(own not in (1, wanted) for own, wanted in sizes):
             raise ValueError(
@@ -148,9 +148,9 @@ def _masks(x: jax.Array, axis: int, where: Any, lengths: Any) -> list[jax.Array]
             )
         masks.append(where)
     if lengths is not None:
-        lengths = _arguments.lengths("lengths", lengths, x.shape[axis])
+        lengths = arguments.lengths("lengths", lengths, x.shape[axis])
         rest = x.shape[:axis] + x.shape[axis + 1 :]
-        _arguments.check_shape("lengths", lengths, rest, "that of `x` without `axis`")
+        arguments.check_shape("lengths", lengths, rest, "that of `x` without `axis`")
         masks.append(
             jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) < jnp.expand_dims(lengths, axis)
         )

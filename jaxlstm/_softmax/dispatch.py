@@ -1,6 +1,6 @@
 """What each implementation of softmax lacks, and where plain JAX is faster."""
 
-from jaxlstm._dispatch import Request, lacks_type
+from jaxlstm._runtime.dispatch import Request, lacks_type
 from jaxlstm._softmax.types import Options
 
 

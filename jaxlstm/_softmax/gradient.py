@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxlstm._kernel import Kernel
+from jaxlstm._runtime.kernel import Kernel
 from jaxlstm._softmax import dispatch, native, reference
 from jaxlstm._softmax.types import Options
 

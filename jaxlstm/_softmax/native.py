@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._dispatch import check_size
+from jaxlstm._runtime.dispatch import check_size
 from jaxlstm._softmax.types import Options
 
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlstm import _numerics
+from jaxlstm._runtime import numerics
 from jaxlstm._softmax.types import Options
 
 # At most one entry of a row has a log-probability above this, since exp(-0.5) is over a half.
@@ -23,7 +23,7 @@ def forward(
         filling = jnp.where(mask.any(axis, keepdims=True), -jnp.inf, 0).astype(x.dtype)
         x = jnp.where(mask, x, filling)
     # The largest is subtracted before scaling, where the subtraction is exact.
-    shifted = _numerics.minus_largest(x, _numerics.row_largest(x, axis))
+    shifted = numerics.minus_largest(x, numerics.row_largest(x, axis))
     if options.scaled:
         # An entry of -inf stays out of the product, or the scale's gradient would be NaN.
         infinite = shifted == -jnp.inf
@@ -32,7 +32,7 @@ def forward(
         y = _keep(mask, _log_normalise(shifted, axis), -jnp.inf)
     else:
         powers = jnp.exp(shifted)
-        y = _keep(mask, powers / _numerics.row_sum(powers, axis), 0)
+        y = _keep(mask, powers / numerics.row_sum(powers, axis), 0)
     return (y.astype(options.y_dtype),)
 
 
@@ -41,15 +41,15 @@ def backward(
 ) -> tuple[jax.Array]:
     y, dy = (_keep(mask, a.astype(scale.dtype), 0) for a in (y, dy))
     if options.log:
-        dx = dy - jnp.exp(y) * _numerics.row_sum(dy, options.axis)
+        dx = dy - jnp.exp(y) * numerics.row_sum(dy, options.axis)
     else:
-        dx = y * (dy - _numerics.row_sum(y * dy, options.axis))
+        dx = y * (dy - numerics.row_sum(y * dy, options.axis))
     return (_keep(mask, dx * scale, 0).astype(options.x_dtype),)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _log_normalise(shifted: jax.Array, axis: int) -> jax.Array:
-    return _numerics.at_most_zero(shifted - _numerics.log_sum_exp(shifted, axis))
+    return numerics.at_most_zero(shifted - numerics.log_sum_exp(shifted, axis))
 
 
 @_log_normalise.defjvp
@@ -57,8 +57,8 @@ def _differentiate_log_normalise(axis: int, primals: Any, tangents: Any) -> Any:
     y, (tangent,) = _log_normalise(*primals, axis), tangents
     # Shifting a row changes nothing. Shifting it by the likeliest entry makes that entry's slope a
     # sum of the others' probabilities, where 1 - p would cancel.
-    tangent -= _numerics.row_sum(jnp.where(y > _LIKELIEST, tangent, 0), axis)
-    return y, tangent - _numerics.row_sum(jnp.exp(y) * tangent, axis)
+    tangent -= numerics.row_sum(jnp.where(y > _LIKELIEST, tangent, 0), axis)
+    return y, tangent - numerics.row_sum(jnp.exp(y) * tangent, axis)
 
 
 def _keep(mask: jax.Array | None, value: jax.Array, otherwise: float) -> jax.Array:

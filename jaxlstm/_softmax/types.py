@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxlstm import _sharding
+from jaxlstm._runtime import sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Options:
     scaled: bool  # whether the scale may be other than 1
     scale_is_traced: bool  # and so may need a gradient
 
-    def operand_axes(self) -> list[_sharding.Axes]:
-        batch = _sharding.batch_axes(self.rank - 1)
+    def operand_axes(self) -> list[sharding.Axes]:
+        batch = sharding.batch_axes(self.rank - 1)
         x = (*batch[: self.axis], "classes", *batch[self.axis :])
         return [x, (), x][: 2 + self.masked]

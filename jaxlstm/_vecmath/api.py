@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from jaxlstm import _arguments
+from jaxlstm._runtime import arguments
 from jaxlstm._vecmath import dispatch, gradient, reference
 from jaxlstm._vecmath.types import Options
 
 
 def apply(function: str, x: Any, implementation: Any) -> jax.Array:
-    x, name = _arguments.floats("x", x), _arguments.implementation(implementation)
+    x, name = arguments.floats("x", x), arguments.implementation(implementation)
     return _run(Options(name, function, x.dtype, x.ndim, x.size >= dispatch.LARGE), x)
 
 

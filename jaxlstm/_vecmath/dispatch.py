@@ -1,6 +1,6 @@
 """Where the elementwise kernels run, and where plain JAX is faster."""
 
-from jaxlstm._dispatch import Request
+from jaxlstm._runtime.dispatch import Request
 from jaxlstm._vecmath.types import Options
 
 # Below this many elements, what a kernel saves is less than XLA gains by fusing its neighbours.

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 
-from jaxlstm import _sharding
-from jaxlstm._kernel import Kernel
+from jaxlstm._runtime import sharding
+from jaxlstm._runtime.kernel import Kernel
 from jaxlstm._vecmath import dispatch, native, reference
 from jaxlstm._vecmath.types import Options
 
 
 @functools.cache
 def native_function(options: Options) -> Callable[[jax.Array], jax.Array]:
-    axes, request = [_sharding.batch_axes(options.rank)], dispatch.request(options)
+    axes, request = [sharding.batch_axes(options.rank)], dispatch.request(options)
     kernel = Kernel.build(
         request, options, options.function, reference.forward, native.forward, axes, axes
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._numerics import accumulator
+from jaxlstm._runtime.numerics import accumulator
 from jaxlstm._vecmath.types import Options
 
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import _arguments
+from jaxlstm._runtime import arguments
 from jaxlstm.convert._converted import Converted
 
 
@@ -39,7 +39,7 @@ def tensor(name: str, value: Any) -> Tensor:
             value, dtype = value.float(), jnp.bfloat16
         value = value.numpy()
     array = np.asarray(value, dtype)
-    _arguments.float_dtype(name, array.dtype)
+    arguments.float_dtype(name, array.dtype)
     return Tensor(name, array)
 
 
@@ -83,7 +83,7 @@ def assemble(
 
     def checked(source: Tensor, *shape: int, why: str = f"to match `{basis}`") -> np.ndarray:
         expected = shape[::-1] if transposed else shape
-        _arguments.check_shape(source.name, source.value, expected, why)  # type: ignore[arg-type]
+        arguments.check_shape(source.name, source.value, expected, why)  # type: ignore[arg-type]
         return source.value.T if transposed else source.value
 
     def reorder(array: np.ndarray, theirs: str = gates, ours: str = "ifgo") -> np.ndarray:

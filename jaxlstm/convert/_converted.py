@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import _stack
+from jaxlstm._layers.stack import Stack, Weights
 
 # The settings that say what a layer computes, and not how.
 _MODEL = (
@@ -52,7 +52,7 @@ def layer_settings(converted: Any, overrides: Mapping[str, Any]) -> dict[str, An
     return {**converted.settings, **overrides}
 
 
-def layer_params(converted: Converted, stack: _stack.Stack) -> dict[str, dict[str, jax.Array]]:
+def layer_params(converted: Converted, stack: Stack) -> dict[str, dict[str, jax.Array]]:
     """The parameters for a layer with these settings, which must leave their shapes alone."""
     initializers, key = stack.parameters(converted.in_features), jax.random.key(0)
     expected = jax.tree.map(lambda init: jax.eval_shape(init, key).shape, initializers)
@@ -66,7 +66,7 @@ def layer_params(converted: Converted, stack: _stack.Stack) -> dict[str, dict[st
     return jax.tree.map(lambda array: jnp.array(array, stack.param_dtype), converted.params)
 
 
-def of_layer(stack: _stack.Stack, weights: _stack.Weights) -> Converted:
+def of_layer(stack: Stack, weights: Weights) -> Converted:
     params = {
         name: {field: np.asarray(a) for field, a in own._asdict().items() if a is not None}
         for name, own in weights.items()

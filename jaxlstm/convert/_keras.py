@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlstm import _arguments
+from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import Direction, assemble, sizes, tensor
 from jaxlstm.convert._converted import Converted
 
@@ -26,7 +26,7 @@ def from_keras(
     directions = _directions(weights)
     if bidirectional is None:
         bidirectional = merge != "concat" or _is_bidirectional(directions)
-    size = 1 + _arguments.flag("bidirectional", bidirectional)
+    size = 1 + arguments.flag("bidirectional", bidirectional)
     if len(directions) % size:
         raise ValueError(
             "`weights` must hold two LSTMs for each bidirectional layer, "

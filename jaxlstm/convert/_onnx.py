@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlstm import _arguments, _stack
+from jaxlstm._layers import stack
+from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import Direction, Tensor, assemble, tensor
 from jaxlstm.convert._converted import Converted
 from jaxlstm.convert._onnx_graph import Graph
@@ -100,7 +101,7 @@ def _settings(label: str, attributes: dict[str, Any]) -> dict[str, Any]:
         "bidirectional": direction == "bidirectional",
         "reverse": direction == "reverse",
         "time_major": not attributes.get("layout"),
-        "activations": tuple(activations[:3]) or _stack.ACTIVATIONS,
+        "activations": tuple(activations[:3]) or stack.ACTIVATIONS,
     }
 
 
@@ -130,7 +131,7 @@ def _arrays(graph: Graph, label: str, node: Any, directions: int) -> dict[str, n
     }
     why = f"to match its `direction` and a `hidden_size` of {units}"
     for name, array in arrays.items():
-        _arguments.check_shape(f"{name} of {label}", array, (directions, *shapes[name]), why)  # type: ignore[arg-type]
+        arguments.check_shape(f"{name} of {label}", array, (directions, *shapes[name]), why)  # type: ignore[arg-type]
     return arrays
 
 

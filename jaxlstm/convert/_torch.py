@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import _stack
+from jaxlstm._layers import stack
 from jaxlstm.convert import _named
 from jaxlstm.convert._converted import Converted
 
@@ -20,7 +20,7 @@ _NAMING = _named.Naming(
 # The values that `torch.nn.LSTM` can express, with the layers' default first.
 _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "use_peepholes": (False,),
-    "activations": (_stack.ACTIVATIONS,),
+    "activations": (stack.ACTIVATIONS,),
     "cell_clip": (None,),
     "reverse": (False,),
     "merge": ("concat", "separate"),

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm import LSTMWeights, _arguments, _stack, convert
+from jaxlstm import LSTMWeights, convert
+from jaxlstm._layers import stack
+from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
 
 
@@ -17,7 +19,7 @@ class _Direction(nn.Module):
     """The parameters of one layer and direction."""
 
     @nn.compact
-    def __call__(self, initializers: Mapping[str, _stack.Initializer]) -> LSTMWeights:
+    def __call__(self, initializers: Mapping[str, stack.Initializer]) -> LSTMWeights:
         return LSTMWeights(**{name: self.param(name, init) for name, init in initializers.items()})
 
 
@@ -43,16 +45,16 @@ class LSTM(nn.Module):
     use_bias: bool = True
     use_peepholes: bool = False
     projection_features: int | None = None
-    activations: Sequence[Any] = _stack.ACTIVATIONS
+    activations: Sequence[Any] = stack.ACTIVATIONS
     cell_clip: float | None = None
     time_major: bool = False
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    kernel_init: _stack.Initializer = _stack.KERNEL_INIT
-    recurrent_kernel_init: _stack.Initializer = _stack.RECURRENT_KERNEL_INIT
-    bias_init: _stack.Initializer = _stack.BIAS_INIT
-    peephole_init: _stack.Initializer = _stack.PEEPHOLE_INIT
-    projection_init: _stack.Initializer = _stack.PROJECTION_INIT
+    kernel_init: stack.Initializer = stack.KERNEL_INIT
+    recurrent_kernel_init: stack.Initializer = stack.RECURRENT_KERNEL_INIT
+    bias_init: stack.Initializer = stack.BIAS_INIT
+    peephole_init: stack.Initializer = stack.PEEPHOLE_INIT
+    projection_init: stack.Initializer = stack.PROJECTION_INIT
     precision: jax.lax.PrecisionLike = None
     checkpoint_every: int | None = None
     implementation: str = "auto"
@@ -98,7 +100,7 @@ class LSTM(nn.Module):
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         weights, dropout = self._parts(x, deterministic)
         carry, y = self._settings().run(weights, dropout, x, initial_carry, **masking)
-        return (carry, y) if _arguments.flag("return_carry", return_carry) else y
+        return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
         self,
@@ -119,10 +121,10 @@ class LSTM(nn.Module):
         return self._settings().initialize_carry(batch_shape, dtype)
 
     @nn.nowrap
-    def _settings(self) -> _stack.Stack:
-        shared = (f.name for f in dataclasses.fields(_stack.Stack) if f.name != "hidden_features")
-        units = _arguments.count("features", self.features)
-        return _stack.Stack(units, **{name: getattr(self, name) for name in shared})
+    def _settings(self) -> stack.Stack:
+        shared = (f.name for f in dataclasses.fields(stack.Stack) if f.name != "hidden_features")
+        units = arguments.count("features", self.features)
+        return stack.Stack(units, **{name: getattr(self, name) for name in shared})
 
     @nn.nowrap
     def _as_converted(self) -> convert.Converted:
@@ -134,15 +136,15 @@ class LSTM(nn.Module):
         return _converted.of_layer(self._settings(), weights)
 
     @nn.compact
-    def _parts(self, x: Any, deterministic: bool | None) -> tuple[_stack.Weights, _stack.Dropout]:
-        x, stack = _arguments.floats("x", x), self._settings()
+    def _parts(self, x: Any, deterministic: bool | None) -> tuple[stack.Weights, stack.Dropout]:
+        x, settings = arguments.floats("x", x), self._settings()
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
         saved = self.variables.get("params", {}).get("layer_0")
         # The kernel's own width, so that a mismatch is reported as one between it and x.
         width = nn.unbox(saved["kernel"]).shape[0] if saved else x.shape[-1]
         weights = {
-            name: _Direction(name=name)(inits) for name, inits in stack.parameters(width).items()
+            name: _Direction(name=name)(inits) for name, inits in settings.parameters(width).items()
         }
         off = self.deterministic if deterministic is None else deterministic
         return weights, nn.Dropout(self.dropout_rate, deterministic=off)

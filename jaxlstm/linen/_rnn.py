@@ -9,7 +9,8 @@ from flax import linen as nn
 from flax.core.scope import in_filter
 from jax.typing import ArrayLike
 
-from jaxlstm import _arguments, _drop_in
+from jaxlstm._layers import drop_in
+from jaxlstm._runtime import arguments
 
 # Where both cells keep the kernels, the recurrent kernels and the biases.
 _PATHS = [
@@ -38,8 +39,8 @@ class RNN(nn.RNN):
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
-        _drop_in.check_cell(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell])
-        _arguments.implementation(self.implementation)
+        drop_in.check_cell(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell])
+        arguments.implementation(self.implementation)
         splits = any(split and in_filter(key, "params") for key, split in self.split_rngs.items())
         for name, rule, is_broken in [
             ("variable_axes", "be empty", bool(self.variable_axes)),
@@ -71,19 +72,19 @@ class RNN(nn.RNN):
     ) -> Any:
         """Returns y, or ((c, h), y) if `return_carry`."""
         cell: Any = self.cell
-        options = _drop_in.options(
+        options = drop_in.options(
             self,
             return_carry=return_carry,
             time_major=time_major,
             reverse=reverse,
             keep_order=keep_order,
         )
-        shape = _drop_in.step_shape(inputs, options["time_major"])
+        shape = drop_in.step_shape(inputs, options["time_major"])
         if initial_carry is None:
             key = jax.random.key(0) if init_key is None else init_key
             initial_carry = cell.initialize_carry(key, shape)
-        carry = _drop_in.check_carry(initial_carry)
-        return _drop_in.run(
+        carry = drop_in.check_carry(initial_carry)
+        return drop_in.run(
             cell,
             _parameters(cell, shape[-1], carry[1].shape[-1:]),
             inputs,

@@ -9,7 +9,8 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxlstm
-from jaxlstm import _arguments, _output
+from jaxlstm._layers import output
+from jaxlstm._runtime import arguments
 
 
 class _Normaliser(nn.Module):
@@ -58,8 +59,8 @@ class SoftmaxOutput(nn.Module):
     use_bias: bool = True
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    kernel_init: nn.initializers.Initializer = _output.KERNEL_INIT
-    bias_init: nn.initializers.Initializer = _output.BIAS_INIT
+    kernel_init: nn.initializers.Initializer = output.KERNEL_INIT
+    bias_init: nn.initializers.Initializer = output.BIAS_INIT
     precision: jax.lax.PrecisionLike = None
     implementation: str = "auto"
 
@@ -72,17 +73,17 @@ class SoftmaxOutput(nn.Module):
         return self._settings().loss(x, *self._weights(x), labels, **options)
 
     @nn.nowrap
-    def _settings(self) -> _output.Output:
-        return _output.Output(self.dtype, self.precision, self.implementation)
+    def _settings(self) -> output.Output:
+        return output.Output(self.dtype, self.precision, self.implementation)
 
     @nn.compact
     def _weights(self, x: Any) -> tuple[jax.Array, jax.Array | None]:
-        x, classes = _arguments.floats("x", x), _arguments.count("features", self.features)
-        dtype = _arguments.float_dtype("param_dtype", self.param_dtype)
+        x, classes = arguments.floats("x", x), arguments.count("features", self.features)
+        dtype = arguments.float_dtype("param_dtype", self.param_dtype)
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
         if self.embedding is not None:
-            kernel = _output.tied_kernel(self.embedding.embedding, self.embedding.features, classes)
+            kernel = output.tied_kernel(self.embedding.embedding, self.embedding.features, classes)
         else:
             saved = self.variables.get("params", {}).get("kernel")
             # The kernel's own width, so that a mismatch is reported as one between it and x.

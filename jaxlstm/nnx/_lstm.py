@@ -10,14 +10,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm import LSTMWeights, _arguments, _stack, convert
+from jaxlstm import LSTMWeights, convert
+from jaxlstm._layers import stack
+from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
 
 
 class _Direction(nnx.Module):
     """The parameters of one layer and direction."""
 
-    def __init__(self, initializers: Mapping[str, _stack.Initializer], rngs: nnx.Rngs) -> None:
+    def __init__(self, initializers: Mapping[str, stack.Initializer], rngs: nnx.Rngs) -> None:
         values = {name: nnx.Param(init(rngs.params())) for name, init in initializers.items()}
         self.kernel = values["kernel"]
         self.recurrent_kernel = values["recurrent_kernel"]
@@ -78,24 +80,24 @@ class LSTM(nnx.Module):
         use_bias: bool = True,
         use_peepholes: bool = False,
         projection_features: int | None = None,
-        activations: Sequence[Any] = _stack.ACTIVATIONS,
+        activations: Sequence[Any] = stack.ACTIVATIONS,
         cell_clip: float | None = None,
         time_major: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        kernel_init: _stack.Initializer = _stack.KERNEL_INIT,
-        recurrent_kernel_init: _stack.Initializer = _stack.RECURRENT_KERNEL_INIT,
-        bias_init: _stack.Initializer = _stack.BIAS_INIT,
-        peephole_init: _stack.Initializer = _stack.PEEPHOLE_INIT,
-        projection_init: _stack.Initializer = _stack.PROJECTION_INIT,
+        kernel_init: stack.Initializer = stack.KERNEL_INIT,
+        recurrent_kernel_init: stack.Initializer = stack.RECURRENT_KERNEL_INIT,
+        bias_init: stack.Initializer = stack.BIAS_INIT,
+        peephole_init: stack.Initializer = stack.PEEPHOLE_INIT,
+        projection_init: stack.Initializer = stack.PROJECTION_INIT,
         precision: jax.lax.PrecisionLike = None,
         checkpoint_every: int | None = None,
         implementation: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        self.in_features = _arguments.count("in_features", in_features)
-        self.hidden_features = _arguments.count("hidden_features", hidden_features)
-        self._settings = _stack.Stack(
+        self.in_features = arguments.count("in_features", in_features)
+        self.hidden_features = arguments.count("hidden_features", hidden_features)
+        self._settings = stack.Stack(
             hidden_features=hidden_features,
             num_layers=num_layers,
             bidirectional=bidirectional,
@@ -135,7 +137,7 @@ class LSTM(nnx.Module):
             **settings: Keyword arguments of the constructor. They replace the reader's.
         """
         settings = _converted.layer_settings(converted, settings)
-        init = settings.pop("recurrent_kernel_init", _stack.RECURRENT_KERNEL_INIT)
+        init = settings.pop("recurrent_kernel_init", stack.RECURRENT_KERNEL_INIT)
         # Zeros at first, because an orthogonal matrix is slow to draw and would be thrown away.
         layer = cls(
             converted.in_features,
@@ -188,7 +190,7 @@ class LSTM(nnx.Module):
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         dropout = self._dropout(deterministic, rngs)
         carry, y = self._settings.run(self._weights(), dropout, x, initial_carry, **masking)
-        return (carry, y) if _arguments.flag("return_carry", return_carry) else y
+        return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
         self,
@@ -216,7 +218,7 @@ class LSTM(nnx.Module):
         """
         return self._settings.initialize_carry(batch_shape, dtype)
 
-    def _weights(self) -> _stack.Weights:
+    def _weights(self) -> stack.Weights:
         return {
             name: getattr(self, name).weights()
             for name in self._settings.parameters(self.in_features)
@@ -226,7 +228,7 @@ class LSTM(nnx.Module):
         """What `jaxlstm.convert.to_torch` reads."""
         return _converted.of_layer(self._settings, self._weights())
 
-    def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> _stack.Dropout:
+    def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> stack.Dropout:
         if self.dropout is None:
             return lambda x: x
         return functools.partial(self.dropout, deterministic=deterministic, rngs=rngs)

@@ -9,7 +9,8 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
-from jaxlstm import _arguments, _drop_in
+from jaxlstm._layers import drop_in
+from jaxlstm._runtime import arguments
 
 # Each cell's layers on the input and on h, in the order of the gates.
 _LINEARS = {
@@ -69,7 +70,7 @@ class RNN(nnx.RNN):
             broadcast_rngs=broadcast_rngs,
             rngs=rngs,
         )
-        self.implementation = _arguments.implementation(implementation)
+        self.implementation = arguments.implementation(implementation)
 
     def __call__(
         self,
@@ -85,14 +86,14 @@ class RNN(nnx.RNN):
     ) -> Any:
         """Returns y, or ((c, h), y) if `return_carry`."""
         on_input, on_h = _linears(self.cell)  # again, since a module can be edited
-        options = _drop_in.options(
+        options = drop_in.options(
             self,
             return_carry=return_carry,
             time_major=time_major,
             reverse=reverse,
             keep_order=keep_order,
         )
-        shape = _drop_in.step_shape(inputs, options["time_major"])
+        shape = drop_in.step_shape(inputs, options["time_major"])
         if initial_carry is None:
             initial_carry = self._initial_carry(shape, rngs)
         parts = (
@@ -100,11 +101,11 @@ class RNN(nnx.RNN):
             [linear.kernel[...] for linear in on_h],
             [linear.bias[...] for linear in on_h],
         )
-        return _drop_in.run(
+        return drop_in.run(
             self.cell,
             parts,
             inputs,
-            _drop_in.check_carry(initial_carry),
+            drop_in.check_carry(initial_carry),
             seq_lengths,
             dtype=on_h[0].dtype,
             precision=on_h[0].precision,
@@ -114,7 +115,7 @@ class RNN(nnx.RNN):
 
     def _initial_carry(self, shape: tuple[int, ...], rngs: Any) -> Any:
         cell: Any = self.cell
-        is_own = _drop_in.overrides(cell, _base(cell), "initialize_carry")
+        is_own = drop_in.overrides(cell, _base(cell), "initialize_carry")
         if not is_own and cell.carry_init in (None, jax.nn.initializers.zeros):
             # Flax would draw keys for these zeros, and a closed-over module cannot count them.
             return (jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype),) * 2
@@ -129,14 +130,14 @@ def _base(cell: Any) -> Any:
 
 def _linears(cell: Any) -> tuple[list[Any], list[Any]]:
     """The cell's layers on the input and on h, once it is known that we compute what they do."""
-    _drop_in.check_cell(cell, list(_LINEARS))
+    drop_in.check_cell(cell, list(_LINEARS))
     on_input, on_h = _LINEARS[_base(cell)]
     first = getattr(cell, on_input[0])
     for name in on_input + on_h:
         linear = getattr(cell, name)
-        if not isinstance(linear, nnx.Linear) or _drop_in.overrides(linear, nnx.Linear, "__call__"):
+        if not isinstance(linear, nnx.Linear) or drop_in.overrides(linear, nnx.Linear, "__call__"):
             reason = f"its `{name}` is a {type(linear).__name__}, and not a plain nnx.Linear"
-            raise TypeError(_drop_in.refusal(cell, reason))
+            raise TypeError(drop_in.refusal(cell, reason))
         required = {
             "use_bias": name in on_h,
             "promote_dtype": promote_dtype,
@@ -148,5 +149,5 @@ def _linears(cell: Any) -> tuple[list[Any], list[Any]]:
         for field, value in required.items():
             if (actual := getattr(linear, field)) != value:
                 reason = f"its `{name}.{field}` is {actual!r}, and not {value!r}"
-                raise ValueError(_drop_in.refusal(cell, reason))
+                raise ValueError(drop_in.refusal(cell, reason))
     return [getattr(cell, name) for name in on_input], [getattr(cell, name) for name in on_h]

@@ -8,7 +8,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxlstm
-from jaxlstm import _arguments, _output
+from jaxlstm._layers import output
+from jaxlstm._runtime import arguments
 
 
 class _Normaliser(nnx.Module):
@@ -23,7 +24,7 @@ class _Normaliser(nnx.Module):
         self.axis = axis
         self.temperature = temperature
         self.dtype = dtype
-        self.implementation = _arguments.implementation(implementation)
+        self.implementation = arguments.implementation(implementation)
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("temperature", "dtype", "implementation")}
@@ -76,16 +77,16 @@ class SoftmaxOutput(nnx.Module):
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        kernel_init: nnx.Initializer = _output.KERNEL_INIT,
-        bias_init: nnx.Initializer = _output.BIAS_INIT,
+        kernel_init: nnx.Initializer = output.KERNEL_INIT,
+        bias_init: nnx.Initializer = output.BIAS_INIT,
         precision: jax.lax.PrecisionLike = None,
         implementation: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        self.in_features = _arguments.count("in_features", in_features)
-        self.num_classes = _arguments.count("num_classes", num_classes)
-        self._settings = _output.Output(dtype, precision, implementation)
-        _arguments.float_dtype("param_dtype", param_dtype)
+        self.in_features = arguments.count("in_features", in_features)
+        self.num_classes = arguments.count("num_classes", num_classes)
+        self._settings = output.Output(dtype, precision, implementation)
+        arguments.float_dtype("param_dtype", param_dtype)
 
         def param(init: nnx.Initializer, *shape: int) -> nnx.Param:
             return nnx.Param(init(rngs.params(), shape, param_dtype))
@@ -96,7 +97,7 @@ class SoftmaxOutput(nnx.Module):
             )
         self.embedding = embedding
         self.kernel = param(kernel_init, in_features, num_classes) if embedding is None else None
-        self.bias = param(bias_init, num_classes) if _arguments.flag("use_bias", use_bias) else None
+        self.bias = param(bias_init, num_classes) if arguments.flag("use_bias", use_bias) else None
         self._weights()  # checks the embedding's shape
 
     def __call__(self, x: ArrayLike) -> jax.Array:
@@ -116,4 +117,4 @@ class SoftmaxOutput(nnx.Module):
             return self.kernel[...], bias
         assert self.embedding is not None
         table = self.embedding.embedding[...]
-        return _output.tied_kernel(table, self.in_features, self.num_classes), bias
+        return output.tied_kernel(table, self.in_features, self.num_classes), bias

@@ -10,7 +10,7 @@ from unittest import mock
 import builds
 import jax
 
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 
 @functools.cache
@@ -27,9 +27,9 @@ def load():
 @contextlib.contextmanager
 def installed():
     """Makes `implementation="cuda"` lower as it does for a GPU, but to the emulator."""
-    real, emulated = _extension.load, _extension.Extension(load())
+    real, emulated = extension.load, extension.Extension(load())
     with (
-        mock.patch.dict(_extension.PLATFORMS, cuda="cpu"),
-        mock.patch.object(_extension, "load", lambda n: emulated if n == "cuda" else real(n)),
+        mock.patch.dict(extension.PLATFORMS, cuda="cpu"),
+        mock.patch.object(extension, "load", lambda n: emulated if n == "cuda" else real(n)),
     ):
         yield

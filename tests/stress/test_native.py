@@ -10,10 +10,10 @@ import pytest
 from oracle import assert_close
 from processes import TESTS, python
 
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 KERNELS = pathlib.Path(__file__).with_name("kernels")
-INSTRUCTION_SETS = _extension.load("simd").module.instruction_sets()
+INSTRUCTION_SETS = extension.load("simd").module.instruction_sets()
 MEMORY = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 

@@ -4,7 +4,7 @@ From the outside in, a call is:
 
 1. `_call_p`, which owns the derivative and batching rules. (`custom_jvp` around `custom_vmap`
    looks like the same thing, but loses second derivatives inside `lax.scan`.)
-2. `_sharding.partitioned`, which splits the work between devices.
+2. `sharding.partitioned`, which splits the work between devices.
 3. `_device_p`, which picks the platform when the program is lowered. (`lax.platform_dependent`
    around an FFI call fails under `shard_map` and on explicit meshes.)
 """
@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxlstm import _sharding
-from jaxlstm._dispatch import Request
+from jaxlstm._runtime import sharding
+from jaxlstm._runtime.dispatch import Request
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -45,8 +45,8 @@ class Kernel:
     name: str
     twin: Function
     native: Mapping[str, Function]
-    operands: Sequence[_sharding.Axes]
-    results: Sequence[_sharding.Axes]
+    operands: Sequence[sharding.Axes]
+    results: Sequence[sharding.Axes]
     check_platform: Callable[[str], object]
 
     @classmethod
@@ -57,8 +57,8 @@ class Kernel:
         name: str,
         twin: Function,
         native: Function,
-        operands: Sequence[_sharding.Axes],
-        results: Sequence[_sharding.Axes],
+        operands: Sequence[sharding.Axes],
+        results: Sequence[sharding.Axes],
     ) -> "Kernel":
         """From `twin(options, *arrays)` and `native(implementation, options, *arrays)`."""
         choices = request.native_choices().items()
@@ -83,7 +83,7 @@ class Kernel:
         def local(*args: jax.Array) -> tuple[jax.Array, ...]:
             return tuple(_device_p.bind(*args, kernel=self))
 
-        return _sharding.partitioned(local, self.operands, self.results)
+        return sharding.partitioned(local, self.operands, self.results)
 
 
 def over_mapped_axes(function: Callable[..., Any], depth: int) -> Callable[..., Any]:
@@ -108,7 +108,7 @@ def _lower_device(ctx: Any, *args: Any, kernel: Kernel, platform: str = "") -> A
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
     # These are one device's arrays, so the native function need not know of any mesh.
-    with jax.sharding.use_abstract_mesh(_sharding.NO_MESH):
+    with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
         ctx = ctx.replace(avals_in=local(ctx.avals_in), avals_out=local(ctx.avals_out))
         return mlir.lower_fun(kernel.native[platform])(ctx, *args)
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import jax.scipy.special
 from flax.linen.recurrent import flip_sequences
 
-import jaxlstm
-from jaxlstm import _arguments
+from jaxlstm._lstm.api import lstm
+from jaxlstm._lstm.types import LSTMWeights
+from jaxlstm._runtime import arguments
 
 # Flax's own names for these, such as `nnx.relu`, are the same objects.
 _ACTIVATIONS: list[tuple[Callable[..., Any], Any]] = [
@@ -78,7 +79,7 @@ def options(rnn: Any, **given: Any) -> dict[str, bool]:
 
 def step_shape(inputs: Any, time_major: bool) -> tuple[int, ...]:
     """The shape of one step's input, which is what a cell's `initialize_carry` takes."""
-    shape = _arguments.array("inputs", inputs).shape
+    shape = arguments.array("inputs", inputs).shape
     if len(shape) < 2:
         layout = "[T, *batch, D]" if time_major else "[*batch, T, D]"
         raise ValueError(f"`inputs` must have shape {layout}, but has {shape}.")
@@ -90,7 +91,7 @@ def check_carry(carry: Any) -> tuple[jax.Array, jax.Array]:
         shapes = jax.tree.map(jnp.shape, carry)
         raise TypeError(f"`initial_carry` must be a pair (c, h), but has the shapes {shapes}.")
     c, h = carry
-    return _arguments.array("initial_carry[0]", c), _arguments.array("initial_carry[1]", h)
+    return arguments.array("initial_carry[0]", c), arguments.array("initial_carry[1]", h)
 
 
 def run(
@@ -112,14 +113,14 @@ def run(
     `parts` holds the kernels, the recurrent kernels and the biases, each in the order of the gates.
     `settings` go to `jaxlstm.lstm`.
     """
-    inputs, (c, h) = _arguments.array("inputs", inputs), carry
+    inputs, (c, h) = arguments.array("inputs", inputs), carry
     with jax.numpy_dtype_promotion("standard"):
-        weights = jaxlstm.LSTMWeights(*(jnp.concatenate(list(part), axis=-1) for part in parts))
+        weights = LSTMWeights(*(jnp.concatenate(list(part), axis=-1) for part in parts))
         if dtype is None:
             dtype = jnp.result_type(inputs, h, *weights[:3])
         # Flax's cells never narrow c, and they compute h from it.
         result_type = jnp.result_type(dtype, c)
-    final, y = jaxlstm.lstm(
+    final, y = lstm(
         inputs.astype(dtype),
         weights,
         (c.astype(result_type), h.astype(dtype)),
@@ -132,7 +133,7 @@ def run(
     if reverse and not keep_order and y.size:
         if seq_lengths is not None:
             steps = y.shape[0 if time_major else -2]
-            seq_lengths = _arguments.lengths("seq_lengths", seq_lengths, steps)
+            seq_lengths = arguments.lengths("seq_lengths", seq_lengths, steps)
         y = flip_sequences(y, seq_lengths, y.ndim - 2, time_major)
     y = y.astype(result_type)
     return (tuple(array.astype(result_type) for array in final), y) if return_carry else y

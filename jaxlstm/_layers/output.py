@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import jaxlstm
-from jaxlstm import _arguments, _numerics
+from jaxlstm._cross_entropy.api import linear_cross_entropy
+from jaxlstm._runtime import arguments, numerics
+from jaxlstm._softmax.api import log_softmax
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 BIAS_INIT = jax.nn.initializers.zeros
@@ -23,27 +24,27 @@ class Output:
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
-            _arguments.float_dtype("dtype", self.dtype)
-        _arguments.implementation(self.implementation)
+            arguments.float_dtype("dtype", self.dtype)
+        arguments.implementation(self.implementation)
 
     def log_probabilities(self, x: Any, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
         x = self._cast(x, kernel)
-        wide = _numerics.accumulator(x.dtype)
+        wide = numerics.accumulator(x.dtype)
         logits = jnp.matmul(
             x, kernel.astype(x.dtype), precision=self.precision, preferred_element_type=wide
         )
         if bias is not None:
             logits += jnp.expand_dims(bias.astype(x.dtype).astype(wide), range(x.ndim - 1))
-        return jaxlstm.log_softmax(logits, dtype=x.dtype, implementation=self.implementation)
+        return log_softmax(logits, dtype=x.dtype, implementation=self.implementation)
 
     def loss(
         self, x: Any, kernel: jax.Array, bias: jax.Array | None, labels: Any, **options: Any
     ) -> jax.Array:
         options |= {"precision": self.precision, "implementation": self.implementation}
-        return jaxlstm.linear_cross_entropy(self._cast(x, kernel), kernel, labels, bias, **options)
+        return linear_cross_entropy(self._cast(x, kernel), kernel, labels, bias, **options)
 
     def _cast(self, x: Any, kernel: jax.Array) -> jax.Array:
-        x = _arguments.floats("x", x)
+        x = arguments.floats("x", x)
         if x.shape[-1:] != kernel.shape[:1]:
             raise ValueError(
                 f"The last axis of `x` must have size {len(kernel)}, to match the layer's kernel, "
@@ -57,5 +58,5 @@ class Output:
 
 def tied_kernel(table: jax.Array, in_features: int, classes: int) -> jax.Array:
     """The kernel that shares an embedding's table."""
-    _arguments.check_shape("embedding", table, (classes, in_features), "a row for each class")
+    arguments.check_shape("embedding", table, (classes, in_features), "a row for each class")
     return table.T

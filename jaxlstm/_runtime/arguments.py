@@ -9,7 +9,7 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import _extension
+from jaxlstm._runtime import extension
 
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
 
@@ -74,7 +74,7 @@ def count(name: str, value: Any) -> int:
 
 
 def implementation(value: Any) -> str:
-    names = ("auto", "xla", *_extension.PLATFORMS)
+    names = ("auto", "xla", *extension.PLATFORMS)
     if not isinstance(value, str) or value not in names:
         raise ValueError(f"`implementation` must be one of {names}, but is {value!r}.")
     return value

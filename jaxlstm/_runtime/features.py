@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import jax
 
-from jaxlstm import _cards, _extension
+from jaxlstm._runtime import cards, extension
 
 # Loading on import registers the targets, which a deserialised `jax.export` program relies on.
-_EXTENSIONS = {name: _extension.load(name) for name in _extension.PLATFORMS}
+_EXTENSIONS = {name: extension.load(name) for name in extension.PLATFORMS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +37,15 @@ class Features:
 def features() -> Features:
     """Reports which implementations are usable, and why the others are not."""
     details, missing = {"xla": "plain JAX"}, {}
-    for name, extension in _EXTENSIONS.items():
-        if extension.module is None:
-            missing[name] = str(extension.error)
+    for name, loaded in _EXTENSIONS.items():
+        if loaded.module is None:
+            missing[name] = str(loaded.error)
         elif name != "cuda":
-            details[name] = extension.module.describe()
-        elif reason := _cards.why_unusable(extension.module):
+            details[name] = loaded.module.describe()
+        elif reason := cards.why_unusable(loaded.module):
             missing[name] = reason
         else:
-            details[name] = _cards.planning_device(extension.module)[0]
+            details[name] = cards.planning_device(loaded.module)[0]
     simd = _EXTENSIONS["simd"].module
     return Features(tuple(details), missing, simd.instruction_set() if simd else None, details)
 
@@ -55,6 +55,6 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     The process that runs the exported program must import the same version of `jaxlstm`.
     """
-    modules = (extension.module for extension in _EXTENSIONS.values() if extension.module)
+    modules = (loaded.module for loaded in _EXTENSIONS.values() if loaded.module)
     allow = jax.export.DisabledSafetyCheck.custom_call
     return [allow(target) for module in modules for target in module.targets()]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxlstm import _cards, _extension
+from jaxlstm._runtime import cards, extension
 
 Reason = Callable[[str], str | None]
 
@@ -44,7 +44,7 @@ class Request:
     def choose(self, platform: str) -> Explanation:
         """The implementation for a platform. Raises ValueError if a named one cannot run there."""
         if self.name != "auto":
-            own = _extension.PLATFORMS.get(self.name, platform)
+            own = extension.PLATFORMS.get(self.name, platform)
             refusal = None if self.name == "xla" else self._refusal(self.name)
             if own != platform:
                 refusal = f"it is for the {own} platform, not {platform}"
@@ -62,16 +62,16 @@ class Request:
 
     def native_choices(self) -> dict[str, str]:
         """The native implementation of each platform that has one for this call."""
-        named = _extension.PLATFORMS.get(self.name)
-        platforms = [named] if named else dict.fromkeys(_extension.PLATFORMS.values())
+        named = extension.PLATFORMS.get(self.name)
+        platforms = [named] if named else dict.fromkeys(extension.PLATFORMS.values())
         choices = {platform: self.choose(platform).implementation for platform in platforms}
         return {platform: name for platform, name in choices.items() if name != "xla"}
 
     def _refusal(self, name: str) -> str | None:
-        extension = _extension.load(name)
-        if extension.module is None:
-            return extension.error
-        return self.lacks(name) or (_cards.too_old(extension.module) if name == "cuda" else None)
+        loaded = extension.load(name)
+        if loaded.module is None:
+            return loaded.error
+        return self.lacks(name) or (cards.too_old(loaded.module) if name == "cuda" else None)
 
 
 def check_size(name: str, elements: int) -> None:
@@ -88,7 +88,7 @@ def lacks_type(name: str, *dtypes: Any) -> str | None:
     if jnp.float64 in dtypes:
         return "it has no float64"
     if name == "onednn":
-        module: Any = _extension.load(name).module
+        module: Any = extension.load(name).module
         if jnp.float16 in dtypes:
             return "it has no float16"
         if jnp.bfloat16 in dtypes and not module.has_bfloat16():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlstm import _arguments, _numerics
+from jaxlstm._runtime import arguments, numerics
 
 if TYPE_CHECKING:
     import optax  # type: ignore[import-untyped]
@@ -24,8 +24,8 @@ def clip_by_average_norm(max_norm: ArrayLike) -> "optax.GradientTransformation":
     import optax  # here, so that importing jaxlstm does not
 
     with jax.ensure_compile_time_eval():
-        bound = _arguments.array("max_norm", max_norm)
-        _arguments.check_shape("max_norm", bound, (), "that of a scalar")
+        bound = arguments.array("max_norm", max_norm)
+        arguments.check_shape("max_norm", bound, (), "that of a scalar")
         if not isinstance(bound, jax.core.Tracer) and not bound > 0:
             raise ValueError(f"`max_norm` must be positive, but is {max_norm}.")
 
@@ -36,8 +36,8 @@ def clip_by_average_norm(max_norm: ArrayLike) -> "optax.GradientTransformation":
 
 
 def _clip(update: ArrayLike, max_norm: ArrayLike) -> jax.Array:
-    update = _arguments.floats("updates", update)
-    wide = update.astype(_numerics.accumulator(update.dtype))
+    update = arguments.floats("updates", update)
+    wide = update.astype(numerics.accumulator(update.dtype))
     bound = jnp.asarray(max_norm, wide.dtype) * float(wide.size)
     # Exploding gradients are scaled first, since their squares could overflow. XLA multiplies by
     # the scale's reciprocal, which must not be so small that it is flushed to 0.

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxlstm
-from jaxlstm import _arguments
+from jaxlstm._lstm.api import lstm, lstm_step, zero_carry
 from jaxlstm._lstm.cell import STANDARD, Cell
+from jaxlstm._lstm.types import Carry, LSTMWeights
+from jaxlstm._runtime import arguments
 
 Initializer = Callable[..., jax.Array]
 Dropout = Callable[[jax.Array], jax.Array]
-Weights = Mapping[str, jaxlstm.LSTMWeights]
+Weights = Mapping[str, LSTMWeights]
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
@@ -55,12 +56,12 @@ class Stack:
     implementation: str
 
     def __post_init__(self) -> None:
-        _arguments.count("num_layers", self.num_layers)
+        arguments.count("num_layers", self.num_layers)
         for name in ("bidirectional", "reverse", "use_bias", "use_peepholes", "time_major"):
-            _arguments.flag(name, getattr(self, name))
+            arguments.flag(name, getattr(self, name))
         for name in ("projection_features", "checkpoint_every"):
             if getattr(self, name) is not None:
-                _arguments.count(name, getattr(self, name))
+                arguments.count(name, getattr(self, name))
         if self.merge not in _MERGES:
             raise ValueError(f"`merge` must be one of {_MERGES}, but is {self.merge!r}.")
         if self.merge != "concat" and not self.bidirectional:
@@ -73,10 +74,10 @@ class Stack:
         object.__setattr__(self, "activations", activations)
         if not isinstance(self.dropout_rate, numbers.Real) or not 0 <= self.dropout_rate < 1:
             raise ValueError(f"`dropout_rate` must be in [0, 1), but is {self.dropout_rate!r}.")
-        _arguments.float_dtype("param_dtype", self.param_dtype)
+        arguments.float_dtype("param_dtype", self.param_dtype)
         if self.dtype is not None:
-            _arguments.float_dtype("dtype", self.dtype)
-        _arguments.implementation(self.implementation)
+            arguments.float_dtype("dtype", self.dtype)
+        arguments.implementation(self.implementation)
 
     @property
     def has_dropout(self) -> bool:
@@ -120,10 +121,10 @@ class Stack:
         units, outputs = self.hidden_features, self.output_features
         shapes = (1, 4 * units), (outputs, 4 * units), (units, outputs)
         kernel, recurrent, projection = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
-        weights = jaxlstm.LSTMWeights(kernel, recurrent, projection=projection)
+        weights = LSTMWeights(kernel, recurrent, projection=projection)
 
-        def carry() -> jaxlstm.Carry:  # new arrays each time, so that all can be donated
-            zero = functools.partial(jaxlstm.zero_carry, batch_shape=batch_shape)
+        def carry() -> Carry:  # new arrays each time, so that all can be donated
+            zero = functools.partial(zero_carry, batch_shape=batch_shape)
             return jax.tree.map(jnp.zeros_like, jax.eval_shape(zero, weights))
 
         return tuple(
@@ -134,7 +135,7 @@ class Stack:
         self, weights: Weights, dropout: Dropout, x: Any, carry: Any, **masking: Any
     ) -> tuple[tuple[Any, ...], Any]:
         def direction(x: jax.Array, weights: Any, carry: Any, reverse: Any = self.reverse) -> Any:
-            return jaxlstm.lstm(
+            return lstm(
                 x,
                 weights,
                 carry,
@@ -151,7 +152,7 @@ class Stack:
             start = carry and [jnp.stack(pair) for pair in zip(*carry, strict=True)]
             reverse = jnp.array([False, True])
             (c, h), y = jax.vmap(direction, (None, 0, 0, 0))(x, stacked, start, reverse)
-            final = jaxlstm.Carry(c[0], h[0]), jaxlstm.Carry(c[1], h[1])
+            final = Carry(c[0], h[0]), Carry(c[1], h[1])
             return final, y[0] + y[1] if self.merge == "sum" else jnp.concatenate([*y], axis=-1)
 
         layer = both_directions if self.bidirectional else direction
@@ -166,7 +167,7 @@ class Stack:
                 raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
 
         def layer(x: jax.Array, weights: Any, carry: Any) -> Any:
-            return jaxlstm.lstm_step(x, weights, carry, reset=reset, **self._cell_options())
+            return lstm_step(x, weights, carry, reset=reset, **self._cell_options())
 
         return self._through_layers(layer, weights, dropout, x_t, carry, "carry")
 
@@ -183,7 +184,7 @@ class Stack:
         carry: Any,
         carry_name: str,
     ) -> tuple[tuple[Any, ...], jax.Array]:
-        x = _arguments.floats("x", x)
+        x = arguments.floats("x", x)
         x = x.astype(self._compute_dtype(x.dtype))
         if carry is not None:
             self._check_carry(carry_name, carry)
@@ -201,7 +202,7 @@ class Stack:
         if self.dtype is not None:
             return self.dtype
         with jax.numpy_dtype_promotion("standard"):
-            return jnp.promote_types(_arguments.float_dtype("dtype", input_dtype), self.param_dtype)
+            return jnp.promote_types(arguments.float_dtype("dtype", input_dtype), self.param_dtype)
 
     def _check_carry(self, name: str, carry: Any) -> None:
         def outline(node: Any) -> str:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlstm import _arguments
+from jaxlstm._runtime import arguments
 
 
 def crelu(x: ArrayLike) -> jax.Array:
@@ -12,7 +12,7 @@ def crelu(x: ArrayLike) -> jax.Array:
 
     The gradient at 0 is 0, as for `jax.nn.relu`.
     """
-    x = _arguments.floats("x", x)
+    x = arguments.floats("x", x)
     if x.ndim == 0:
         raise ValueError("`x` must have shape [..., D], but is a scalar.")
     return jnp.concatenate([jax.nn.relu(x), jax.nn.relu(-x)], axis=-1)
