@@ -89,7 +89,7 @@ def test_bad_zero_carry():
         jaxlstm.zero_carry(W, 2.5)
 
 
-CELL = Cell.check(STANDARD, None, False).attribute()
+CELL = Cell.check(STANDARD, None, False).attributes()
 ARGUMENTS = [X, *W[:3], *CARRY, np.ones((3, 5), np.uint8), np.False_]
 RESULTS = [np.zeros((3, 5, 6), np.float32), *CARRY]
 
@@ -122,7 +122,7 @@ def test_handlers_check_their_buffers(name, arguments, results, message):
     call = jax.ffi.ffi_call(f"jaxlstm_{name}_lstm_inference", results)
     cpu = jax.default_device(jax.devices("cpu")[0])
     with cpu, pytest.raises(Exception, match=f"INVALID_ARGUMENT: jaxlstm: .*{message}"):
-        jax.block_until_ready(call(*arguments, time_major=False, cell=CELL))
+        jax.block_until_ready(call(*arguments, time_major=False, **CELL))
 
 
 def test_sizes_past_a_limit_are_refused_before_any_allocation():

@@ -19,11 +19,11 @@ def record_calls(name):
     """By target, the operands, results and attributes of a good call."""
     real, calls = jax.ffi.ffi_call, {}
 
-    def record(target, results):
+    def record(target, results, **options):
         def call(*args, **attributes):
             arrays = (np.ones(a.shape, a.dtype) for a in (*args, *jax.tree.leaves(results)))
             calls[target] = list(arrays), len(args), attributes
-            return real(target, results)(*args, **attributes)
+            return real(target, results, **options)(*args, **attributes)
 
         return call
 
@@ -75,10 +75,10 @@ def test_each_buffer_is_checked(native):
 def test_attributes_are_checked(native):
     calls = record_calls(native.name)
     for target, change in [
-        ("lstm_inference", {"cell": np.zeros(3, np.float32)}),
-        ("lstm_inference", {"cell": np.full(12, 99, np.float32)}),
-        ("lstm_inference", {"cell": np.full(12, np.nan, np.float32)}),
-        ("softmax_forward", {"axis": np.int64(3)}),
+        ("lstm_inference", {"gate_activation": "cosine"}),
+        ("lstm_inference", {"output_activation": np.float32(1)}),
+        ("lstm_inference", {"clip": np.zeros(3, np.float32)}),
+        ("softmax_forward", {"axis": np.int64(4)}),
         ("softmax_forward", {"axis": np.int64(-1)}),
     ]:
         arrays, operands, attributes = calls[target := f"jaxlstm_{native.name}_{target}"]
@@ -92,3 +92,16 @@ def test_empty_rows_are_harmless(native):
     for shape in [(0, 3), (3, 0), (3, 2, 0)]:
         x = np.ones(shape, np.float32)
         assert jax.ffi.ffi_call(target, x)(x, np.float32(1), **attributes).shape == shape
+
+
+@pytest.mark.parametrize("name", ["simd", "onednn"])
+@pytest.mark.parametrize("summed", [{"dkernel"}, {"dkernel", "drecurrent_kernel", "dvectors"}])
+def test_a_gradient_cannot_be_summed_over_models(name, summed):
+    with backends.use(name):
+        arrays, operands, attributes = record_calls(name)[target := f"jaxlstm_{name}_lstm_backward"]
+    mapped = [np.stack([array] * 2) for array in arrays]
+    for position, gradient in enumerate(["dkernel", "drecurrent_kernel", "dvectors"], -3):
+        if gradient in summed:
+            mapped[position] = arrays[position][None]
+    with pytest.raises(Exception, match="summed over an axis that another weight or gradient has"):
+        run(target, mapped, operands, attributes)

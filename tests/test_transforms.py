@@ -140,14 +140,8 @@ def test_the_wanted_gradients_may_change_between_calls(native, every):
         )
 
 
-def test_only_xla_has_forward_mode(native):
-    def derivative(backend):
-        return jax.jacfwd(loss_on(backend, False), 1)(W, X, N)
-
-    expected = grad(loss_on(native, False), 1)(W, X, N)
-    assert_close(derivative(Backend("xla")), expected)
-    with pytest.raises(TypeError, match="custom_vjp"):
-        derivative(native)
+def test_forward_mode(native):
+    compare(native, lambda f: jax.jacfwd(f, 1)(W, X, N))
 
 
 ROWS = P(), P("d"), P("d")

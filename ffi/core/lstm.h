@@ -13,6 +13,11 @@ namespace jaxlstm {
 constexpr uint8_t kLive = 1;   // the step runs; otherwise its outputs are 0 and the carry is kept
 constexpr uint8_t kReset = 2;  // the carry is zeroed on reaching the step, whether it runs or not
 
+// Which gradients the backward pass writes, besides those of the carry. The others are null.
+struct WantedGradients {
+  bool x = true, kernel = true, recurrent_kernel = true, vectors = true;
+};
+
 struct LstmShape {
   int64_t steps;    // T
   int64_t batch;    // B
@@ -21,7 +26,7 @@ struct LstmShape {
   bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
   Type type;
   CellOptions cell;
-  bool input_gradient = true;  // whether the backward pass writes dx
+  WantedGradients wanted{};
 
   // The length of `LstmWeights::vectors`.
   constexpr int64_t vectors() const { return (kGates + cell.peepholes * kPeepholes) * units; }
@@ -67,6 +72,7 @@ struct LstmForward {
   LstmResiduals saved;
 };
 
+// Calls that have the same weights may share these, which then get the sum over those calls.
 struct LstmWeightGradients {
   float* kernel;            // [D, 4H]
   float* recurrent_kernel;  // [H, 4H]
@@ -80,7 +86,7 @@ struct LstmBackward {
   const void* dy;         // [S, H]
   const float* final_dc;  // [B, H]
   const void* final_dh;   // [B, H]
-  void* dx;               // [S, D], or null
+  void* dx;               // [S, D]
   LstmWeightGradients dw;
   float* dc;  // [B, H]
   void* dh;   // [B, H]

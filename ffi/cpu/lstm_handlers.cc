@@ -9,27 +9,24 @@ namespace {
 
 template <bool kSave>
 ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                   bool time_major, CellAttribute cell) {
+                   ffi::Dictionary attributes) {
   return Guarded([&] {
-    const auto [shape, calls] = ReadLstmForward(args, results, time_major, cell, kSave);
+    const auto [shape, calls] = ReadLstmForward(args, results, attributes, kSave);
     simd::RunLstm(simd::ActiveKernels(), Borrow(pool), shape, calls);
   });
 }
 
 ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                    bool time_major, CellAttribute cell) {
+                    ffi::Dictionary attributes) {
   return Guarded([&] {
-    const auto [shape, calls] =
-        ReadLstmBackward(args, results, time_major, cell, /*has_residuals=*/true);
+    const auto [shape, calls] = ReadLstmBackward(args, results, attributes, /*has_residuals=*/true);
     simd::RunLstm(simd::ActiveKernels(), Borrow(pool), shape, calls);
   });
 }
 
-auto Binding() { return BindWithPool().Attr<bool>("time_major").Attr<CellAttribute>("cell"); }
-
-XLA_FFI_DEFINE_HANDLER(kInference, Forward<false>, Binding());
-XLA_FFI_DEFINE_HANDLER(kForward, Forward<true>, Binding());
-XLA_FFI_DEFINE_HANDLER(kBackward, Backward, Binding());
+XLA_FFI_DEFINE_HANDLER(kInference, Forward<false>, BindWithPool().Attrs());
+XLA_FFI_DEFINE_HANDLER(kForward, Forward<true>, BindWithPool().Attrs());
+XLA_FFI_DEFINE_HANDLER(kBackward, Backward, BindWithPool().Attrs());
 
 }  // namespace
 

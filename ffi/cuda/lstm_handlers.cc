@@ -13,17 +13,17 @@ namespace {
 // peepholes.
 class Reader : public BufferReader {
  public:
-  Reader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major, CellAttribute cell,
-         bool tf32)
+  Reader(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes)
       : BufferReader(args, results) {
+    const bool time_major = Attribute<bool>(attributes, "time_major");
     const auto flags = SizesOf(0, "flags", 3);
     models_ = flags[0], outer_ = flags[1], inner_ = flags[2];
     common.steps = time_major ? outer_ : inner_;
     common.sizes = {models_, time_major ? inner_ : outer_, SizesOf(1, "recurrent_kernel", 3)[1],
                     TypeOf(1, "recurrent_kernel")};
     common.time_major = time_major;
-    common.cell = ReadCell(cell);
-    common.tf32 = tf32;
+    common.cell = ReadCell(attributes);
+    common.tf32 = Attribute<bool>(attributes, "tf32");
     if (common.steps == 0) throw std::invalid_argument("T must not be 0");
     const int64_t units = common.sizes.units;
     type = ToXla(common.sizes.type);
@@ -54,7 +54,9 @@ class Reader : public BufferReader {
 
   // The last result. XLA allocates it, since a handler that may be captured in a graph cannot.
   void ReadWorkspace(cuda::Pass pass) {
-    common.workspace = Result("workspace", ffi::U8, {WorkspaceBytes(common.sizes, pass)}).data;
+    const cuda::Sizes& s = common.sizes;
+    const int64_t bytes = cuda::Workspace(s.units, s.type, pass).Bytes(s.models, s.batch);
+    common.workspace = Result("workspace", ffi::U8, {bytes}).data;
     Finish();
   }
 
@@ -98,12 +100,13 @@ cuda::BackwardArrays ReadBackward(Reader& r) {
   return a;
 }
 
-// `kernel` is an index in kKernelNames to force one, or -1.
+// The attribute `kernel` is an index in kKernelNames to force one, or -1.
 template <auto kRead, bool kMayCooperate>
-ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
-               CellAttribute cell, bool tf32, int32_t kernel) {
+ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
+               ffi::Dictionary attributes) {
   return Guarded([&] {
-    Reader reader(args, results, time_major, cell, tf32);
+    Reader reader(args, results, attributes);
+    const auto kernel = Attribute<int32_t>(attributes, "kernel");
     const auto arrays = kRead(reader);
     const cuda::Sizes& sizes = reader.common.sizes;
     if (sizes.models == 0 || sizes.batch == 0) return;
@@ -120,14 +123,8 @@ ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results
 template <auto kRead, bool kMayCooperate>
 XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
   static const auto* handler = [] {
-    auto binding = ffi::Ffi::Bind()
-                       .Ctx<cuda::StreamContext>()
-                       .RemainingArgs()
-                       .RemainingRets()
-                       .Attr<bool>("time_major")
-                       .Attr<CellAttribute>("cell")
-                       .Attr<bool>("tf32")
-                       .Attr<int32_t>("kernel");
+    auto binding =
+        ffi::Ffi::Bind().Ctx<cuda::StreamContext>().RemainingArgs().RemainingRets().Attrs();
     constexpr auto kRun = Run<kRead, kMayCooperate>;
     return (kMayCooperate ? binding.To(kRun)
                           : binding.To(kRun, {ffi::Traits::kCmdBufferCompatible}))

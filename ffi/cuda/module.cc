@@ -16,9 +16,7 @@ using namespace jaxlstm::cuda;
 namespace {
 
 // Plans depend on the width of the type alone.
-Sizes SizesOf(int64_t models, int64_t batch, int64_t units, int itemsize) {
-  return {models, batch, units, itemsize == 4 ? Type::kF32 : Type::kBF16};
-}
+Type TypeOf(int itemsize) { return itemsize == 4 ? Type::kF32 : Type::kBF16; }
 
 }  // namespace
 
@@ -40,15 +38,17 @@ NB_MODULE(_cuda, module) {
       .def_ro("blocks", &Plan::blocks)
       .def_ro("units", &Plan::units)
       .def_ro("rows", &Plan::rows);
+  nb::class_<Workspace>(module, "Workspace")
+      .def_ro("tile_rows", &Workspace::tile_rows)
+      .def_ro("bytes_per_tile", &Workspace::bytes_per_tile)
+      .def_ro("bytes_per_model", &Workspace::bytes_per_model);
 
   module.def("find_cards", FindCards);
   module.def("plan", [](int64_t models, int64_t batch, int64_t units, int itemsize,
                         const Device& device, int forced) {
-    return Choose(SizesOf(models, batch, units, itemsize), device, KernelAt(forced));
+    return Choose({models, batch, units, TypeOf(itemsize)}, device, KernelAt(forced));
   });
-  module.def("workspace_bytes",
-             [](int64_t models, int64_t batch, int64_t units, int itemsize, bool backward) {
-               return WorkspaceBytes(SizesOf(models, batch, units, itemsize),
-                                     backward ? Pass::kBackward : Pass::kForward);
-             });
+  module.def("workspace", [](int64_t units, int itemsize, bool backward) {
+    return Workspace(units, TypeOf(itemsize), backward ? Pass::kBackward : Pass::kForward);
+  });
 }

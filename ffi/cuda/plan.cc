@@ -116,10 +116,13 @@ Layout::Layout(const Sizes& sizes, const Plan& chosen, Pass pass)
   workspace_bytes = weights_offset + sizes.models * plan.blocks * weights_bytes;
 }
 
-int64_t WorkspaceBytes(const Sizes& sizes, Pass pass) {
-  CheckSizes(sizes);
+Workspace::Workspace(int64_t units, Type type, Pass pass) : tile_rows(kMostRows) {
+  const Sizes one_tile{/*models=*/1, /*batch=*/kMostRows, units, type};
+  CheckSizes(one_tile);
   // A cooperative launch never has taller tiles than this, and uses only the operands.
-  return Layout(sizes, *Step(sizes, {}), pass).workspace_bytes;
+  const Layout layout(one_tile, *Step(one_tile, {}), pass);
+  bytes_per_tile = layout.weights_offset;
+  bytes_per_model = layout.workspace_bytes - layout.weights_offset;
 }
 
 }  // namespace jaxlstm::cuda

@@ -82,8 +82,17 @@ struct Layout {
   int64_t state_offset, weights_offset, workspace_bytes;
 };
 
-// Enough for whichever plan the device turns out to get.
-int64_t WorkspaceBytes(const Sizes& sizes, Pass pass);
+// The size of a workspace that is enough for whichever plan the device turns out to get. It comes
+// in parts, so that Python can apply it to a batch whose size is symbolic.
+struct Workspace {
+  Workspace(int64_t units, Type type, Pass pass);
+
+  int64_t Bytes(int64_t models, int64_t batch) const {
+    return models * (bytes_per_model + CeilDiv(batch, tile_rows) * bytes_per_tile);
+  }
+
+  int64_t tile_rows, bytes_per_tile, bytes_per_model;
+};
 
 // The largest H, which keeps offsets within a block in 32 bits.
 constexpr int64_t kMostUnits = 1 << 18;

@@ -79,6 +79,10 @@ MappedBuffer BufferReader::Result(const char* name, ffi::DataType type, const Sh
   return Check(ResultAt(next_result_++, name), name, type, shape, /*may_share=*/false);
 }
 
+MappedBuffer BufferReader::SummedResult(const char* name, ffi::DataType type, const Shape& shape) {
+  return Check(ResultAt(next_result_++, name), name, type, shape, /*may_share=*/true);
+}
+
 void BufferReader::Finish() const {
   if (next_argument_ != args_.size() || next_result_ != results_.size()) {
     Refuse("expected ", next_argument_, " arguments and ", next_result_, " results, but got ",

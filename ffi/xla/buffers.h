@@ -1,6 +1,7 @@
 // Checks a handler's buffers, and turns exceptions into XLA errors.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <new>
@@ -30,6 +31,16 @@ ffi::Error Guarded(Body body) noexcept {
   }
 }
 
+// Throws std::invalid_argument if the call has no attribute of this name and type.
+template <class T>
+T Attribute(ffi::Dictionary attributes, const std::string& name) {
+  auto value = attributes.get<T>(name);
+  if (!value.has_value()) {
+    throw std::invalid_argument("the attribute " + name + " is missing or has the wrong type");
+  }
+  return *value;
+}
+
 ffi::DataType ToXla(Type type);
 
 // The product of the sizes of axes [begin, end).
@@ -46,6 +57,14 @@ struct MappedBuffer {
   char* data = nullptr;
   std::vector<Axis> axes;  // innermost first
 
+  // Whether this buffer is shared along every axis along which `other` is. An absent one is.
+  bool IsSharedWherever(const MappedBuffer& other) const {
+    for (size_t i = 0; i < std::min(axes.size(), other.axes.size()); ++i) {
+      if (other.axes[i].stride == 0 && axes[i].stride != 0) return false;
+    }
+    return true;
+  }
+
   template <class T = void>
   T* Slice(int64_t index) const {
     char* slice = data;
@@ -61,7 +80,7 @@ struct MappedBuffer {
 // or shape is wrong.
 //
 // Every buffer starts with the same number of mapped axes. Results have their full sizes, and
-// arguments have either that or 1.
+// arguments and summed results have either that or 1.
 class BufferReader {
  public:
   using Shape = std::vector<int64_t>;
@@ -84,6 +103,8 @@ class BufferReader {
 
   MappedBuffer Argument(const char* name, ffi::DataType type, const Shape& shape);
   MappedBuffer Result(const char* name, ffi::DataType type, const Shape& shape);
+  // A result that is the sum over each mapped axis on which it has size 1.
+  MappedBuffer SummedResult(const char* name, ffi::DataType type, const Shape& shape);
 
   // Throws if any buffer has not been read.
   void Finish() const;

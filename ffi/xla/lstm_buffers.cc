@@ -6,9 +6,10 @@ namespace {
 // Reads the arguments that every target starts with, and then further buffers of their sizes.
 class LstmReader : public BufferReader {
  public:
-  LstmReader(ffi::RemainingArgs args, ffi::RemainingRets results, bool time_major,
-             CellAttribute cell, size_t result_rank)
+  LstmReader(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes,
+             size_t result_rank)
       : BufferReader(args, results, result_rank) {
+    const bool time_major = Attribute<bool>(attributes, "time_major");
     const auto x = SizesOf(0, "x", 3);
     outer = x[0];
     inner = x[1];
@@ -18,7 +19,7 @@ class LstmReader : public BufferReader {
              SizesOf(2, "recurrent_kernel", 2)[0],
              time_major,
              TypeOf(0, "x"),
-             ReadCell(cell)};
+             ReadCell(attributes)};
     if (shape.steps == 0 || shape.batch == 0 || shape.inputs == 0 || shape.units == 0) {
       throw std::invalid_argument("T, B, D and H must not be 0");
     }
@@ -53,6 +54,19 @@ class LstmReader : public BufferReader {
     return {saved_gates_.Slice<float>(i), saved_c_.Slice<float>(i)};
   }
 
+  // Calls that add to one gradient have to be one model, with the same weights and gradients.
+  void CheckSums(std::initializer_list<const MappedBuffer*> gradients) const {
+    std::vector<const MappedBuffer*> model{&kernel_, &recurrent_kernel_, &vectors_};
+    model.insert(model.end(), gradients);
+    for (const MappedBuffer* gradient : gradients) {
+      for (const MappedBuffer* other : model) {
+        if (other->IsSharedWherever(*gradient)) continue;
+        throw std::invalid_argument(
+            "a weight's gradient is summed over an axis that another weight or gradient has");
+      }
+    }
+  }
+
   LstmShape shape;
   ffi::DataType type;
   int64_t outer, inner;  // T and B, in the order of the layout
@@ -66,8 +80,8 @@ class LstmReader : public BufferReader {
 }  // namespace
 
 LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                       bool time_major, CellAttribute cell, bool has_residuals) {
-  LstmReader r(args, results, time_major, cell, /*result_rank=*/3);
+                                       ffi::Dictionary attributes, bool has_residuals) {
+  LstmReader r(args, results, attributes, /*result_rank=*/3);
   const LstmShape& s = r.shape;
   const MappedBuffer y = r.Result("y", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer c = r.Result("final c", ffi::F32, {s.batch, s.units});
@@ -83,9 +97,12 @@ LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRe
 }
 
 LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                         bool time_major, CellAttribute cell, bool has_residuals) {
-  LstmReader r(args, results, time_major, cell, /*result_rank=*/2);
-  r.shape.input_gradient = results.size() > 5;
+                                         ffi::Dictionary attributes, bool has_residuals) {
+  LstmReader r(args, results, attributes, /*result_rank=*/2);
+  r.shape.wanted = {Attribute<bool>(attributes, "wants_x"),
+                    Attribute<bool>(attributes, "wants_kernel"),
+                    Attribute<bool>(attributes, "wants_recurrent_kernel"),
+                    Attribute<bool>(attributes, "wants_vectors")};
   const LstmShape& s = r.shape;
   if (has_residuals) r.ReadResiduals(kArgument);
   const MappedBuffer y =
@@ -93,14 +110,17 @@ LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::Remaining
   const MappedBuffer dy = r.Argument("dy", r.type, {r.outer, r.inner, s.units});
   const MappedBuffer final_dc = r.Argument("final dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer final_dh = r.Argument("final dh", r.type, {s.batch, s.units});
-  const MappedBuffer dkernel = r.Result("dkernel", ffi::F32, {s.inputs, r.gates});
-  const MappedBuffer drecurrent = r.Result("drecurrent_kernel", ffi::F32, {s.units, r.gates});
-  const MappedBuffer dvectors = r.Result("dvectors", ffi::F32, {s.vectors()});
   const MappedBuffer dc = r.Result("dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer dh = r.Result("dh", r.type, {s.batch, s.units});
-  const MappedBuffer dx =
-      s.input_gradient ? r.Result("dx", r.type, {r.outer, r.inner, s.inputs}) : MappedBuffer{};
+  MappedBuffer dx, dkernel, drecurrent, dvectors;
+  if (s.wanted.x) dx = r.Result("dx", r.type, {r.outer, r.inner, s.inputs});
+  if (s.wanted.kernel) dkernel = r.SummedResult("dkernel", ffi::F32, {s.inputs, r.gates});
+  if (s.wanted.recurrent_kernel) {
+    drecurrent = r.SummedResult("drecurrent_kernel", ffi::F32, {s.units, r.gates});
+  }
+  if (s.wanted.vectors) dvectors = r.SummedResult("dvectors", ffi::F32, {s.vectors()});
   r.Finish();
+  r.CheckSums({&dkernel, &drecurrent, &dvectors});
 
   LstmCalls<LstmBackward> all{s, {}};
   for (int64_t i = 0; i < r.slices(); ++i) {

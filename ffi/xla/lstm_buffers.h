@@ -1,4 +1,4 @@
-// The signatures of the CPU LSTM targets. jaxlstm/_lstm/native.py is the other side.
+// The signatures of the CPU LSTM targets. jaxlstm/_lstm/cpu.py is the other side.
 #pragma once
 
 #include <vector>
@@ -16,12 +16,19 @@ struct LstmCalls {
   std::vector<Call> calls;
 };
 
+// Every target has the attribute time_major, and those of lstm_cell.h.
+
 // x, kernel, recurrent_kernel, vectors, c, h, flags, reverse -> y, c, h[, residuals]
 LstmCalls<LstmForward> ReadLstmForward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                       bool time_major, CellAttribute cell, bool has_residuals);
+                                       ffi::Dictionary attributes, bool has_residuals);
 
-// The forward arguments[, residuals, y], dy, dc, dh -> the gradients of arguments 2 to 6[, dx]
+// The forward arguments[, residuals, y], dy, dc, dh
+//   -> dc, dh[, dx][, dkernel][, drecurrent_kernel][, dvectors]
+//
+// The attributes wants_x, wants_kernel, wants_recurrent_kernel and wants_vectors say which of the
+// last four there are. The weights' gradients may be summed over mapped axes along which all the
+// weights are shared, and then they all must be.
 LstmCalls<LstmBackward> ReadLstmBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                         bool time_major, CellAttribute cell, bool has_residuals);
+                                         ffi::Dictionary attributes, bool has_residuals);
 
 }  // namespace jaxlstm

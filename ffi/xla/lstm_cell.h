@@ -1,24 +1,48 @@
-// The `cell` attribute of every LSTM target. `Cell.attribute` in jaxlstm/_lstm/cell.py writes it.
+// The attributes that say which cell an LSTM target runs. `Cell.attributes` in
+// jaxlstm/_lstm/cell.py writes them.
 #pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
 
 #include "core/cell.h"
 #include "xla/buffers.h"
 
 namespace jaxlstm {
 
-// general, peepholes, clip, and then each activation's kind, alpha and beta
-using CellAttribute = ffi::Span<const float>;
+// `role` is "gate", "candidate" or "output".
+inline Activation ReadActivation(ffi::Dictionary attributes, const std::string& role) {
+  constexpr std::pair<std::string_view, Activation::Kind> kKinds[] = {
+      {"sigmoid", Activation::kSigmoid},
+      {"tanh", Activation::kTanh},
+      {"relu", Activation::kRelu},
+      {"affine", Activation::kAffine},
+      {"leaky_relu", Activation::kLeakyRelu},
+      {"thresholded_relu", Activation::kThresholdedRelu},
+      {"scaled_tanh", Activation::kScaledTanh},
+      {"hard_sigmoid", Activation::kHardSigmoid},
+      {"elu", Activation::kElu},
+      {"softsign", Activation::kSoftsign},
+      {"softplus", Activation::kSoftplus}};
+  const auto given = Attribute<std::string_view>(attributes, role + "_activation");
+  for (const auto& [name, kind] : kKinds) {
+    if (name != given) continue;
+    return {kind, Attribute<float>(attributes, role + "_alpha"),
+            Attribute<float>(attributes, role + "_beta")};
+  }
+  throw std::invalid_argument("there is no activation named " + std::string(given));
+}
 
-inline CellOptions ReadCell(CellAttribute values) {
-  if (values.size() != 12) throw std::invalid_argument("cell must have 12 numbers");
-  const auto activation = [&](size_t at) -> Activation {
-    if (!(values[at] >= 0 && values[at] <= Activation::kSoftplus)) {
-      throw std::invalid_argument("cell names an unknown activation");
-    }
-    return {static_cast<Activation::Kind>(values[at]), values[at + 1], values[at + 2]};
-  };
-  const bool peepholes = values[1] != 0, general = values[0] != 0 || peepholes;
-  return {general, peepholes, values[2], activation(3), activation(6), activation(9)};
+inline CellOptions ReadCell(ffi::Dictionary attributes) {
+  CellOptions cell{};
+  cell.peepholes = Attribute<bool>(attributes, "peepholes");
+  cell.clip = Attribute<float>(attributes, "clip");
+  cell.gate = ReadActivation(attributes, "gate");
+  cell.candidate = ReadActivation(attributes, "candidate");
+  cell.output = ReadActivation(attributes, "output");
+  cell.general = Attribute<bool>(attributes, "general") || cell.peepholes;
+  return cell;
 }
 
 }  // namespace jaxlstm

@@ -1,5 +1,6 @@
 """The public cross-entropy functions."""
 
+import dataclasses
 import functools
 import numbers
 from typing import Any
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
-from jaxlstm._runtime import arguments, numerics, sharding
+from jaxlstm._runtime import arguments, axes, numerics, sharding
 
 
 def cross_entropy(
@@ -38,9 +39,8 @@ def cross_entropy(
     if logits.ndim == 0:
         raise ValueError("`logits` must have shape [..., V], but is a scalar.")
     labels = _check_labels(labels, "logits", logits.shape[:-1], logits.shape[-1], ignore_index)
-    return _run(
-        _options(implementation, logits.dtype, labels.ndim, label_smoothing), logits, labels
-    )
+    options = _options(implementation, logits.dtype, labels.ndim, label_smoothing)
+    return _run(options, {"logits": logits, "labels": labels})
 
 
 def linear_cross_entropy(
@@ -78,36 +78,33 @@ def linear_cross_entropy(
     bias = jnp.zeros(classes, x.dtype) if bias is None else arguments.floats("bias", bias)
     arguments.check_shape("bias", bias, (classes,), f"to match `kernel` of shape {kernel.shape}")
     labels = _check_labels(labels, "x", x.shape[:-1], classes, ignore_index)
-    options = _options(implementation, numerics.accumulator(x.dtype), 1, label_smoothing)
-    static = options, arguments.count("chunk_size", chunk_size), arguments.precision(precision)
-    return _run_linear(*static, x, kernel.astype(x.dtype), bias.astype(x.dtype), labels)
+    options = dataclasses.replace(
+        _options(implementation, numerics.accumulator(x.dtype), labels.ndim, label_smoothing),
+        chunk_size=arguments.count("chunk_size", chunk_size),
+        precision=arguments.precision(precision),
+    )
+    weights = {"kernel": kernel.astype(x.dtype), "bias": bias.astype(x.dtype)}
+    return _run(options, {"x": x, "labels": labels, **weights})
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    is_native = bool(dispatch.request(options).native_choices())
-    if logits.size == 0:  # so no label is a class
-        return jnp.where(labels == IGNORED, 0, jnp.nan).astype(numerics.accumulator(options.dtype))
-    args = sharding.align([logits, labels], [options.axes("classes"), options.axes()])
-    if is_native:
-        return gradient.native_cross_entropy(options)(*args)
-    return reference.loss(options, *args)
+def _run(options: Options, values: axes.Values) -> jax.Array:
+    may_be_native = dispatch.request(options).may_be_native()  # which raises if it is refused
+    operands, labels = sharding.align(axes.named(values, options.axes_of)), values["labels"]
+    loss = axes.ArrayType(options.axes_of("loss"), numerics.accumulator(options.dtype))
+    if labels.size == 0 or axes.sizes(operands)["classes"] == 0:  # so no label is a class
+        coded = jnp.where(labels == IGNORED, IGNORED, INVALID)
+        return reference.by_label(coded, jnp.ones_like(labels, loss.dtype))
+    if may_be_native:
+        op = gradient.CROSS_ENTROPY if "logits" in operands else gradient.LINEAR_CROSS_ENTROPY
+        return op(options, operands)["loss"].value
+    if "logits" in operands:
+        return reference.loss(options, **axes.values(operands))
 
+    def in_chunks(operands: axes.Arrays) -> axes.Arrays:
+        return chunked.forward(lambda *args: {"loss": reference.loss(*args)}, options, operands, {})
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_linear(options: Options, chunk_size: int, precision: Any, *args: jax.Array) -> jax.Array:
-    batch = sharding.batch_axes(args[-1].ndim)
-    aligned = sharding.align(args, [(*batch, "inputs"), ("inputs", "classes"), ("classes",), batch])
-    function: Any = functools.partial(
-        chunked.projected_loss,
-        functools.partial(_run, options),
-        chunk_size=chunk_size,
-        precision=precision,
-    )
-    if any((layout := jax.typeof(aligned[-1]).sharding).spec):
-        # An explicit mesh refuses most reshapes of a sharded axis.
-        function = jax.sharding.auto_axes(function, out_sharding=layout)
-    return function(*aligned)
+    return sharding.run_automatic(in_chunks, operands, {"loss": loss})["loss"].value
 
 
 def _options(implementation: Any, dtype: np.dtype, batch_rank: int, smoothing: Any) -> Options:

@@ -1,38 +1,50 @@
-"""Joins the native calls into one differentiable function, which saves only the log-sum-exp."""
+"""Joins the passes into differentiable functions, which save only each row's log-sum-exp.
+
+A linear cross-entropy runs its whole loop over chunks as one `NativeFunction`. So each device
+divides its own rows into chunks, however the batch is sharded.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import jax
-
-from jaxlstm._cross_entropy import dispatch, native, reference
+from jaxlstm._cross_entropy import chunked, dispatch, native, reference
 from jaxlstm._cross_entropy.types import Options
-from jaxlstm._runtime.kernel import Kernel
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, ArrayType, Types
+from jaxlstm._runtime.native_function import NativeFunction
+from jaxlstm._runtime.numerics import accumulator
+from jaxlstm._runtime.op import Op
+
+# Applies one of the cross-entropy's passes to an op's operands.
+Driver = Callable[[chunked.Pass, Options, Arrays, Types], Arrays]
 
 
-@functools.cache
-def native_cross_entropy(options: Options) -> Callable[..., jax.Array]:
-    kernel = functools.partial(Kernel.build, dispatch.request(options), options)
-    logits, row, saved = options.axes("classes"), options.axes(), options.axes("parts")
-    forward = kernel(
-        "cross_entropy_forward", reference.forward, native.forward, [logits, row], [row, saved]
-    )
-    backward = kernel(
-        "cross_entropy_backward",
-        reference.backward,
-        native.backward,
-        [logits, row, saved, row],
-        [logits],
-    )
+def _op(name: str, drive_forward: Driver, drive_backward: Driver) -> Op:
+    forward_pass = _pass(f"{name}_forward", drive_forward, reference.forward, native.forward)
+    backward_pass = _pass(f"{name}_backward", drive_backward, reference.backward, native.backward)
 
-    @jax.custom_vjp
-    def cross_entropy(*args: jax.Array) -> jax.Array:
-        return forward(*args)[0]
+    def forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
+        row_axes = axes.mapped_axes(operands.values()) + options.axes_of("loss")
+        row = ArrayType(row_axes, accumulator(options.dtype))
+        results = forward_pass(options, operands, {"loss": row, "largest": row, "log_sum": row})
+        return {"loss": results.pop("loss")}, operands | results
 
-    def save(*args: jax.Array) -> tuple[jax.Array, Any]:
-        loss, log_sum_exp = forward(*args)
-        return loss, (*args, log_sum_exp)
+    def backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
+        return backward_pass(options, saved | {"dloss": cotangents["loss"]}, wanted)
 
-    cross_entropy.defvjp(save, lambda saved, dloss: (*backward(*saved, dloss), None))
-    return cross_entropy
+    return Op(name, forward, backward)
+
+
+def _pass(name: str, drive: Driver, plain: chunked.Pass, ffi: chunked.Pass) -> NativeFunction:
+    def run_native(chosen: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+        return drive(functools.partial(ffi, chosen), options, operands, results)
+
+    return NativeFunction(name, dispatch.request, functools.partial(drive, plain), run_native)
+
+
+def _all_at_once(own: chunked.Pass, options: Options, operands: Arrays, results: Types) -> Arrays:
+    return axes.over_mapped_axes(lambda given: own(options, **given), operands, options.axes_of)
+
+
+CROSS_ENTROPY = _op("cross_entropy", _all_at_once, _all_at_once)
+LINEAR_CROSS_ENTROPY = _op("linear_cross_entropy", chunked.forward, chunked.backward)

@@ -1,6 +1,9 @@
-"""The FFI calls. Each takes one device's arrays, with any leading mapped axes."""
+"""`reference.forward` and `reference.backward` as FFI calls, on one device's arrays.
 
-from collections.abc import Sequence
+ffi/xla/softmax_buffers.h is the other side. Handlers take any number of batch axes, so under `vmap`
+it is enough to give every argument the mapped axis.
+"""
+
 from typing import Any
 
 import jax
@@ -8,24 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._cross_entropy.types import Options
+from jaxlstm._runtime.axes import Values
 
 
-def forward(implementation: str, options: Options, *args: jax.Array) -> Sequence[jax.Array]:
-    results = [((), jnp.float32), ((2,), jnp.float32)]
-    return _call(f"jaxlstm_{implementation}_cross_entropy_forward", options, args, results)
+def forward(implementation: str, options: Options, logits: jax.Array, labels: jax.Array) -> Values:
+    types = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (labels.shape, (*labels.shape, 2))]
+    loss, parts = _call(implementation, options, "forward", types, logits, labels)
+    return {"loss": loss, "largest": parts[..., 0], "log_sum": parts[..., 1]}
 
 
-def backward(implementation: str, options: Options, *args: jax.Array) -> Sequence[jax.Array]:
-    results = [(args[0].shape[-1:], options.dtype)]
-    return _call(f"jaxlstm_{implementation}_cross_entropy_backward", options, args, results)
+def backward(
+    implementation: str,
+    options: Options,
+    logits: jax.Array,
+    labels: jax.Array,
+    largest: jax.Array,
+    log_sum: jax.Array,
+    dloss: jax.Array,
+) -> Values:
+    parts, result = (
+        jnp.stack([largest, log_sum], -1),
+        jax.ShapeDtypeStruct(logits.shape, logits.dtype),
+    )
+    return {
+        "logits": _call(implementation, options, "backward", result, logits, labels, parts, dloss)
+    }
 
 
-def _call(
-    target: str, options: Options, args: Sequence[jax.Array], results: Sequence[tuple[Any, Any]]
-) -> Sequence[jax.Array]:
-    """`results` gives the shape and type of a row of each."""
-    rank = args[1].ndim
-    batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in args))
-    whole = (jnp.broadcast_to(a, batch + a.shape[rank:]) for a in args)
-    types = [jax.ShapeDtypeStruct((*batch, *shape), dtype) for shape, dtype in results]
-    return jax.ffi.ffi_call(target, types)(*whole, smoothing=np.float32(options.smoothing))
+def _call(implementation: str, options: Options, name: str, results: Any, *args: jax.Array) -> Any:
+    target = f"jaxlstm_{implementation}_cross_entropy_{name}"
+    call = jax.ffi.ffi_call(target, results, vmap_method="broadcast_all")
+    return call(*args, smoothing=np.float32(options.smoothing))

@@ -10,10 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._lstm import dispatch, gradient, reference, segments, validation
 from jaxlstm._lstm.cell import STANDARD
-from jaxlstm._lstm.types import LIVE, Carry, LSTMWeights, Operands, Options
-from jaxlstm._runtime import arguments, sharding
+from jaxlstm._lstm.types import Carry, LSTMWeights, Operands, Options
+from jaxlstm._runtime import arguments, axes, sharding
 from jaxlstm._runtime.dispatch import Explanation
-from jaxlstm._runtime.kernel import Function
 
 
 def lstm(
@@ -56,7 +55,7 @@ def lstm(
         checkpoint_every: Keep only every so many steps' carry for the backward pass, which then
             runs the steps between them again.
         implementation: "auto", "xla", "simd", "onednn" or "cuda". A named one runs or raises
-            ValueError. Only "xla" supports `jax.jvp`.
+            ValueError.
 
     Returns:
         The final carry, in the type of container that was passed, and y, which has the shape of
@@ -77,53 +76,31 @@ def lstm(
         checkpoint_every=checkpoint_every,
         implementation=implementation,
     )
-    if isinstance(call.reverse, bool):
-        y, c, h = _run(options, checkpoint_every, call.reverse, call._replace(reverse=None))
-    else:
-        y, c, h = _run(options, checkpoint_every, None, call)
+    results = _run(options, call)
+    final = results["final_c"], results["final_h"]
     if carry is None:
-        return Carry(c, h), y
+        return Carry(*final), results["y"]
     rebuild: Any = getattr(carry, "_make", type(carry))
-    return rebuild((c, h)), y
+    return rebuild(final), results["y"]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(
-    options: Options, segment: int | None, static_reverse: bool | None, call: Operands
-) -> Sequence[jax.Array]:
-    if static_reverse is not None:
-        call = call._replace(reverse=static_reverse)
-
-    def aligned(call: Operands) -> Operands:
-        return Operands._make(sharding.align(call, [*options.operand_axes(), ("units", "outputs")]))
-
-    def plain(call: Operands) -> Sequence[jax.Array]:
-        return reference.inference(options, *call)
-
-    def native(function: Function, call: Operands) -> Sequence[jax.Array]:
-        flags = jnp.full(call.x.shape[:-1], LIVE, jnp.uint8) if call.flags is None else call.flags
-        return function(
-            *aligned(call._replace(flags=flags, reverse=jnp.asarray(call.reverse)))[:-1]
-        )
-
-    run: segments.Lstm = plain
-    inference = None
-    if dispatch.request(options).native_choices():
-        run, inference = (functools.partial(native, f) for f in gradient.native_lstm(options))
-
-    call = aligned(call)
+@functools.partial(jax.jit, static_argnums=0)
+def _run(options: Options, call: Operands) -> axes.Values:
+    may_be_native = dispatch.request(options).may_be_native()  # which raises if it is refused
+    call = Operands(**axes.values(sharding.align(options.named(call.present()))))
     if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
         y = jnp.zeros_like(
             call.x.sum(-1, keepdims=True) + jnp.expand_dims(call.h, options.time_axis)
         )
-        return y, call.c, call.h
+        return {"y": y, "final_c": call.c, "final_h": call.h}
     if call.x.shape[-1] == 0:  # one input that is always 0 does the same
         x = jnp.pad(call.x, [(0, 0)] * (call.x.ndim - 1) + [(0, 1)])
         call = call._replace(x=x, kernel=jnp.pad(call.kernel, [(0, 1), (0, 0)]))
-    if segment is None:
-        return run(call)
-    length = min(segment, call.x.shape[options.time_axis])
-    return segments.run(run, inference, call, options.time_axis, length)
+    if options.checkpoint_every is not None:
+        return segments.run(options, call, may_be_native)
+    if may_be_native:
+        return axes.values(gradient.LSTM(options, options.named(call.present())))
+    return reference.run(options, call)
 
 
 def lstm_step(

@@ -21,7 +21,7 @@ def _hard_sigmoid(x: jax.Array, a: float, b: float) -> jax.Array:
     return jnp.where(y <= 0, 0, jnp.where(y >= 1, 1, y))
 
 
-# Each function, and ONNX's defaults for its parameters, in the order of the kernels' enum.
+# Each function, and ONNX's defaults for its parameters.
 _FUNCTIONS: dict[str, tuple[Callable[..., jax.Array], tuple[float | None, ...]]] = {
     "sigmoid": (jax.nn.sigmoid, ()),
     "tanh": (jnp.tanh, ()),
@@ -80,13 +80,21 @@ class Cell:
         }
         return [name for name, is_given in given.items() if is_given]
 
-    def attribute(self) -> np.ndarray:
-        """As ffi/xla/lstm_cell.h reads it."""
-        values = [bool(self.extras), self.peepholes, self.clip or math.inf]
-        for name, parameters in self.activations:
-            values += [list(_FUNCTIONS).index(name), *parameters, 0, 0][:3]
+    def attributes(self) -> dict[str, Any]:
+        """The attributes of an FFI call, as ffi/xla/lstm_cell.h reads them."""
+        names, parameters = {}, {"clip": self.clip or math.inf}
+        for role, activation in zip(("gate", "candidate", "output"), self.activations, strict=True):
+            names[f"{role}_activation"] = activation.name
+            alpha, beta, *_ = *activation.parameters, 0, 0
+            parameters |= {f"{role}_alpha": alpha, f"{role}_beta": beta}
         with np.errstate(over="ignore"):
-            return np.array(values, np.float32)
+            floats = {name: np.float32(number) for name, number in parameters.items()}
+        return {"general": bool(self.extras), "peepholes": self.peepholes, **names, **floats}
+
+    def split_peepholes(self, vectors: jax.Array, c: jax.Array) -> list[jax.Array]:
+        """The peepholes of the i, f and o gates, ready to multiply `c`, or none."""
+        rows = vectors.reshape(-1, c.shape[-1])[4:].astype(c.dtype)
+        return [jnp.expand_dims(row, range(c.ndim - 1)) for row in rows]
 
     def advance(
         self, z: jax.Array, old_c: jax.Array, peepholes: Sequence[jax.Array]
@@ -107,7 +115,7 @@ class Cell:
         o = gate(o + peepholes[2] * c if self.peepholes else o)
         return c, o * output(c), z if self.extras else jnp.concatenate([i, f, g, o], axis=-1)
 
-    def retreat(
+    def pull_back(
         self,
         kept: jax.Array,
         old_c: jax.Array,

@@ -1,13 +1,10 @@
-"""The lowering for CUDA: an FFI call for the recurrence, and XLA for the large products around it.
+"""The passes on CUDA: an FFI call for the recurrence, and XLA for the large products around it.
 
-The arguments and results are those of the functions of the same name in `reference`, on one
-device's arrays with any leading mapped axes.
+gradient.py says what each takes and returns, and ffi/cuda/lstm_handlers.cc is the other side.
 """
 
 import contextlib
 import contextvars
-import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._lstm import reference
-from jaxlstm._lstm.types import Operands, Options
-from jaxlstm._runtime import cards, extension
-from jaxlstm._runtime.kernel import over_mapped_axes
-
-Arrays = Sequence[jax.Array]
+from jaxlstm._lstm import products, reference
+from jaxlstm._lstm.types import Options
+from jaxlstm._runtime import axes, cards, extension
+from jaxlstm._runtime.axes import Arrays, NamedArray, Types
+from jaxlstm._runtime.dispatch import is_symbolic
 
 forced_kernel: contextvars.ContextVar[str | None] = contextvars.ContextVar("kernel", default=None)
 
@@ -35,127 +31,110 @@ def force(kernel: str) -> Iterator[None]:
         forced_kernel.reset(token)
 
 
-def describe(options: Options, call: Operands) -> str:
-    """Names the kernel for a call that is not mapped."""
-    if call.c.size == 0:
+def describe(options: Options, operands: Arrays) -> str:
+    """Names the kernel that a call would run."""
+    call = _Call(options, operands)
+    if 0 in (call.row_count, call.units):
         return "no kernel"
-    plan = _plan(options, 1, math.prod(call.c.shape[:-1]), call.c.shape[-1])
+    if (plan := call.plan()) is None:
+        return "a kernel that is chosen when the batch's size is known"
     return (
         f"the {plan.kernel} kernel, with {plan.blocks} block(s) for each {plan.rows} rows, "
         f"planned for {cards.planning_device(_module())[0]}"
     )
 
 
-def inference(options: Options, *args: jax.Array) -> Arrays:
-    return _forward(options, args, save=False)
-
-
-def forward(options: Options, *args: jax.Array) -> Arrays:
-    return _forward(options, args, save=True)
-
-
-def backward(options: Options, *args: jax.Array) -> Arrays:
-    call = _Call(options, args)
-    gates, old_c, _, dy, dc, dh = Operands.split(args)[1]
-    results = [(options.dtype, 4)]
-    dz, dc, dh = call.run("backward", [gates, old_c, dy], [dc, dh], results)
-
-    def products(dz: jax.Array, *args: jax.Array) -> Arrays:
-        return reference.product_gradients(options, *Operands.split(args), dz)
-
-    return *over_mapped_axes(products, len(call.mapped))(dz, *args[:-3]), dc, dh
-
-
-def _forward(options: Options, args: Arrays, save: bool) -> Arrays:
-    call = _Call(options, args)
-    x, kernel, _, vectors, c, h = call.operands[:6]
+def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
     # Skipped steps need no masking here, since the kernel does not use their projection.
-    project = over_mapped_axes(functools.partial(reference.project, options), len(call.mapped))
-    y = (options.dtype, 1)
-    results = [y, (c.dtype, 4), (c.dtype, 1)] if save else [y]
-    return call.run(
-        "forward" if save else "inference", [project(x, kernel, vectors)], [c, h], results
+    projected = axes.over_mapped_axes(
+        lambda given: {"projected": reference.project(options, **given)},
+        axes.select(operands, "x", "kernel", "vectors"),
+        options.axes_of,
     )
+    call = _Call(options, operands | projected)
+    arguments, outputs = ["projected", "c", "h"], ["y", "final_c", "final_h"]
+    if "gates" in results or "old_c" in results:
+        return call.run("forward", arguments, [*outputs, "gates", "old_c"])
+    return call.run("inference", arguments, outputs)
+
+
+def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    arguments = ["gates", "old_c", "dy", "final_dc", "final_dh"]
+    found = _Call(options, operands).run("backward", arguments, ["dz", "c", "h"])
+    return found | products.gradients(options, operands, found["dz"], wanted)
 
 
 class _Call:
-    """Brings one call to the handlers' form, which has one axis of models and one of rows.
+    """Brings arrays to the handlers' form, which has one axis of models and one of rows.
 
     A mapped axis along which the recurrent kernel, direction and peepholes are shared joins the
     rows, so that it fills the tiles. The other mapped axes become the models.
     """
 
-    def __init__(self, options: Options, args: Arrays) -> None:
+    def __init__(self, options: Options, operands: Arrays) -> None:
         self.options = options
-        self.operands = call = Operands.split(args)[0]
-        depth = call.reverse.ndim
-        self.mapped = jnp.broadcast_shapes(*(a.shape[:depth] for a in args))
-        self.model_operands = [call.recurrent_kernel, call.reverse]
+        self.operands = options.with_flags_and_direction(operands)
+        self.units = axes.sizes(operands)["units"]
         if options.cell.peepholes:
-            self.model_operands.append(call.vectors[..., call.kernel.shape[-1] :])
-        self.per_model = jnp.broadcast_shapes(*(a.shape[:depth] for a in self.model_operands))
-        self.model_axes = [i for i in range(depth) if self.per_model[i] != 1]
-        self.row_axes = [i for i in range(depth) if self.per_model[i] == 1]
-        *self.batch, self.units = call.c.shape[depth:]
-        self.models = math.prod(self.per_model)
-        self.rows = math.prod([*(self.mapped[i] for i in self.row_axes), *self.batch])
+            vectors = operands["vectors"]
+            self.operands["peephole"] = NamedArray(
+                vectors.value[..., 4 * self.units :],
+                axes.mapped_axes([vectors]) + options.axes_of("peephole"),
+            )
+        self.sizes = axes.sizes(self.operands)
+        self.per_model = axes.select(self.operands, "recurrent_kernel", "reverse", "peephole")
+        self.models = axes.mapped_axes(self.per_model.values())
+        shared = (axis for axis in axes.mapped_axes(operands.values()) if axis not in self.models)
+        self.rows = (*shared, *options.batch_axes)
+        self.model_count = axes.count(self.models, self.sizes)
+        self.row_count = axes.count(self.rows, self.sizes)
 
-    def run(
-        self, name: str, sequences: Arrays, state: Arrays, results: Sequence[tuple[Any, int]]
-    ) -> Arrays:
-        """Returns the first sequence, the two states, then the other sequences.
-
-        `results` gives each sequence's type, and its width in multiples of H.
-        """
-        call, options, depth = self.operands, self.options, len(self.mapped)
-        flags = self._fold(call.flags[..., None], is_sequence=True)[..., 0]
-        args = [flags, *map(self._by_model, self.model_operands)]
-        args += [self._fold(a, is_sequence=True) for a in sequences]
-        args += [self._fold(a, is_sequence=False) for a in state]
-
-        types = [jax.ShapeDtypeStruct((*flags.shape, n * self.units), t) for t, n in results]
-        types[1:1] = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args[-2:]]
-        sizes = self.models, self.rows, self.units
-        space = _module().workspace_bytes(*sizes, options.dtype.itemsize, name == "backward")
-        cooperative = _plan(options, *sizes).kernel == "cooperative"
-        target = f"jaxlstm_cuda_lstm_{name}" + "_cooperative" * cooperative
-        *values, _ = jax.ffi.ffi_call(target, [*types, jax.ShapeDtypeStruct((space,), jnp.uint8)])(
-            *args,
+    def run(self, name: str, arguments: Sequence[str], results: Sequence[str]) -> Arrays:
+        """Calls a handler. All of them start with the flags and what each model has."""
+        options, plan = self.options, self.plan()
+        types = [
+            jax.ShapeDtypeStruct(
+                axes.merged_shape(self._groups(n), self.sizes), options.type_of(n, ()).dtype
+            )
+            for n in results
+        ]
+        target = f"jaxlstm_cuda_lstm_{name}"
+        if plan is None or plan.kernel == "cooperative":
+            target += "_cooperative"  # which may launch any of the kernels
+        *values, _ = jax.ffi.ffi_call(target, [*types, self._workspace(name == "backward")])(
+            *(
+                axes.merge(self.operands[n], self._groups(n), self.sizes)
+                for n in ("flags", *self.per_model, *arguments)
+            ),
             time_major=options.time_major,
-            cell=options.cell.attribute(),
             tf32=jax.lax.Precision.HIGHEST not in options.precision,
             kernel=np.int32(_forced_index(options)),
+            **options.cell.attributes(),
         )
+        pairs = zip(results, values, strict=True)
+        return {n: axes.split(value, self._groups(n), self.sizes) for n, value in pairs}
 
-        sequence = call.flags.shape[depth:]
-        return [
-            self._unfold(value, (*(sequence if value.ndim == 4 else self.batch), value.shape[-1]))
-            for value in values
-        ]
+    def plan(self) -> Any:
+        """The kernel and its tiles, or None if that depends on a symbolic size."""
+        if is_symbolic(self.model_count, self.row_count):
+            return None
+        options, (card, device) = self.options, cards.planning_device(_module())
+        sizes = self.model_count, self.row_count, self.units
+        plan = _module().plan(*sizes, options.dtype.itemsize, device, _forced_index(options))
+        if plan is None:
+            raise ValueError(
+                f"The {options.cuda_kernel} kernel does not fit H = {self.units} on {card}."
+            )
+        return plan
 
-    def _by_model(self, array: jax.Array) -> jax.Array:
-        inner = array.shape[len(self.mapped) :]
-        return jnp.broadcast_to(array, self.per_model + inner).reshape(self.models, *inner)
+    def _groups(self, name: str) -> list[axes.Axes]:
+        return [self.models, *self.options.layout(name, self.rows)]
 
-    def _order(self, rank: int, is_sequence: bool) -> list[int]:
-        """The axes of an array in the handlers' order."""
-        inner = list(range(len(self.mapped), rank))
-        time = int(is_sequence and self.options.time_major)
-        return [*self.model_axes, *inner[:time], *self.row_axes, *inner[time:]]
-
-    def _fold(self, array: jax.Array, is_sequence: bool) -> jax.Array:
-        inner = array.shape[len(self.mapped) :]
-        middle = [self.rows]
-        if is_sequence:
-            middle.insert(0 if self.options.time_major else 1, inner[self.options.time_axis])
-        full = jnp.broadcast_to(array, self.mapped + inner)
-        ordered = full.transpose(self._order(full.ndim, is_sequence))
-        return ordered.reshape(self.models, *middle, inner[-1])
-
-    def _unfold(self, array: jax.Array, inner: tuple[int, ...]) -> jax.Array:
-        shape = self.mapped + inner
-        order = self._order(len(shape), is_sequence=array.ndim == 4)
-        return array.reshape([shape[i] for i in order]).transpose(np.argsort(order).tolist())
+    def _workspace(self, is_backward: bool) -> jax.ShapeDtypeStruct:
+        space = _module().workspace(self.units, self.options.dtype.itemsize, is_backward)
+        tiles = (self.row_count + space.tile_rows - 1) // space.tile_rows
+        size = self.model_count * (space.bytes_per_model + tiles * space.bytes_per_tile)
+        return jax.ShapeDtypeStruct((size,), jnp.uint8)
 
 
 def _module() -> Any:
@@ -165,13 +144,3 @@ def _module() -> Any:
 def _forced_index(options: Options) -> int:
     is_forced = options.cuda_kernel not in (None, "planned")
     return _module().kernels.index(options.cuda_kernel) if is_forced else -1
-
-
-def _plan(options: Options, models: int, rows: int, units: int) -> Any:
-    name, device = cards.planning_device(_module())
-    plan = _module().plan(
-        models, rows, units, options.dtype.itemsize, device, _forced_index(options)
-    )
-    if plan is None:
-        raise ValueError(f"The {options.cuda_kernel} kernel does not fit H = {units} on {name}.")
-    return plan

@@ -1,85 +1,52 @@
-"""Joins the native calls into one differentiable function: what is saved, and the backward pass."""
+"""Joins the passes into one differentiable function. Every implementation has these two:
 
-import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+- The forward pass takes `Operands`, and returns y, final_c and final_h. If they are asked for, it
+  also returns the residuals, gates and old_c.
+- The backward pass takes `Operands`, the residuals, y, and the cotangents dy, final_dc and
+  final_dh. It returns the gradients that are wanted, each under the name of its operand.
 
-import jax
-from jax.custom_derivatives import CustomVJPPrimal
+oneDNN's workspace is opaque, and cannot be mapped or sharded. So it has no residuals, and its
+backward pass runs the forward pass again.
+"""
 
-from jaxlstm._lstm import cuda, dispatch, native, reference, symbolic
+from jaxlstm._lstm import cpu, cuda, dispatch, plain
 from jaxlstm._lstm.types import Options
-from jaxlstm._runtime.kernel import Function, Kernel
-from jaxlstm._runtime.sharding import Axes
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, Types
+from jaxlstm._runtime.native_function import NativeFunction
+from jaxlstm._runtime.op import Op
 
-Arrays = Sequence[jax.Array]
-
-
-@functools.cache
-def native_lstm(options: Options) -> tuple[Function, Function]:
-    """Two functions from `Operands` to y, c and h that run native code where they can.
-
-    The first has native gradients. The second saves nothing, and has its twin's derivatives.
-    """
-    request = dispatch.request(options)
-    operands = options.operand_axes()
-    y = options.sequence_axes("units")
-    outputs = [y, *operands[4:6]]
-    # oneDNN's workspace is opaque, and cannot be mapped or sharded. So nothing is saved, and its
-    # backward call runs the forward pass again.
-    recomputes = options.implementation == "onednn"
-    saved = [] if recomputes else [options.sequence_axes("gates"), y]
-
-    def forward_kernel(name: str, results: list[Axes]) -> Kernel:
-        functions = getattr(reference, name), functools.partial(_lowering, name)
-        return Kernel.build(request, options, f"lstm_{name}", *functions, operands, results)
-
-    def backward_kernel(input_gradient: bool) -> Kernel:
-        # Last to first, since the first result must have the batch axes and dx may be left out.
-        order = slice(5, None if input_gradient else 0, -1)
-        twin = _recompute if recomputes else reference.backward
-        return Kernel.build(
-            request,
-            dataclasses.replace(options, input_gradient=input_gradient),
-            "lstm_backward",
-            lambda *args: twin(*args)[order],
-            lambda *args: _lowering("backward", *args)[order],
-            operands + saved + [y] * (not recomputes) + outputs,
-            operands[order],
-        )
-
-    inference = forward_kernel("inference", outputs)
-    forward = inference if recomputes else forward_kernel("forward", outputs + saved)
-    backward = {wanted: backward_kernel(wanted) for wanted in (False, True)}
-
-    @jax.custom_vjp
-    def lstm(*args: jax.Array) -> Arrays:
-        return tuple(inference(*args))
-
-    def save(*primals: CustomVJPPrimal) -> tuple[Arrays, Any]:
-        args = [primal.value for primal in primals]
-        y, c, h, *residuals = forward(*args)
-        if not recomputes:
-            residuals.append(y)
-        return (y, c, h), (symbolic.mark(primals[0]), *args, *residuals)
-
-    def pull_back(kept: Any, cotangents: Any) -> tuple[Any, ...]:
-        input_gradient = symbolic.is_wanted(kept[0])
-        gradients = backward[input_gradient](*kept[1:], *map(symbolic.instantiate, cotangents))
-        return *[None] * (not input_gradient), *gradients[::-1], None, None
-
-    lstm.defvjp(save, pull_back, symbolic_zeros=True)
-    return lstm, inference
+_OUTPUTS = ("y", "final_c", "final_h")
+_COTANGENTS = {"y": "dy", "final_c": "final_dc", "final_h": "final_dh"}
 
 
-def _lowering(name: str, implementation: str, *args: Any) -> Arrays:
-    if implementation == "cuda":
-        return getattr(cuda, name)(*args)
-    return getattr(native, name)(implementation, *args)
+def forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
+    """Returns the outputs, and all that `backward` needs besides their cotangents."""
+    saves = wanted and options.implementation != "onednn"
+    names = (*_OUTPUTS, "gates", "old_c") if saves else _OUTPUTS
+    mapped = axes.mapped_axes(operands.values())
+    results = _FORWARD(options, operands, {name: options.type_of(name, mapped) for name in names})
+    saved = axes.select(results, "gates", "old_c", "y") if saves else {}
+    return axes.select(results, *_OUTPUTS), operands | saved
 
 
-def _recompute(options: Options, *args: jax.Array) -> Arrays:
-    operands, cotangents = args[:-3], args[-3:]
-    y, _, _, *residuals = reference.forward(options, *operands)
-    return reference.backward(options, *operands, *residuals, y, *cotangents)
+def backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
+    renamed = {_COTANGENTS[name]: array for name, array in cotangents.items()}
+    return _BACKWARD(options, saved | renamed, wanted)
+
+
+def _native_forward(name: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    if name == "cuda":
+        return cuda.forward(options, operands, results)
+    return cpu.forward(name, options, operands, results)
+
+
+def _native_backward(name: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    if name == "cuda":
+        return cuda.backward(options, operands, wanted)
+    return cpu.backward(name, options, operands, wanted)
+
+
+_FORWARD = NativeFunction("lstm_forward", dispatch.request, plain.forward, _native_forward)
+_BACKWARD = NativeFunction("lstm_backward", dispatch.request, plain.backward, _native_backward)
+LSTM = Op("lstm", forward, backward)

@@ -1,150 +1,212 @@
-"""`checkpoint_every`: a sequence in segments, of which the backward pass keeps only carries."""
+"""`checkpoint_every`: a sequence in segments, of which the backward pass keeps only the carries."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from jaxlstm._lstm import symbolic
-from jaxlstm._lstm.types import Operands
-
-Arrays = Sequence[jax.Array]
-Lstm = Callable[[Operands], Arrays]
-Segment = Callable[..., tuple[Arrays, jax.Array]]  # (weights, carry, x, flags) -> (carry, y)
-_WEIGHTS = "kernel", "recurrent_kernel", "vectors", "projection"
+from jaxlstm._lstm import gradient, reference
+from jaxlstm._lstm.types import LIVE, WEIGHTS, Operands, Options
+from jaxlstm._runtime import axes, sharding
+from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
+from jaxlstm._runtime.dispatch import is_symbolic
+from jaxlstm._runtime.op import Op
 
 
-def run(lstm: Lstm, inference: Lstm | None, call: Operands, axis: int, length: int) -> Arrays:
-    """`lstm(call)`, `length` steps at a time along `axis`.
-
-    A native `lstm` comes with `inference`, which is the same without its `custom_vjp`.
-    """
-    if not isinstance(reverse := call.reverse, bool):
+def run(options: Options, call: Operands, may_be_native: bool) -> Values:
+    """What `reference.run` returns, computed `options.checkpoint_every` steps at a time."""
+    axis = options.time_axis
+    if (reverse := call.reverse) is not None:
         # The order of the segments has to be static. Flags are the same in either direction.
         def orient(a: jax.Array) -> jax.Array:
-            return jnp.where(call.reverse, jnp.flip(a, axis), a)
+            return jnp.where(reverse, jnp.flip(a, axis), a)
 
         x, flags = jax.tree.map(orient, (call.x, call.flags))
-        y, c, h = run(lstm, inference, call._replace(x=x, flags=flags, reverse=False), axis, length)
-        return orient(y), c, h
+        in_order = call._replace(x=x, flags=flags, reverse=None)
+        results = run(dataclasses.replace(options, reverse=False), in_order, may_be_native)
+        return results | {"y": orient(results["y"])}
 
-    def segment(lstm: Lstm, weights: Any, carry: Arrays, x: jax.Array, flags: Any) -> Any:
-        narrow = jax.tree.map(lambda w: w.astype(x.dtype), weights)
-        y, c, h = lstm(Operands(x, c=carry[0], h=carry[1], flags=flags, reverse=reverse, **narrow))
-        return (c, h), y
+    if is_symbolic(_Division.of(options, call.x.shape[axis]).rest):
+        return _run_padded(options, call, may_be_native)
+    if may_be_native:
+        return axes.values(_IN_PLACE(options, options.named(call.present())))
+    return _run_stacked(options, call)
 
+
+class _Division(NamedTuple):
+    """`whole` segments of `length` steps, and then a short one of `rest` steps, if any."""
+
+    length: int
+    whole: Any
+    rest: Any
+
+    @classmethod
+    def of(cls, options: Options, steps: Any) -> "_Division":
+        length = options.checkpoint_every
+        assert length is not None
+        length = length if is_symbolic(steps) else min(length, steps)
+        return cls(length, *divmod(steps, length))
+
+
+def _run_padded(options: Options, call: Operands, may_be_native: bool) -> Values:
+    """A symbolic T may or may not leave a short segment, so skipped steps fill it up."""
+    if options.implementation == "onednn":
+        raise ValueError(
+            "`implementation='onednn'` cannot run: it does not support `checkpoint_every` with a "
+            "symbolic number of steps."
+        )
+    axis, steps = options.time_axis, call.x.shape[options.time_axis]
+    length = _Division.of(options, steps).length
+    added = (steps + length - 1) // length * length - steps
+
+    def pad(a: jax.Array, count: Any = added) -> jax.Array:
+        widths = [(0, count if i == axis else 0, 0) for i in range(a.ndim)]
+        return jax.lax.pad(a, jnp.zeros((), a.dtype), widths)
+
+    flags = jnp.full_like(call.x[..., 0], LIVE, jnp.uint8) if call.flags is None else call.flags
+    results = run(options, call._replace(x=pad(call.x), flags=pad(flags)), may_be_native)
+    return results | {"y": pad(results["y"], -added)}
+
+
+def _run_stacked(options: Options, call: Operands) -> Values:
+    """For `xla`: scans over a stack of the segments, which copies the sequences."""
+    axis = options.time_axis
+    length, whole, rest = _Division.of(options, call.x.shape[axis])
+    sequences = axes.select(call.present(), "x", "flags")
     # Narrowed inside the loop, so that their gradients are summed in the wide type.
-    wide = jax.tree.map(lambda w: w.astype(call.c.dtype), {n: getattr(call, n) for n in _WEIGHTS})
-    args = axis, length, reverse, wide, (call.c, call.h), call.x, call.flags
-    if inference is None:
-        carry, y = _stacked(partial(segment, lstm), *args)
-    else:
-        carry, y = _in_place(partial(segment, lstm), partial(segment, inference), *args)
-    return y, *carry
+    weights = axes.select(call.present(), *WEIGHTS, "projection")
+    wide = {name: weight.astype(call.c.dtype) for name, weight in weights.items()}
 
+    def segment(carry: Values, part: Values) -> tuple[Values, jax.Array]:
+        narrow = {name: weight.astype(options.dtype) for name, weight in wide.items()}
+        results = reference.run(options, Operands(**narrow, **carry, **part))
+        return _next_carry(results), results["y"]
 
-def _stacked(
-    segment: Segment, axis: int, length: int, reverse: bool, *args: Any
-) -> tuple[Arrays, jax.Array]:
-    """Scans over a stack of the segments. That copies the sequences, but allows `jax.jvp`."""
-    weights, carry, x, flags = args
-    count, rest = divmod(x.shape[axis], length)
-
-    def whole_segments(carry: Arrays) -> tuple[Arrays, jax.Array]:
-        def split(a: jax.Array) -> jax.Array:
-            a = jax.lax.slice_in_dim(a, 0, count * length, axis=axis)
-            a = a.reshape(*a.shape[:axis], count, length, *a.shape[axis + 1 :])
+    def whole_segments(carry: Values) -> tuple[Values, jax.Array]:
+        def stack(a: jax.Array) -> jax.Array:
+            a = jax.lax.slice_in_dim(a, 0, whole * length, axis=axis)
+            a = a.reshape(*a.shape[:axis], whole, length, *a.shape[axis + 1 :])
             return jnp.moveaxis(a, axis, 0)
 
-        step = jax.checkpoint(lambda carry, part: segment(weights, carry, *part), prevent_cse=False)
-        carry, y = jax.lax.scan(step, carry, jax.tree.map(split, (x, flags)), reverse=reverse)
+        step, parts = jax.checkpoint(segment, prevent_cse=False), jax.tree.map(stack, sequences)
+        carry, y = jax.lax.scan(step, carry, parts, reverse=bool(options.reverse))
         return carry, jax.lax.collapse(jnp.moveaxis(y, 0, axis), axis, axis + 2)
 
-    def short_segment(carry: Arrays) -> tuple[Arrays, jax.Array]:
-        part = _slices((x, flags), count * length, rest, axis)
-        return jax.checkpoint(segment)(weights, carry, *part)
+    def short_segment(carry: Values) -> tuple[Values, jax.Array]:
+        tail = functools.partial(
+            jax.lax.slice_in_dim, start_index=-rest, limit_index=None, axis=axis
+        )
+        return jax.checkpoint(segment)(carry, jax.tree.map(tail, sequences))
 
-    order = -1 if reverse else 1
-    outputs = []
-    for part in [whole_segments, short_segment][: 1 + (rest > 0)][::order]:
-        carry, y = part(carry)
-        outputs.append(y)
-    return carry, jnp.concatenate(outputs[::order], axis)
+    parts = [whole_segments, short_segment] if rest else [whole_segments]
+    carry, outputs = {"c": call.c, "h": call.h}, {}
+    for part in reversed(parts) if options.reverse else parts:
+        carry, outputs[part] = part(carry)
+    y = jnp.concatenate([outputs[part] for part in parts], axis)
+    return {"y": y, "final_c": carry["c"], "final_h": carry["h"]}
 
 
-def _in_place(
-    segment: Segment, inference: Segment, axis: int, length: int, reverse: bool, *args: Any
-) -> tuple[Arrays, jax.Array]:
-    """Reads and writes each segment where it lies.
+class _PerSegment(NamedTuple):
+    """A value for each segment: a stack for the whole ones, and the short one's."""
 
-    It has a backward pass of its own, since JAX's would add up a whole dx for every segment.
-    """
-    steps = args[2].shape[axis]
+    whole: Any = None
+    short: Any = None
 
-    def advance(weights: Any, carry: Arrays, *inputs: Any) -> Any:
-        def body(state: Any, start: Any, size: int, _: None) -> tuple[Any, Arrays]:
-            carry, y = inference(weights, state[0], *_slices(inputs, start, size, axis))
-            return (carry, jax.lax.dynamic_update_slice_in_dim(state[1], y, start, axis)), state[0]
 
-        y = jnp.repeat(jnp.expand_dims(jnp.zeros_like(carry[1]), axis), steps, axis)
-        return _sweep(body, (carry, y), [None, None], steps, length, reverse)
+def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Any]:
+    """Reads and writes each segment where it lies, and saves the carry that it starts from."""
+    mapped = axes.mapped_axes(operands.values())
+    zeros = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "c", "h")})
 
-    @jax.custom_vjp
-    def loop(*args: Any) -> tuple[Arrays, jax.Array]:
-        return advance(*args)[0]
+    def with_every_mapped_axis(name: str) -> NamedArray:
+        own, full = operands[name], zeros[name]
+        lacking = [i for i, axis in enumerate(full.axes) if axis not in own.axes]
+        return NamedArray(full.value + jnp.expand_dims(own.value, lacking), full.axes)
 
-    def save(*primals: Any) -> Any:
-        weights, carry, x, flags = custom_vjp_primal_tree_values(primals)
-        outputs, carries = advance(weights, carry, x, flags)
-        return outputs, (symbolic.mark(primals[2]), weights, carries, x, flags)
+    def segment(state: Any, start: Any, size: int, _: Any) -> tuple[Any, Arrays]:
+        carry, y = state
+        results, _ = gradient.forward(options, _window(operands, start, size) | carry, wanted={})
+        return (_next_carry(results), _write(y, results["y"], start)), carry
 
-    def pull_back(kept: Any, cotangents: Any) -> Any:
-        marker, weights, carries, x, flags = kept
-        input_gradient = symbolic.is_wanted(marker)
-        dcarry, dy = jax.tree.map(symbolic.instantiate, cotangents)
+    state = {name: with_every_mapped_axis(name) for name in ("c", "h")}, zeros["y"]
+    (final, y), carries = _sweep(options, operands, segment, state, _PerSegment())
+    return {"y": y, "final_c": final["c"], "final_h": final["h"]}, (operands, carries)
 
-        def body(state: Any, start: Any, size: int, carry: Arrays) -> tuple[Any, None]:
-            own_x, own_flags, own_dy = _slices((x, flags, dy), start, size, axis)
 
-            def own(weights: Any, carry: Arrays, x: jax.Array = own_x) -> Any:
-                return segment(weights, carry, x, own_flags)
+def _backward(options: Options, saved: Any, cotangents: Arrays, wanted: Types) -> Arrays:
+    """Runs both passes of each segment. JAX's own would add up a whole dx for every segment."""
+    operands, carries = saved
+    mapped = axes.mapped_axes(operands.values())
+    per_segment = {name: options.type_of(name, mapped) for name in ("c", "h")}
+    per_segment |= axes.select(wanted, "x")
+    for name, own in axes.select(wanted, *WEIGHTS).items():  # summed in the wide type
+        per_segment[name] = options.type_of(name, axes.mapped_axes([own]))
 
-            total, dcarry, dx = state
-            vjp = jax.vjp(own, weights, carry, *[own_x] * input_gradient)[1]
-            dweights, dcarry, *own_dx = vjp((dcarry, own_dy))
-            if input_gradient:
-                dx = jax.lax.dynamic_update_slice_in_dim(dx, own_dx[0], start, axis)
-            return (jax.tree.map(jnp.add, total, dweights), dcarry, dx), None
+    def segment(totals: Arrays, start: Any, size: int, carry: Arrays) -> tuple[Arrays, None]:
+        _, residuals = gradient.forward(
+            options, _window(operands, start, size) | carry, per_segment
+        )
+        own = _window(cotangents, start, size) | {"final_c": totals["c"], "final_h": totals["h"]}
+        found = gradient.backward(options, residuals, own, per_segment)
+        for name in axes.select(found, *WEIGHTS):
+            found[name] = jax.tree.map(jnp.add, totals[name], found[name])
+        if "x" in found:
+            found["x"] = _write(totals["x"], found["x"], start)
+        return found, None
 
-        total, dx = jax.tree.map(jnp.zeros_like, (weights, x if input_gradient else None))
-        return *_sweep(body, (total, dcarry, dx), carries, steps, length, not reverse)[0], None
+    # Forward mode transposes the loop, and would otherwise store every segment's residuals.
+    segment = jax.checkpoint(segment, prevent_cse=False, static_argnums=2)
+    totals = sharding.zeros(operands, per_segment) | _next_carry(cotangents)
+    totals, _ = _sweep(options, operands, segment, totals, carries, backward=True)
+    return {name: axes.to_type(totals[name], own) for name, own in wanted.items()}
 
-    loop.defvjp(save, pull_back, symbolic_zeros=True)
-    return loop(*args)
+
+_IN_PLACE = Op("lstm_in_segments", _forward, _backward)
 
 
 def _sweep(
-    body: Callable[..., Any], state: Any, given: Any, steps: int, length: int, reverse: bool
-) -> tuple[Any, Any]:
-    """A scan of `body(state, start, size, given)` over the segments.
+    options: Options,
+    operands: Arrays,
+    segment: Callable[[Any, Any, int, Any], tuple[Any, Any]],
+    state: Any,
+    inputs: _PerSegment,
+    backward: bool = False,
+) -> tuple[Any, _PerSegment]:
+    """A scan of `segment(state, start, size, input)`, in the call's direction or against it."""
+    length, whole, rest = _Division.of(options, axes.sizes(operands)["time"])
+    reverse, short = bool(options.reverse) != backward, None
 
-    What is given and returned for them is a pair: a stack for the whole ones, and the short one's.
-    """
-    count, rest = divmod(steps, length)
-    returned = [None, None]
+    def whole_segment(state: Any, own: Any) -> tuple[Any, Any]:
+        start, given = own
+        return segment(state, start, length, given)
+
     if rest and reverse:
-        state, returned[1] = body(state, count * length, rest, given[1])
-    each = jnp.arange(count) * length, given[0]
-    state, returned[0] = jax.lax.scan(
-        lambda state, own: body(state, own[0], length, own[1]), state, each, reverse=reverse
-    )
+        state, short = segment(state, whole * length, rest, inputs.short)
+    starts = jnp.arange(whole) * length
+    state, stack = jax.lax.scan(whole_segment, state, (starts, inputs.whole), reverse=reverse)
     if rest and not reverse:
-        state, returned[1] = body(state, count * length, rest, given[1])
-    return state, returned
+        state, short = segment(state, whole * length, rest, inputs.short)
+    return state, _PerSegment(stack, short)
 
 
-def _slices(arrays: Any, start: Any, size: int, axis: int) -> Any:
-    return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, axis), arrays)
+def _next_carry(results: Any) -> Any:
+    return {"c": results["final_c"], "h": results["final_h"]}
+
+
+def _window(arrays: Arrays, start: Any, size: int) -> Arrays:
+    """The arrays, with each sequence cut down to `size` steps."""
+
+    def cut(array: NamedArray) -> NamedArray:
+        time = array.axes.index("time")
+        return NamedArray(jax.lax.dynamic_slice_in_dim(array.value, start, size, time), array.axes)
+
+    return {name: cut(array) if "time" in array.axes else array for name, array in arrays.items()}
+
+
+def _write(sequence: NamedArray, part: NamedArray, start: Any) -> NamedArray:
+    time = sequence.axes.index("time")
+    updated = jax.lax.dynamic_update_slice_in_dim(sequence.value, part.value, start, time)
+    return NamedArray(updated, sequence.axes)

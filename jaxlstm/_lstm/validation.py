@@ -1,5 +1,6 @@
 """Checks the arguments of `lstm`, and brings them to the form that implementations take."""
 
+from collections import Counter
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxlstm._lstm import cuda
 from jaxlstm._lstm.cell import STANDARD, Cell
 from jaxlstm._lstm.types import LIVE, RESET, Carry, LSTMWeights, Operands, Options
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.numerics import accumulator
 
 
@@ -30,14 +32,15 @@ def prepare(
     implementation: Any = "auto",
 ) -> tuple[Options, Operands]:
     if checkpoint_every is not None:
-        arguments.count("checkpoint_every", checkpoint_every)
+        checkpoint_every = arguments.count("checkpoint_every", checkpoint_every)
     time_major = arguments.flag("time_major", time_major)
     reverse = _check_reverse(reverse)
     x = arguments.floats("x", x)
     if x.ndim < 2:
         layout = "[T, *batch, D]" if time_major else "[*batch, T, D]"
         raise ValueError(f"`x` must have shape {layout}, but has {x.shape}.")
-    if (steps := x.shape[0 if time_major else -2]) >= 2**31:
+    steps = x.shape[0 if time_major else -2]
+    if not is_symbolic(steps) and steps >= 2**31:
         raise ValueError(f"`x` must have fewer than 2**31 steps, but has {steps}.")
     weights = check_weights(weights)
     check_width("x", x, weights)
@@ -48,10 +51,11 @@ def prepare(
         dtype=x.dtype,
         batch_rank=x.ndim - 2,
         time_major=time_major,
+        reverse=reverse if isinstance(reverse, bool) else None,
         precision=arguments.precision(precision),
         cell=Cell.check(activations, cell_clip, weights.peephole is not None),
         projected=weights.projection is not None,
-        single_step=steps == 1,
+        checkpoint_every=checkpoint_every,
         cuda_kernel=cuda.forced_kernel.get(),
         masking=tuple(name for name, value in masking.items() if value is not None),
     )
@@ -64,7 +68,17 @@ def prepare(
     if peephole is not None:
         vectors = jnp.concatenate([vectors, peephole.ravel()])
     flags = _flags(options, x.shape[:-1], batch, reverse, **masking) if options.masking else None
-    return options, Operands(x, kernel, recurrent, vectors, c, h, flags, reverse, projection)
+    return options, Operands(
+        x=x,
+        kernel=kernel,
+        recurrent_kernel=recurrent,
+        vectors=vectors,
+        c=c,
+        h=h,
+        flags=flags,
+        reverse=reverse if options.reverse is None else None,
+        projection=projection,
+    )
 
 
 def check_weights(weights: Any) -> LSTMWeights:
@@ -163,7 +177,7 @@ def _flags(
 
     def per_step(name: str, value: Any) -> jax.Array:
         value = arguments.booleans(name, value)
-        swapped = sorted(value.shape) == sorted(shape)
+        swapped = Counter(value.shape) == Counter(shape)
         hint = f" Check the order of its axes: `time_major` is {options.time_major}." * swapped
         arguments.check_shape(name, value, shape, "that of `x` without its last axis", hint)
         return value

@@ -47,8 +47,10 @@ def booleans(name: str, value: Any) -> jax.Array:
     return result.astype(bool)
 
 
-def lengths(name: str, value: Any, limit: int) -> jax.Array:
-    """Integers of any type, clamped to [0, limit] as int32."""
+def lengths(name: str, value: Any, limit: Any) -> jax.Array:
+    """Integers of any type, clamped to [0, limit] as int32. The limit may be symbolic."""
+    if jax.export.is_symbolic_dim(limit):
+        return jnp.minimum(lengths(name, value, 2**31 - 1), jnp.asarray(limit, jnp.int32))
     if limit >= 2**31:
         raise ValueError(f"`{name}` needs an axis shorter than 2**31, but it has size {limit}.")
     if isinstance(value, np.ndarray | np.generic) and np.issubdtype(value.dtype, np.integer):
@@ -109,13 +111,16 @@ def precision(value: Any) -> Any:
         ) from error
 
 
-def shape(name: str, value: Any) -> tuple[int, ...]:
-    """A shape, for which one integer may stand."""
+def shape(name: str, value: Any) -> tuple[Any, ...]:
+    """A shape, for which one size may stand. Sizes may be symbolic."""
     try:
-        sizes = tuple(map(operator.index, value if np.iterable(value) else [value]))
+        sizes = tuple(
+            size if jax.export.is_symbolic_dim(size) else operator.index(size)
+            for size in (value if np.iterable(value) else [value])
+        )
     except TypeError as error:
         raise TypeError(f"`{name}` must be a tuple of integers, but is {value!r}.") from error
-    if any(size < 0 for size in sizes):
+    if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError(f"`{name}` must have no negative size, but is {value!r}.")
     return sizes
 

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxlstm._runtime import cards, extension
+from jaxlstm._runtime import axes, cards, extension
 
-Reason = Callable[[str], str | None]
+# What to take a symbolic size of `jax.export` for, when only the speed depends on it.
+_TYPICAL_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +36,21 @@ class Request:
     Attributes:
         name: The `implementation` argument.
         lacks: Why a native implementation that is present cannot run this call, if it cannot.
-        loses: Why plain JAX is faster than that implementation for this call, if it is.
+        simd_loses: From one device's operands and the types of the results, why plain JAX is
+            faster than `simd`, if it is.
     """
 
     name: str
-    lacks: Reason
-    loses: Reason = lambda _: None
+    lacks: Callable[[str], str | None]
+    simd_loses: Callable[[axes.Arrays, axes.Types], str | None] = lambda *_: None
 
-    def choose(self, platform: str) -> Explanation:
-        """The implementation for a platform. Raises ValueError if a named one cannot run there."""
+    def choose(
+        self, platform: str, operands: axes.Arrays | None = None, results: axes.Types | None = None
+    ) -> Explanation:
+        """The implementation for a platform. Raises ValueError if a named one cannot run there.
+
+        Without the operands, it is the one for sizes at which native code is the faster.
+        """
         if self.name != "auto":
             own = extension.PLATFORMS.get(self.name, platform)
             refusal = None if self.name == "xla" else self._refusal(self.name)
@@ -56,16 +64,15 @@ class Request:
             return Explanation("xla", f"there is no native kernel for {platform}")
         if refusal := self._refusal(fastest):
             return Explanation("xla", f"{fastest} cannot run: {refusal}")
-        if reason := self.loses(fastest):
+        if fastest == "simd" and operands and (reason := self.simd_loses(operands, results or {})):
             return Explanation("xla", reason)
         return Explanation(fastest, f"it is the native kernel for {platform}")
 
-    def native_choices(self) -> dict[str, str]:
-        """The native implementation of each platform that has one for this call."""
+    def may_be_native(self) -> bool:
+        """Whether any platform has native code for this call."""
         named = extension.PLATFORMS.get(self.name)
-        platforms = [named] if named else dict.fromkeys(extension.PLATFORMS.values())
-        choices = {platform: self.choose(platform).implementation for platform in platforms}
-        return {platform: name for platform, name in choices.items() if name != "xla"}
+        platforms = [named] if named else extension.PLATFORMS.values()
+        return any(self.choose(platform).implementation != "xla" for platform in platforms)
 
     def _refusal(self, name: str) -> str | None:
         loaded = extension.load(name)
@@ -74,8 +81,19 @@ class Request:
         return self.lacks(name) or (cards.too_old(loaded.module) if name == "cuda" else None)
 
 
-def check_size(name: str, elements: int) -> None:
+def is_symbolic(*sizes: Any) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def typical_sizes(operands: axes.Arrays) -> dict[str, int]:
+    """The sizes from which to judge speed."""
+    sizes = axes.sizes(operands).items()
+    return {axis: _TYPICAL_SIZE if is_symbolic(size) else size for axis, size in sizes}
+
+
+def check_size(name: str, *element_counts: Any) -> None:
     """oneDNN counts in 32 bits in places. This is for one device's part of a call."""
+    elements = max((count for count in element_counts if not is_symbolic(count)), default=0)
     if name == "onednn" and elements >= 2**31:
         raise ValueError(
             "`implementation='onednn'` cannot run: its arrays must have fewer than 2**31 elements, "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm._runtime import arguments, numerics, sharding
+from jaxlstm._runtime import arguments, axes, numerics, sharding
 from jaxlstm._softmax import dispatch, gradient, reference
 from jaxlstm._softmax.types import Options
 
@@ -100,27 +100,23 @@ def _normalise(
         axis=axis,
         masked=bool(masks),
         scaled=is_traced or bool(scale != 1),
-        scale_is_traced=is_traced,
     )
     return _run(options, x, scale, masks)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(options: Options, x: jax.Array, scale: jax.Array, masks: list[jax.Array]) -> jax.Array:
-    is_native = bool(dispatch.request(options).native_choices())
+    may_be_native = dispatch.request(options).may_be_native()  # which raises if it is refused
     if x.size == 0:
         return x.astype(options.y_dtype)
-    mask = (
-        [functools.reduce(jnp.logical_and, (jnp.broadcast_to(m, x.shape) for m in masks))]
-        if masks
-        else []
-    )
-    args = sharding.align([x, scale, *mask], options.operand_axes())
-    return (
-        gradient.native_softmax(options)(*args)
-        if is_native
-        else reference.forward(options, *args)[0]
-    )
+    values = {"x": x, "scale": scale}
+    if masks:
+        whole = (jnp.broadcast_to(mask, x.shape) for mask in masks)
+        values["mask"] = functools.reduce(jnp.logical_and, whole)
+    operands = sharding.align(axes.named(values, options.axes_of))
+    if may_be_native:
+        return gradient.SOFTMAX(options, operands)["y"].value
+    return reference.forward(options, **axes.values(operands))
 
 
 def _reciprocal(temperature: Any, sign: int, dtype: np.dtype) -> Any:

@@ -1,41 +1,52 @@
-"""Joins the native calls into one differentiable function, which saves its output."""
+"""Joins the passes into one differentiable function, which saves its output.
 
-import functools
-from collections.abc import Callable
-from typing import Any
+The forward pass takes x, the scale and any mask, and returns y. The backward pass takes y, its
+cotangent dy, the scale and any mask, and returns the gradient of x, under the name x.
+"""
 
 import jax
 
-from jaxlstm._runtime.kernel import Kernel
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types
+from jaxlstm._runtime.native_function import NativeFunction
+from jaxlstm._runtime.op import Op
 from jaxlstm._softmax import dispatch, native, reference
 from jaxlstm._softmax.types import Options
 
 
-@functools.cache
-def native_softmax(options: Options) -> Callable[..., jax.Array]:
-    kernel = functools.partial(Kernel.build, dispatch.request(options), options)
-    operands = options.operand_axes()
-    like_x = operands[:1]
-    forward = kernel("softmax_forward", reference.forward, native.forward, operands, like_x)
-    backward = kernel(
-        "softmax_backward", reference.backward, native.backward, like_x + operands, like_x
+def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
+    y = ArrayType(axes.mapped_axes(operands.values()) + options.axes_of("y"), options.y_dtype)
+    results = _FORWARD(options, operands, {"y": y})
+    saved = operands if "scale" in wanted else axes.select(operands, "scale", "mask")
+    return results, saved | results
+
+
+def _backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
+    gradients: Arrays = {}
+    if "x" in wanted:
+        operands = axes.select(saved, "y", "scale", "mask") | {"dy": cotangents["y"]}
+        gradients |= _BACKWARD(options, operands, axes.select(wanted, "x"))
+    if "scale" in wanted:
+        # From x, because a sum over the rounded dx would cancel away most of its digits.
+        def of_scale(scale: NamedArray) -> Arrays:
+            return _plain_forward(options, axes.select(saved, "x", "mask") | {"scale": scale}, {})
+
+        (gradients["scale"],) = jax.vjp(of_scale, saved["scale"])[1](cotangents)
+    return gradients
+
+
+def _plain_forward(options: Options, operands: Arrays, results: Types) -> Arrays:
+    return axes.over_mapped_axes(
+        lambda given: {"y": reference.forward(options, **given)}, operands, options.axes_of
     )
 
-    @jax.custom_vjp
-    def softmax(*args: jax.Array) -> jax.Array:
-        return forward(*args)[0]
 
-    def save(x: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
-        (y,) = forward(x, *rest)
-        return y, (y, x if options.scale_is_traced else None, *rest)
+def _plain_backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    return axes.over_mapped_axes(
+        lambda given: {"x": reference.backward(options, **given)}, operands, options.axes_of
+    )
 
-    def pull_back(saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-        y, x, scale, *mask = saved
-        dscale = None
-        if options.scale_is_traced:
-            # From x, because a sum over the rounded dx would cancel away most of its digits.
-            (dscale,) = jax.vjp(lambda s: reference.forward(options, x, s, *mask), scale)[1]((dy,))
-        return *backward(y, dy, scale, *mask), dscale, *(None for _ in mask)
 
-    softmax.defvjp(save, pull_back)
-    return softmax
+_FORWARD = NativeFunction("softmax_forward", dispatch.request, _plain_forward, native.forward)
+_BACKWARD = NativeFunction("softmax_backward", dispatch.request, _plain_backward, native.backward)
+SOFTMAX = Op("softmax", _forward, _backward)

@@ -1,4 +1,4 @@
-"""The FFI calls. Each takes one device's arrays, with any leading mapped axes."""
+"""The passes as FFI calls on one device's arrays. ffi/xla/softmax_buffers.h is the other side."""
 
 import math
 from collections.abc import Sequence
@@ -8,59 +8,66 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._runtime.dispatch import check_size
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, Types
+from jaxlstm._runtime.dispatch import check_size, typical_sizes
 from jaxlstm._softmax.types import Options
 
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.
 _FEWEST_COLUMNS = 8
 
-
-def forward(implementation: str, options: Options, *args: jax.Array) -> Sequence[jax.Array]:
-    x, scale, *mask = args
-    if not _needs_help(implementation, options):
-        return [_call(implementation, "forward", options, [x], scale, mask, options.y_dtype)]
-    x, scale = x.astype(jnp.float32), _expand(scale, options)
-    x = jnp.where(scale < 0, -x, x)
-    x = (x - x.max(options.axis - options.rank, keepdims=True)) * jnp.abs(scale)
-    y = _call(implementation, "forward", options, [x], jnp.ones_like(args[1]), mask, x.dtype)
-    return [y.astype(options.y_dtype)]
+# Handlers get [models, outer, classes, inner], with a scale for each model.
+_AXIS = 2
 
 
-def backward(implementation: str, options: Options, *args: jax.Array) -> Sequence[jax.Array]:
-    y, dy, scale, *mask = args
-    if not _needs_help(implementation, options):
-        return [_call(implementation, "backward", options, [y, dy], scale, mask, options.x_dtype)]
-    wide = [y.astype(jnp.float32), dy.astype(jnp.float32)]
-    dx = _call(implementation, "backward", options, wide, jnp.ones_like(scale), mask, jnp.float32)
-    return [(dx * _expand(scale, options)).astype(options.x_dtype)]
+def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    call = _Call(implementation, options, operands)
+    x = call.merged("x")
+    if not call.needs_help:
+        y = call.run("forward", [x], call.scale, options.y_dtype)
+    else:
+        wide, scale = x.astype(jnp.float32), call.scale[:, None, None, None]
+        wide = jnp.where(scale < 0, -wide, wide)
+        x = (wide - wide.max(_AXIS, keepdims=True)) * jnp.abs(scale)
+        y = call.run("forward", [x], jnp.ones_like(call.scale), jnp.float32)
+    return {"y": axes.split(y, call.groups, call.sizes)}
 
 
-def _needs_help(implementation: str, options: Options) -> bool:
-    """oneDNN has no scale and one type, so XLA does the rest around a float32 call."""
-    return implementation == "onednn" and (options.scaled or options.x_dtype != options.y_dtype)
+def backward(implementation: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    call = _Call(implementation, options, operands)
+    arrays = call.merged("y"), call.merged("dy")
+    if not call.needs_help:
+        dx = call.run("backward", arrays, call.scale, options.x_dtype)
+    else:
+        wide = [array.astype(jnp.float32) for array in arrays]
+        dx = call.run("backward", wide, jnp.ones_like(call.scale), jnp.float32)
+        dx *= call.scale[:, None, None, None]
+    return {"x": axes.split(dx, call.groups, call.sizes)}
 
 
-def _expand(scale: jax.Array, options: Options) -> jax.Array:
-    return scale.reshape(scale.shape + (1,) * options.rank)
+class _Call:
+    """Brings arrays to the handlers' form, in which nothing is shared along a mapped axis."""
 
+    def __init__(self, implementation: str, options: Options, operands: Arrays) -> None:
+        self.implementation, self.options, self.operands = implementation, options, operands
+        self.sizes = axes.sizes(operands)
+        check_size(implementation, math.prod(self.sizes.values()))
+        models, own = operands["scale"].axes, options.axes_of("x")
+        mapped = (axis for axis in axes.mapped_axes(operands.values()) if axis not in models)
+        outer, inner = (*mapped, *own[: options.axis]), own[options.axis + 1 :]
+        if axes.count(inner, typical_sizes(operands)) < _FEWEST_COLUMNS:
+            outer, inner = outer + inner, ()
+        self.groups = [models, outer, ("classes",), inner]
+        self.scale = axes.merge(operands["scale"], [models], self.sizes)
+        # oneDNN has no scale and one type, so XLA does the rest around a float32 call.
+        is_plain = not options.scaled and options.x_dtype == options.y_dtype
+        self.needs_help = implementation == "onednn" and not is_plain
 
-def _call(
-    implementation: str,
-    name: str,
-    options: Options,
-    arrays: Sequence[jax.Array],
-    scale: jax.Array,
-    mask: Sequence[jax.Array],
-    dtype: Any,
-) -> jax.Array:
-    """Handlers take whole arrays, with nothing shared along the mapped axes."""
-    depth, axis = scale.ndim, scale.ndim + options.axis
-    full = jnp.broadcast_shapes(*(a.shape for a in (*arrays, *mask, _expand(scale, options))))
-    check_size(implementation, math.prod(full))
-    to = len(full) - 1 if math.prod(full[axis + 1 :]) < _FEWEST_COLUMNS else axis
-    args = [jnp.moveaxis(jnp.broadcast_to(a, full), axis, to) for a in (*arrays, *mask)]
-    args.insert(len(arrays), jnp.broadcast_to(scale, full[:depth]))
-    call = jax.ffi.ffi_call(
-        f"jaxlstm_{implementation}_softmax_{name}", jax.ShapeDtypeStruct(args[0].shape, dtype)
-    )
-    return jnp.moveaxis(call(*args, log=options.log, axis=np.int64(to)), to, axis)
+    def merged(self, name: str) -> jax.Array:
+        return axes.merge(self.operands[name], self.groups, self.sizes)
+
+    def run(self, name: str, arrays: Sequence[jax.Array], scale: jax.Array, dtype: Any) -> Any:
+        mask = [self.merged("mask")] if self.options.masked else []
+        result = jax.ShapeDtypeStruct(axes.merged_shape(self.groups, self.sizes), dtype)
+        call = jax.ffi.ffi_call(f"jaxlstm_{self.implementation}_softmax_{name}", result)
+        return call(*arrays, scale, *mask, log=self.options.log, axis=np.int64(_AXIS))

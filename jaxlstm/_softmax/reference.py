@@ -1,4 +1,4 @@
-"""Softmax in plain JAX: the definition, the `xla` implementation, and the native calls' twins."""
+"""Softmax in plain JAX: its definition, the `xla` implementation, and the backward pass."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ _LIKELIEST = -0.5
 
 def forward(
     options: Options, x: jax.Array, scale: jax.Array, mask: jax.Array | None = None
-) -> tuple[jax.Array]:
+) -> jax.Array:
     axis, x = options.axis, x.astype(scale.dtype)
     if options.scaled:
         x = jnp.where(scale < 0, -x, x)
@@ -33,18 +33,18 @@ def forward(
     else:
         powers = jnp.exp(shifted)
         y = _keep(mask, powers / numerics.row_sum(powers, axis), 0)
-    return (y.astype(options.y_dtype),)
+    return y.astype(options.y_dtype)
 
 
 def backward(
     options: Options, y: jax.Array, dy: jax.Array, scale: jax.Array, mask: jax.Array | None = None
-) -> tuple[jax.Array]:
+) -> jax.Array:
     y, dy = (_keep(mask, a.astype(scale.dtype), 0) for a in (y, dy))
     if options.log:
         dx = dy - jnp.exp(y) * numerics.row_sum(dy, options.axis)
     else:
         dx = y * (dy - numerics.row_sum(y * dy, options.axis))
-    return (_keep(mask, dx * scale, 0).astype(options.x_dtype),)
+    return _keep(mask, dx * scale, 0).astype(options.x_dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,13 +1,13 @@
 """The one form of a softmax that every implementation takes.
 
-Its operands are x, a scalar `scale` that multiplies x, and a boolean mask of x's shape if `masked`.
+Its operands are x, a scalar `scale` that multiplies x, and a boolean `mask` if `masked`.
 """
 
 import dataclasses
 
 import numpy as np
 
-from jaxlstm._runtime import sharding
+from jaxlstm._runtime import axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +22,8 @@ class Options:
     axis: int  # not negative
     masked: bool
     scaled: bool  # whether the scale may be other than 1
-    scale_is_traced: bool  # and so may need a gradient
 
-    def operand_axes(self) -> list[sharding.Axes]:
-        batch = sharding.batch_axes(self.rank - 1)
-        x = (*batch[: self.axis], "classes", *batch[self.axis :])
-        return [x, (), x][: 2 + self.masked]
+    def axes_of(self, name: str) -> axes.Axes:
+        """Every array but the scale has the shape of x."""
+        batch = axes.batch_axes(self.rank - 1)
+        return () if name == "scale" else (*batch[: self.axis], "classes", *batch[self.axis :])

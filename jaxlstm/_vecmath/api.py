@@ -12,11 +12,13 @@ from jaxlstm._vecmath.types import Options
 
 def apply(function: str, x: Any, implementation: Any) -> jax.Array:
     x, name = arguments.floats("x", x), arguments.implementation(implementation)
-    return _run(Options(name, function, x.dtype, x.ndim, x.size >= dispatch.LARGE), x)
+    if name == "auto" and not dispatch.is_worth_a_call(function, x):
+        name = "xla"
+    return _run(Options(name, function, x.dtype), x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(options: Options, x: jax.Array) -> jax.Array:
-    if dispatch.request(options).native_choices() and x.size:
-        return gradient.native_function(options)(x)
-    return reference.forward(options, x)[0]
+    if dispatch.request(options).may_be_native():
+        return gradient.apply(options, x)
+    return reference.forward(options, x)

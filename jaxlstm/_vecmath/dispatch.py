@@ -1,10 +1,12 @@
 """Where the elementwise kernels run, and where plain JAX is faster."""
 
-from jaxlstm._runtime.dispatch import Request
+import jax
+
+from jaxlstm._runtime.dispatch import Request, is_symbolic
 from jaxlstm._vecmath.types import Options
 
 # Below this many elements, what a kernel saves is less than XLA gains by fusing its neighbours.
-LARGE = 1 << 14
+_LARGE = 1 << 14
 
 # The functions and types that benchmarks/vecmath.py shows to beat XLA beyond noise.
 _FASTER = {
@@ -20,8 +22,9 @@ def request(options: Options) -> Request:
     def lacks(name: str) -> str | None:
         return None if name == "simd" else f"it has no {options.function}"
 
-    def loses(_: str) -> str | None:
-        wins = options.large and options.dtype.name in _FASTER[options.function]
-        return None if wins else "XLA is as fast for this type and size"
+    return Request(options.implementation, lacks)
 
-    return Request(options.implementation, lacks, loses)
+
+def is_worth_a_call(function: str, x: jax.Array) -> bool:
+    """Whether the kernel beats XLA. A symbolic size counts as large."""
+    return x.dtype.name in _FASTER[function] and (is_symbolic(x.size) or x.size >= _LARGE)

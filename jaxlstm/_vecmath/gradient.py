@@ -1,31 +1,36 @@
 """Makes the native call differentiable. Given its result, derivatives are cheap in plain JAX."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxlstm._runtime import sharding
-from jaxlstm._runtime.kernel import Kernel
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, NamedArray, Types
+from jaxlstm._runtime.native_function import NativeFunction
 from jaxlstm._vecmath import dispatch, native, reference
 from jaxlstm._vecmath.types import Options
 
 
-@functools.cache
-def native_function(options: Options) -> Callable[[jax.Array], jax.Array]:
-    axes, request = [sharding.batch_axes(options.rank)], dispatch.request(options)
-    kernel = Kernel.build(
-        request, options, options.function, reference.forward, native.forward, axes, axes
-    )
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def apply(options: Options, x: jax.Array) -> jax.Array:
+    named = NamedArray(x, axes.batch_axes(x.ndim))
+    return _ELEMENTWISE(options, {"x": named}, {"y": named.type})["y"].value
 
-    @jax.custom_jvp
-    def function(x: jax.Array) -> jax.Array:
-        return kernel(x)[0]
 
-    @function.defjvp
-    def differentiate(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        y = function(*primals)
-        return y, reference.tangent(options, primals[0], y, tangents[0])
+@apply.defjvp
+def _differentiate(options: Options, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x,), (dx,) = primals, tangents
+    y = apply(options, x)
+    return y, reference.tangent(options, x, y, dx)
 
-    return function
+
+def _plain(options: Options, operands: Arrays, results: Types) -> Arrays:
+    return {"y": jax.tree.map(functools.partial(reference.forward, options), operands["x"])}
+
+
+def _native(chosen: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    return {"y": jax.tree.map(functools.partial(native.forward, chosen, options), operands["x"])}
+
+
+_ELEMENTWISE = NativeFunction("elementwise", dispatch.request, _plain, _native)

@@ -5,6 +5,6 @@ import jax
 from jaxlstm._vecmath.types import Options
 
 
-def forward(implementation: str, options: Options, x: jax.Array) -> tuple[jax.Array]:
+def forward(implementation: str, options: Options, x: jax.Array) -> jax.Array:
     target = f"jaxlstm_{implementation}_{options.function}_forward"
-    return (jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(x.shape, x.dtype))(x),)
+    return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)

@@ -26,8 +26,8 @@ _SLOPES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
 }
 
 
-def forward(options: Options, x: jax.Array) -> tuple[jax.Array]:
-    return (_FUNCTIONS[options.function](x.astype(accumulator(x.dtype))).astype(x.dtype),)
+def forward(options: Options, x: jax.Array) -> jax.Array:
+    return _FUNCTIONS[options.function](x.astype(accumulator(x.dtype))).astype(x.dtype)
 
 
 def tangent(options: Options, x: jax.Array, y: jax.Array, dx: jax.Array) -> jax.Array:

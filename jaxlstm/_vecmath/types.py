@@ -10,5 +10,3 @@ class Options:
     implementation: str
     function: str
     dtype: np.dtype
-    rank: int
-    large: bool  # see `dispatch.LARGE`

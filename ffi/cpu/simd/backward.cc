@@ -27,12 +27,12 @@ class BackwardPass {
         capacity_(schedule_.MostSlots(chunks_)),
         gates_(kGates * shape.units),
         dz_(capacity_, gates_),
-        dx_(capacity_, shape.inputs * shape.input_gradient),
+        dx_(capacity_, shape.inputs * shape.wanted.x),
         dc_(rows.size(), shape.units),
         dh_(rows.size(), shape.units),
         dpeephole_(shape.cell.peepholes ? rows.size() : 0, kPeepholes * shape.units),
         dw_(kernels, shape, dw, capacity_, team.size()),
-        dpeephole_total_(dw.vectors + gates_),
+        dvectors_(dw.vectors),
         zeros_(RoundUp(shape.units, kernels.lanes)),
         dh_rows_(capacity_),
         cells_(capacity_),
@@ -47,8 +47,7 @@ class BackwardPass {
   void Run() {
     team_.Run([&](int member) {
       ReadCarry(Part(rows_.size(), team_.size(), member));
-      if (shape_.input_gradient)
-        ZeroSkipped(Part(schedule_.skipped().size(), team_.size(), member));
+      if (shape_.wanted.x) ZeroSkipped(Part(schedule_.skipped().size(), team_.size(), member));
     });
     for (auto chunk = chunks_.rbegin(); chunk != chunks_.rend(); ++chunk) {
       const Range slots = schedule_.Slots(*chunk);
@@ -65,14 +64,14 @@ class BackwardPass {
         });
       }
       team_.Run([&](int member) {
-        if (shape_.input_gradient) InputGradient(slots.size(), member);
+        if (shape_.wanted.x) InputGradient(slots.size(), member);
         dw_.Add(dz_rows_.data(), slots.size(), /*accumulate=*/chunk != chunks_.rbegin(), member);
       });
     }
     if (chunks_.empty()) dw_.Zero();
     team_.Run([&](int member) {
       WriteCarry(Part(rows_.size(), team_.size(), member));
-      SumPeepholeGradients(Part(shape_.vectors() - gates_, team_.size(), member));
+      if (dvectors_) SumPeepholeGradients(Part(shape_.vectors() - gates_, team_.size(), member));
     });
   }
 
@@ -100,7 +99,7 @@ class BackwardPass {
 
   // Each row has summed its own, so that no two members ever add to one place.
   void SumPeepholeGradients(Range part) {
-    float* const total = dpeephole_total_;
+    float* const total = dvectors_ + gates_;
     std::fill(total + part.begin, total + part.end, 0.f);
     for (size_t row = 0; row < rows_.size(); ++row) {
       for (int64_t k = part.begin; k < part.end; ++k) total[k] += dpeephole_[row][k];
@@ -186,7 +185,7 @@ class BackwardPass {
   const int64_t gates_;     // 4H
   const ScratchMatrix dz_, dx_, dc_, dh_, dpeephole_;
   WeightGradient dw_;
-  float* const dpeephole_total_;
+  float* const dvectors_;  // or null
   const std::vector<float> zeros_;
 
   // For each slot of the current chunk, which starts at first_slot_.
@@ -204,8 +203,7 @@ class BackwardPass {
 BackwardWeights::BackwardWeights(const Kernels& kernels, const LstmShape& shape, int members,
                                  int64_t rows)
     : kernel(kernels, shape.type,
-             {kGates * shape.units, shape.inputs * shape.input_gradient, 2, members,
-              rows * shape.steps}),
+             {kGates * shape.units, shape.inputs * shape.wanted.x, 2, members, rows * shape.steps}),
       recurrent_kernel(kernels, shape.type, {kGates * shape.units, shape.units, 2, members, rows}) {
 }
 

@@ -2,7 +2,9 @@
 #include "cpu/simd/lstm.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
+#include <map>
 #include <type_traits>
 
 #include "cpu/simd/backward.h"
@@ -107,12 +109,15 @@ void RunByRow(const Kernels& kernels, const LstmShape& shape, const ForwardWeigh
 void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeights& weights,
               const Model<LstmBackward>& model, Team& team) {
   const int64_t gates = kGates * shape.units;
-  const int64_t kernel_size = shape.inputs * gates, recurrent_size = shape.units * gates;
-  const ScratchMatrix partial(team.size() - 1, kernel_size + recurrent_size + shape.vectors());
+  const int64_t kernel_size = shape.wanted.kernel ? shape.inputs * gates : 0;
+  const int64_t recurrent_size = shape.wanted.recurrent_kernel ? shape.units * gates : 0;
+  const int64_t vectors_size = shape.wanted.vectors ? shape.vectors() : 0;
+  const ScratchMatrix partial(team.size() - 1, kernel_size + recurrent_size + vectors_size);
   std::vector<LstmWeightGradients> sums{model.front().call->dw};
   for (int i = 0; i < team.size() - 1; ++i) {
     float* const data = partial[i];
-    sums.push_back({data, data + kernel_size, data + kernel_size + recurrent_size});
+    sums.push_back(
+        {data, data + kernel_size, vectors_size ? data + kernel_size + recurrent_size : nullptr});
   }
   const auto hands = Deal(shape, model, team.size());
   team.Run([&](int member) {
@@ -130,7 +135,7 @@ void RunByRow(const Kernels& kernels, const LstmShape& shape, const BackwardWeig
     };
     add(&LstmWeightGradients::kernel, kernel_size);
     add(&LstmWeightGradients::recurrent_kernel, recurrent_size);
-    add(&LstmWeightGradients::vectors, shape.vectors());
+    add(&LstmWeightGradients::vectors, vectors_size);
   });
 }
 
@@ -154,18 +159,36 @@ void RunModels(const Kernels& kernels, const LstmShape& shape,
   }
 }
 
+// The arrays that the calls of one model share.
+using ModelKey = std::array<const void*, 6>;
+
+ModelKey KeyOf(const LstmForward& call) {
+  const LstmWeights& w = call.in.weights;
+  return {w.kernel, w.recurrent_kernel, w.vectors};
+}
+
+ModelKey KeyOf(const LstmBackward& call) {
+  const LstmWeights& w = call.in.weights;
+  return {w.kernel,       w.recurrent_kernel,       w.vectors,
+          call.dw.kernel, call.dw.recurrent_kernel, call.dw.vectors};
+}
+
+// Mapped calls of one model are one larger batch. Models keep the order of their first calls.
+template <class Call>
+std::vector<Model<Call>> GroupByModel(const LstmShape& shape, const std::vector<Call>& calls) {
+  std::vector<Model<Call>> models;
+  std::map<ModelKey, size_t> places;
+  for (const Call& call : calls) {
+    const auto [place, is_new] = places.try_emplace(KeyOf(call), models.size());
+    if (is_new) models.emplace_back();
+    for (int64_t row = 0; row < shape.batch; ++row) models[place->second].push_back({&call, row});
+  }
+  return models;
+}
+
 template <class Call>
 void Run(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
-         const std::vector<Call>& calls) {
-  // Going forward, mapped calls that share their weights are one larger batch.
-  std::vector<Model<Call>> models;
-  for (size_t i = 0; i < calls.size(); ++i) {
-    if (i == 0 || !kIsForward<Call> || !(calls[i].in.weights == calls[i - 1].in.weights)) {
-      models.emplace_back();
-    }
-    for (int64_t row = 0; row < shape.batch; ++row) models.back().push_back({&calls[i], row});
-  }
-
+         const std::vector<Model<Call>>& models) {
   const int64_t count = models.size();
   const Plan plan = MakePlan(kernels, shape, count, models.front().size(), pool.threads);
   Team team(pool, plan.threads);
@@ -191,19 +214,21 @@ void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& sh
     AdviseHugePages(first.saved.gates, count * kGates * sizeof(float));
     AdviseHugePages(first.saved.c, count * sizeof(float));
   }
-  Run(kernels, pool, shape, calls);
+  Run(kernels, pool, shape, GroupByModel(shape, calls));
 }
 
 void RunLstm(const Kernels& kernels, const ThreadPool& pool, const LstmShape& shape,
              const std::vector<LstmBackward>& calls) {
   if (calls.empty()) return;
   const int64_t slots = calls.size() * shape.steps * shape.batch;
-  const int64_t row_bytes = calls.size() * kGates * shape.units * sizeof(float);
   const LstmBackward& first = calls.front();
   if (first.dx) AdviseHugePages(first.dx, slots * shape.inputs * SizeOf(shape.type));
-  AdviseHugePages(first.dw.kernel, shape.inputs * row_bytes);
-  AdviseHugePages(first.dw.recurrent_kernel, shape.units * row_bytes);
-  Run(kernels, pool, shape, calls);
+  const auto models = GroupByModel(shape, calls);
+  const int64_t row_bytes = models.size() * kGates * shape.units * sizeof(float);
+  if (first.dw.kernel) AdviseHugePages(first.dw.kernel, shape.inputs * row_bytes);
+  if (first.dw.recurrent_kernel)
+    AdviseHugePages(first.dw.recurrent_kernel, shape.units * row_bytes);
+  Run(kernels, pool, shape, models);
 }
 
 }  // namespace jaxlstm::simd

@@ -12,9 +12,10 @@ WeightGradient::WeightGradient(const Kernels& kernels, const LstmShape& shape,
       type_(shape.type),
       gates_(kGates * shape.units),
       members_(members),
-      x_{shape.inputs, 0, std::vector<const void*>(most_slots)},
-      h_{shape.units, CeilDiv(shape.inputs, kernels.lanes), x_.slots},
-      ones_{1, h_.first_strip + CeilDiv(shape.units, kernels.lanes),
+      x_{shape.wanted.kernel ? shape.inputs : 0, 0, std::vector<const void*>(most_slots)},
+      h_{shape.wanted.recurrent_kernel ? shape.units : 0, CeilDiv(x_.width, kernels.lanes),
+         x_.slots},
+      ones_{shape.wanted.vectors ? 1 : 0, h_.first_strip + CeilDiv(h_.width, kernels.lanes),
             std::vector<const void*>(most_slots, &one_)},
       strips_(ones_.first_strip + 1, most_slots * kernels.lanes),
       panels_(members, kDepthBlock * kernels.tile_vectors * kernels.lanes) {
@@ -51,6 +52,7 @@ void WeightGradient::Gather(int64_t slots, int member) {
 }
 
 void WeightGradient::Add(const float* const* dz, int64_t slots, bool accumulate, int member) {
+  if (out_.empty()) return;
   const int64_t lanes = kernels_.lanes, width = kernels_.tile_vectors * lanes;
   const int64_t per_word = kernels_.PerWord(type_), words = CeilDiv(slots, per_word);
   const int64_t blocks = CeilDiv(words, kDepthBlock);

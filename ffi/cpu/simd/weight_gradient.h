@@ -9,7 +9,8 @@
 namespace jaxlstm::simd {
 
 // All three are one product. The left operand has a row for each thing that a weight multiplied:
-// x, h, and 1 for the bias. The depth is the slots, and the right operand is their dz.
+// x, h, and 1 for the bias. The depth is the slots, and the right operand is their dz. A gradient
+// that is not wanted has no rows.
 class WeightGradient {
  public:
   WeightGradient(const Kernels& kernels, const LstmShape& shape, const LstmWeightGradients& dw,

@@ -19,7 +19,7 @@ struct Recurrence {
   const bool* reverse;           // [M]
   CellOptions cell;
   const void* peephole;  // [M, 3H], if the cell has them
-  char* workspace;       // [WorkspaceBytes], aligned to 16; its contents do not matter
+  char* workspace;       // [Workspace::Bytes], aligned to 16; its contents do not matter
 };
 
 struct ForwardArrays {

@@ -1,0 +1,95 @@
+"""The forward and backward passes as FFI calls of `simd` or `onednn`, on one device's arrays.
+
+gradient.py says what each takes and returns, and ffi/xla/lstm_buffers.h is the other side.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxlstm._lstm.types import WEIGHTS, Options
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, Axes, Types
+from jaxlstm._runtime.dispatch import check_size
+
+_FORWARD_ARGUMENTS = ("x", *WEIGHTS, "c", "h", "flags", "reverse")
+_BACKWARD_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dy", "final_dc", "final_dh")
+
+
+def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    call = _Call(implementation, options, operands, results)
+    outputs = ["y", "final_c", "final_h"]
+    if "gates" in results or "old_c" in results:
+        return call.run("forward", _FORWARD_ARGUMENTS, [*outputs, "gates", "old_c"])
+    return call.run("inference", _FORWARD_ARGUMENTS, outputs)
+
+
+def backward(implementation: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    call = _Call(implementation, options, operands, wanted)
+    # oneDNN's primitive cannot leave a gradient out.
+    wants = {name: name in wanted or implementation == "onednn" for name in ("x", *WEIGHTS)}
+    return call.run(
+        "backward",
+        [name for name in _BACKWARD_ARGUMENTS if name in call.operands],
+        ["c", "h", *filter(wants.get, wants)],
+        **{f"wants_{name}": is_wanted for name, is_wanted in wants.items()},
+    )
+
+
+def model_axes(operands: Arrays, results: Types) -> Axes:
+    """The mapped axes along which the weights, or their gradients, differ."""
+    weights = axes.select(operands, *WEIGHTS).values()
+    return axes.mapped_axes([*weights, *axes.select(results, *WEIGHTS).values()])
+
+
+class _Call:
+    """Brings arrays to the handlers' form: some mapped axes, and then a single axis of rows.
+
+    An array has size 1 on each of those mapped axes along which it is shared or summed. `simd`
+    keeps them all, so nothing is copied, and joins the calls that share their weights by itself.
+    oneDNN would run those calls one by one, so for it such axes are merged into the rows.
+    """
+
+    def __init__(
+        self, implementation: str, options: Options, operands: Arrays, results: Types
+    ) -> None:
+        self.implementation, self.options = implementation, options
+        self.operands = options.with_flags_and_direction(operands)
+        self.sizes = axes.sizes(operands)
+        self.mapped = self.kept = axes.mapped_axes(operands.values())
+        self.models = model_axes(operands, results)
+        if implementation == "onednn":
+            separate = self.models + self.operands["reverse"].axes
+            self.kept = self.models = tuple(axis for axis in self.mapped if axis in separate)
+        self.rows = (*(a for a in self.mapped if a not in self.kept), *options.batch_axes)
+        sides = (*self.rows, "time"), ("inputs",), ("units",)
+        slots, inputs, units = (axes.count(side, self.sizes) for side in sides)
+        check_size(implementation, slots * inputs, *(4 * units * n for n in (slots, inputs, units)))
+
+    def run(
+        self, name: str, arguments: Sequence[str], results: Sequence[str], **attributes: Any
+    ) -> Arrays:
+        def merged(name: str) -> jax.Array:
+            array = self.operands[name]
+            return axes.merge(array, self._groups(name, array.axes), self.sizes)
+
+        groups = {n: self._groups(n, self.models if n in WEIGHTS else self.mapped) for n in results}
+        types = [
+            jax.ShapeDtypeStruct(
+                axes.merged_shape(groups[n], self.sizes), self.options.type_of(n, ()).dtype
+            )
+            for n in results
+        ]
+        values = jax.ffi.ffi_call(f"jaxlstm_{self.implementation}_lstm_{name}", types)(
+            *map(merged, arguments),
+            time_major=self.options.time_major,
+            **self.options.cell.attributes(),
+            **attributes,
+        )
+        pairs = zip(results, values, strict=True)
+        return {n: axes.split(value, groups[n], self.sizes) for n, value in pairs}
+
+    def _groups(self, name: str, own: Axes) -> list[Axes]:
+        mapped = [(axis,) if axis in own else () for axis in self.kept]
+        return mapped + self.options.layout(name, self.rows)

@@ -1,0 +1,185 @@
+"""Arrays that carry the names of their axes. Every op passes its operands as a dict of these.
+
+Arrays that share an axis name share that axis. Two kinds of name mean something to the runtime:
+
+- Batch axes, from `batch_axes`, are the leading axes that the user's input had.
+- Mapped axes are added by `vmap`, in front, to the operands that it maps and to every result. An
+  operand that lacks a mapped axis is shared along it, and is never copied.
+
+A result that lacks a batch axis or a mapped axis is a sum over it, as a weight's gradient is.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlstm._runtime.numerics import accumulator
+
+Axes = tuple[str, ...]
+Item = TypeVar("Item")
+
+_BATCH, _MAPPED = "batch", "mapped"
+
+
+class ArrayType(NamedTuple):
+    """An array that is yet to be computed. Its sizes are those of the operands' axes."""
+
+    axes: Axes
+    dtype: np.dtype
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NamedArray:
+    value: jax.Array
+    axes: Axes = dataclasses.field(metadata={"static": True})
+
+    @property
+    def type(self) -> ArrayType:
+        return ArrayType(self.axes, self.value.dtype)
+
+
+Arrays = dict[str, NamedArray]
+Types = Mapping[str, ArrayType]
+Values = dict[str, jax.Array]
+Sizes = Mapping[str, Any]  # integers, or the symbolic sizes of `jax.export`
+
+
+def batch_axes(count: int) -> Axes:
+    return tuple(f"{_BATCH}{i}" for i in range(count))
+
+
+def is_mapped(axis: str) -> bool:
+    return axis.startswith(_MAPPED)
+
+
+def is_batch_or_mapped(axis: str) -> bool:
+    return axis.startswith((_BATCH, _MAPPED))
+
+
+def mapped_axes(arrays: Iterable[NamedArray | ArrayType]) -> Axes:
+    """The mapped axes that any of the arrays has, outermost first."""
+    found = {axis for array in arrays for axis in array.axes if is_mapped(axis)}
+    return tuple(sorted(found, key=lambda axis: -int(axis.removeprefix(_MAPPED))))
+
+
+def add_mapped_axis(arrays: Arrays, positions: Sequence[int | None]) -> tuple[str, Arrays]:
+    """For a batching rule: names the axis that `vmap` maps, and moves it to the front.
+
+    `positions` says where that axis is in each leaf of `arrays`. Returns its name, and the arrays.
+    """
+    axis = f"{_MAPPED}{len(mapped_axes(arrays.values()))}"
+    return axis, {
+        name: array
+        if position is None
+        else NamedArray(jnp.moveaxis(array.value, position, 0), (axis, *array.axes))
+        for (name, array), position in zip(sorted(arrays.items()), positions, strict=True)
+    }
+
+
+def select(arrays: Mapping[str, Item], *names: str) -> dict[str, Item]:
+    """Those of the named arrays, or types, that are present."""
+    return {name: arrays[name] for name in names if name in arrays}
+
+
+def named(values: Values, axes_of: Callable[[str], Axes]) -> Arrays:
+    return {name: NamedArray(value, axes_of(name)) for name, value in values.items()}
+
+
+def values(arrays: Arrays) -> Values:
+    return {name: array.value for name, array in arrays.items()}
+
+
+def sizes(arrays: Arrays) -> Sizes:
+    """The size of every axis that the arrays have."""
+    return {
+        axis: size
+        for array in arrays.values()
+        for axis, size in zip(array.axes, array.value.shape, strict=True)
+    }
+
+
+def count(axes: Iterable[str], sizes: Sizes) -> Any:
+    """How many indices the axes have together."""
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def over_mapped_axes(
+    function: Callable[[Values], Values], arrays: Arrays, axes_of: Callable[[str], Axes]
+) -> Arrays:
+    """Applies a function that knows of no mapped axes. Each result gets all of them.
+
+    `axes_of` gives the other axes of a result, from its name.
+    """
+    mapped = mapped_axes(arrays.values())
+    for depth, axis in reversed(list(enumerate(mapped))):
+        # The maps around this one have taken their axes away.
+        left = {name: [a for a in arrays[name].axes if a not in mapped[:depth]] for name in arrays}
+        positions = {name: own.index(axis) if axis in own else None for name, own in left.items()}
+        function = jax.vmap(function, (positions,))
+    return named(function(values(arrays)), lambda name: mapped + axes_of(name))
+
+
+def merge(array: NamedArray, groups: Sequence[Axes], sizes: Sizes) -> jax.Array:
+    """The array with one axis for each group of axes. It is repeated along any that it lacks."""
+    order = _flatten(groups)
+    own = [axis for axis in order if axis in array.axes]
+    whole = jax.lax.broadcast_in_dim(
+        array.value.transpose([array.axes.index(axis) for axis in own]),
+        [sizes[axis] for axis in order],
+        [order.index(axis) for axis in own],
+    )
+    return whole.reshape(merged_shape(groups, sizes))
+
+
+def merged_shape(groups: Sequence[Axes], sizes: Sizes) -> tuple[Any, ...]:
+    return tuple(count(group, sizes) for group in groups)
+
+
+def split(value: jax.Array, groups: Sequence[Axes], sizes: Sizes) -> NamedArray:
+    """Undoes `merge`."""
+    order = _flatten(groups)
+    return NamedArray(value.reshape([sizes[axis] for axis in order]), order)
+
+
+def to_type(array: NamedArray, wanted: ArrayType) -> NamedArray:
+    """Sums over the axes that are not wanted, and then puts the rest in order and casts."""
+    value, kept = array.value, [axis for axis in array.axes if axis in wanted.axes]
+    if summed := [i for i, axis in enumerate(array.axes) if axis not in wanted.axes]:
+        value = value.sum(summed, accumulator(value.dtype))
+    ordered = value.transpose([kept.index(axis) for axis in wanted.axes])
+    return NamedArray(ordered.astype(wanted.dtype), wanted.axes)
+
+
+def contract(left: NamedArray, right: NamedArray, wanted: ArrayType, precision: Any) -> NamedArray:
+    """The product of two arrays, summed over every axis that is not wanted."""
+    axes = wanted.axes
+
+    def without_lone_sums(array: NamedArray, other: NamedArray) -> NamedArray:
+        needed = tuple(axis for axis in array.axes if axis in axes or axis in other.axes)
+        return to_type(array, ArrayType(needed, array.value.dtype))
+
+    def positions(names: Sequence[str]) -> tuple[list[int], list[int]]:
+        return [left.axes.index(a) for a in names], [right.axes.index(a) for a in names]
+
+    left, right = without_lone_sums(left, right), without_lone_sums(right, left)
+    both = [axis for axis in left.axes if axis in right.axes]
+    kept = [axis for axis in both if axis in axes]
+    product = jax.lax.dot_general(
+        left.value,
+        right.value,
+        (positions([axis for axis in both if axis not in axes]), positions(kept)),
+        precision=precision,
+        preferred_element_type=wanted.dtype,
+    )
+    own = (axis for axis in left.axes + right.axes if axis not in both)
+    return to_type(NamedArray(product, (*kept, *own)), wanted)
+
+
+def _flatten(groups: Sequence[Axes]) -> Axes:
+    return tuple(axis for group in groups for axis in group)

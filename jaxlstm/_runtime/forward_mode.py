@@ -1,0 +1,127 @@
+"""Forward-mode derivatives for a function that has only a backward pass.
+
+A backward pass is a linear map from cotangents of the results to those of the operands, and its
+transpose takes tangents the other way. `_tangents_p` stands for that transpose:
+
+- Under `grad`, JAX transposes it back, and the native backward pass runs.
+- Under `jvp`, it is evaluated, by transposing the backward pass's plain-JAX version. That reads
+  the residuals of the native forward pass, so nothing is computed twice.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive, jaxpr_as_fun, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+Leaves = Sequence[jax.Array]
+Linear = Callable[[Leaves, Leaves], Leaves]  # from residuals, and the arrays in which it is linear
+
+
+def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp` for a primitive's rule, where a tangent may be a symbolic zero."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*values: jax.Array) -> Any:
+        given = dict(zip(moving, values, strict=True))
+        return function(*(given.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def push_forward(pull_back: Any, tangents: Leaves, results: Leaves) -> Leaves:
+    """The tangents of `results`, from those of the operands and what `jax.vjp` returned for them.
+
+    The differentiated function takes the operands one by one, and returns a list.
+    """
+    residuals, structure = jax.tree.flatten(pull_back)
+    types = tuple(jax.typeof(result).to_tangent_aval() for result in results)
+
+    def pull(residuals: Leaves, cotangents: Leaves) -> Leaves:
+        return list(jax.tree.unflatten(structure, residuals)(list(cotangents)))
+
+    def push(residuals: Leaves, tangents: Leaves) -> Leaves:
+        zeros = [ad.zeros_like_aval(own) for own in types]
+        (pushed,) = jax.vjp(lambda cotangents: pull(residuals, cotangents), zeros)[1](
+            list(tangents)
+        )
+        return pushed
+
+    return _Derivative(push, pull, len(residuals), types).bind([*residuals, *tangents])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Derivative:
+    """A linear map in both directions.
+
+    Attributes:
+        push: From the operands' tangents to the results'.
+        pull: From the results' cotangents to the operands'.
+        residual_count: How many of the primitive's arguments are residuals. Tangents follow.
+        types: The abstract values of the results' tangents.
+    """
+
+    push: Linear
+    pull: Linear
+    residual_count: int
+    types: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return "derivative"
+
+    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(args[: self.residual_count]), list(args[self.residual_count :])
+
+    def bind(self, args: Sequence[Any]) -> Leaves:
+        # `push` may make native calls. JAX must find their `custom_partitioning` before it lowers
+        # anything, and it does in this jaxpr, which is much quicker to trace than that of `push`.
+        transposed = jax.make_jaxpr(self.pull)(self.split(args)[0], list(self.types))
+        return _tangents_p.bind(*args, derivative=self, transposed=transposed)
+
+
+def _evaluate(*args: jax.Array, derivative: _Derivative, transposed: Any) -> Leaves:
+    return derivative.push(*derivative.split(args))
+
+
+def _differentiate(primals: Any, tangents: Any, **params: Any) -> Any:
+    return jvp(lambda *args: _evaluate(*args, **params), primals, tangents)
+
+
+def _transpose(cotangents: Any, *args: Any, derivative: _Derivative, transposed: Any) -> Any:
+    residuals, tangents = derivative.split(args)
+    gradients = jaxpr_as_fun(transposed)(*residuals, *map(ad.instantiate_zeros, cotangents))
+    pairs = zip(tangents, gradients, strict=True)
+    return [None] * len(residuals) + [g if ad.is_undefined_primal(t) else None for t, g in pairs]
+
+
+def _batch(axis: Any, args: Any, positions: Any, *, derivative: _Derivative, **params: Any) -> Any:
+    if all(position is None for position in positions):  # JAX calls this rule even then
+        results = _tangents_p.bind(*args, derivative=derivative, **params)
+        return results, [None] * len(results)
+    args = [a if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(args, positions, strict=True)]
+    of_residuals, of_tangents = derivative.split([None if i is None else 0 for i in positions])
+
+    def pull(residuals: Leaves, cotangents: Leaves) -> Leaves:
+        gradients = jax.vmap(derivative.pull, (of_residuals, 0))(residuals, cotangents)
+        return [g.sum(0) if i is None else g for g, i in zip(gradients, of_tangents, strict=True)]
+
+    mapped = _Derivative(
+        jax.vmap(derivative.push, (of_residuals, of_tangents)),
+        pull,
+        derivative.residual_count,
+        tuple(unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis) for t in derivative.types),
+    )
+    return mapped.bind(args), [0] * len(mapped.types)
+
+
+_tangents_p = Primitive("jaxlstm_tangents")
+_tangents_p.multiple_results = True
+_tangents_p.def_abstract_eval(lambda *_, derivative, transposed: derivative.types)
+_tangents_p.def_impl(_evaluate)
+mlir.register_lowering(_tangents_p, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[_tangents_p] = _differentiate
+ad.primitive_transposes[_tangents_p] = _transpose
+batching.fancy_primitive_batchers[_tangents_p] = _batch

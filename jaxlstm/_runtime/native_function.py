@@ -1,0 +1,185 @@
+"""Takes one pass of an op through vmap, higher derivatives, sharding and the choice of platform.
+
+From the outside in, a call is:
+
+1. `_call_p`, which has the rules for `vmap`, for derivatives and for results that nobody reads.
+2. `partitioning.partitioned`, which splits the work between devices.
+3. `_device_p`, which picks native code or plain JAX when the program is lowered. Only then are the
+   platform, the mapped axes and one device's sizes all known.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxlstm._runtime import axes, forward_mode, partitioning, sharding
+from jaxlstm._runtime.axes import Arrays, ArrayType, Types
+from jaxlstm._runtime.dispatch import Request
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeFunction:
+    """A function of named arrays that has native code on some platforms.
+
+    Both versions take an op's options, its operands with any mapped axes, and the types of the
+    results that are wanted. They may return further results, further axes to be summed over, and
+    wider types.
+
+    Attributes:
+        name: What jaxprs call it.
+        request: From the options, which implementation is asked for and what each lacks.
+        plain: The function in plain JAX. It runs where native code is missing or slower, and it
+            gives the derivatives.
+        native: The function for one device's arrays. Its first argument names the implementation.
+    """
+
+    name: str
+    request: Callable[[Any], Request]
+    plain: Callable[[Any, Arrays, Types], Arrays]
+    native: Callable[[str, Any, Arrays, Types], Arrays]
+
+    def __call__(self, options: Any, operands: Arrays, results: Types) -> Arrays:
+        values, structure = jax.tree.flatten(operands)
+        call = _Call(self, options, structure, tuple(sorted(results.items())))
+        return call.named(_call_p.bind(*values, call=call, program=call.trace(values)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All that is static about a call. The primitives take and return the flattened dicts."""
+
+    function: NativeFunction
+    options: Any
+    operands: Any  # the tree's structure, which holds the names and the axes
+    results: tuple[tuple[str, ArrayType], ...]  # in the order of their names
+
+    def __repr__(self) -> str:
+        return f"{self.function.name}({', '.join(dict(self.results))})"
+
+    def named(self, values: Sequence[jax.Array]) -> Arrays:
+        pairs = zip(self.results, values, strict=True)
+        return {name: axes.NamedArray(value, own.axes) for (name, own), value in pairs}
+
+    def run(self, implementation: str, operands: Arrays) -> Arrays:
+        results = dict(self.results)
+        if implementation == "xla":
+            found = self.function.plain(self.options, operands, results)
+        else:
+            found = self.function.native(implementation, self.options, operands, results)
+        return {name: axes.to_type(found[name], own) for name, own in results.items()}
+
+    def trace(self, values: Sequence[Any]) -> Any:
+        """The jaxpr that `_call_p` lowers to.
+
+        It has to be a parameter of the primitive, because JAX looks through a program for any
+        `custom_partitioning` before it lowers anything.
+        """
+
+        def on_device(operands: Arrays) -> Arrays:
+            return self.named(_device_p.bind(*jax.tree.leaves(operands), call=self))
+
+        def program(*values: jax.Array) -> Arrays:
+            operands = self.operands.unflatten(values)
+            return partitioning.partitioned(on_device, operands, dict(self.results))
+
+        return jax.make_jaxpr(program)(*values)
+
+
+def _abstract_results(*avals: Any, call: _Call, **_: Any) -> list[Any]:
+    operands = call.operands.unflatten(avals)
+    return list(sharding.abstract_results(operands, dict(call.results)).values())
+
+
+def _lower_device(ctx: Any, *args: Any, call: _Call, platform: str = "") -> Any:
+    def run(*values: jax.Array) -> list[jax.Array]:
+        operands, implementation = call.operands.unflatten(values), "xla"
+        if platform and 0 not in axes.sizes(operands).values():
+            request = call.function.request(call.options)
+            implementation = request.choose(platform, operands, dict(call.results)).implementation
+        return jax.tree.leaves(call.run(implementation, operands))
+
+    def local(avals: Sequence[Any]) -> list[Any]:
+        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    # These are one device's arrays, so neither version need know of any mesh.
+    with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
+        ctx = ctx.replace(avals_in=local(ctx.avals_in), avals_out=local(ctx.avals_out))
+        return mlir.lower_fun(run)(ctx, *args)
+
+
+_device_p = Primitive("jaxlstm_device")
+_device_p.multiple_results = True
+_device_p.def_abstract_eval(_abstract_results)
+mlir.register_lowering(_device_p, _lower_device)
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(
+        _device_p, functools.partial(_lower_device, platform=_platform), _platform
+    )
+
+
+def _lower_call(ctx: Any, *args: Any, call: _Call, program: Any) -> Any:
+    # This raises if a named implementation is for another platform. Later, inside XLA's
+    # partitioner, the error would lose its type.
+    for platform in ctx.platforms or ctx.module_context.platforms:
+        call.function.request(call.options).choose(platform)
+    return mlir.lower_fun(jaxpr_as_fun(program))(ctx, *args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(call: _Call, *values: jax.Array) -> Sequence[jax.Array]:
+    return _call_p.bind(*values, call=call, program=call.trace(values))
+
+
+def _run_call(*values: jax.Array, call: _Call, program: Any) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(call, *values)
+
+
+def _differentiate_call(primals: Any, tangents: Any, *, call: _Call, program: Any) -> Any:
+    def plain(*values: jax.Array) -> list[jax.Array]:
+        run = functools.partial(call.run, "xla")
+        operands = call.operands.unflatten(values)
+        return jax.tree.leaves(sharding.run_automatic(run, operands, dict(call.results)))
+
+    return forward_mode.jvp(plain, primals, tangents)
+
+
+def _batch_call(_: Any, values: Any, positions: Any, *, call: _Call, program: Any) -> Any:
+    if all(position is None for position in positions):  # JAX calls this rule even then
+        return _call_p.bind(*values, call=call, program=program), [None] * len(call.results)
+    axis, operands = axes.add_mapped_axis(call.operands.unflatten(values), positions)
+    types = {name: ArrayType((axis, *own.axes), own.dtype) for name, own in call.results}
+    return jax.tree.leaves(call.function(call.options, operands, types)), [0] * len(types)
+
+
+def _drop_unused_results(is_used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+    """XLA cannot see into a custom call, so it could not leave out what nobody reads."""
+    if not any(is_used):
+        return [False] * len(equation.invars), None
+    if not all(is_used):
+        call = equation.params["call"]
+        call = dataclasses.replace(call, results=tuple(itertools.compress(call.results, is_used)))
+        with equation.ctx.manager:
+            program = call.trace([variable.aval for variable in equation.invars])
+        equation = equation.replace(
+            outvars=list(itertools.compress(equation.outvars, is_used)),
+            params={"call": call, "program": program},
+        )
+    return [True] * len(equation.invars), equation
+
+
+_call_p = Primitive("jaxlstm_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(_abstract_results)
+_call_p.def_impl(_run_call)
+mlir.register_lowering(_call_p, _lower_call)
+ad.primitive_jvps[_call_p] = _differentiate_call
+batching.fancy_primitive_batchers[_call_p] = _batch_call
+pe.dce_rules[_call_p] = _drop_unused_results

@@ -1,0 +1,151 @@
+"""Makes each device run a function on its own rows. Left alone, XLA would gather every operand.
+
+XLA shards intermediate values in ways that a `PartitionSpec` cannot express: unevenly, with padding
+in the last shards, or over part of a mesh axis. So this module ignores the user's mesh, and works
+from which device holds which shard.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.sharding import GSPMDSharding, get_op_sharding_from_serialized_proto
+
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, Axes, NamedArray, Types
+from jaxlstm._runtime.sharding import NO_MESH
+
+Function = Callable[[Arrays], Arrays]
+
+_DEVICES = "devices"  # the one axis of the mesh on which the shards run
+
+
+def partitioned(function: Function, operands: Arrays, results: Types) -> Arrays:
+    """`function(operands)`, split along batch axes and mapped axes.
+
+    Each result that lacks one of those axes is summed across the devices that split it.
+    """
+    # Under `shard_map` the rows are split already. If that leaves some mesh axes automatic, the
+    # call is repeated along those.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return function(operands)
+
+    def infer(mesh: Any, args: tuple[Arrays], results: Arrays) -> Any:
+        return _Split.finest(*args[0].values()).shardings(results)
+
+    # JAX flattens a dict in the order of its keys.
+    sides = [[side[name].axes for name in sorted(side)] for side in (operands, results)]
+    whole = {
+        a: None for side in sides for own in side for a in own if not axes.is_batch_or_mapped(a)
+    }
+    call = custom_partitioning(function)
+    call.def_partition(
+        partition=functools.partial(_partition, function),
+        infer_sharding_from_operands=infer,  # for GSPMD; Shardy reads the rule
+        sharding_rule=" -> ".join(", ".join(" ".join(own) for own in side) for side in sides),
+        need_replication_factors=tuple(whole),
+        decode_shardings=False,
+    )
+    return call(operands)
+
+
+def _partition(function: Function, mesh: Any, args: tuple[Arrays], results: Arrays) -> Any:
+    (operands,) = args
+    split, sizes = _Split.finest(*results.values(), *operands.values()), axes.sizes(operands)
+    summed = {name: split.lacking_from(result.axes) for name, result in results.items()}
+    uneven = {a: sizes[a] for own in summed.values() for a in own if sizes[a] % split.count(a)}
+
+    def on_device(operands: Arrays) -> Arrays:
+        with jax.sharding.use_abstract_mesh(NO_MESH):  # or an explicit mesh would type the shards
+            clean = {name: split.zero_padding(array, uneven) for name, array in operands.items()}
+            return {name: split.total(array) for name, array in function(clean).items()}
+
+    own_mesh = jax.sharding.Mesh(np.array(split.devices), (_DEVICES,))
+    return own_mesh, on_device, split.shardings(results), (split.shardings(operands),)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """How some axes are divided among devices.
+
+    Attributes:
+        devices: All of them, in the order in which the program numbers them.
+        shards: For each axis that is divided, the index of the shard that each device holds.
+    """
+
+    devices: tuple[Any, ...]
+    shards: Mapping[str, np.ndarray]
+
+    @classmethod
+    def finest(cls, *arrays: NamedArray) -> "_Split":
+        """That of the first array with the most shards along its batch axes and mapped axes."""
+        splits = (cls._of(array) for array in arrays if array.value.sharding is not None)
+        return max(splits, key=lambda split: math.prod(map(split.count, split.shards)))
+
+    @classmethod
+    def _of(cls, array: NamedArray) -> "_Split":
+        sharding = array.value.sharding
+        size = sharding.num_devices  # which every number of shards divides
+        slices = sharding.devices_indices_map((size,) * len(array.axes))
+        shards = {}
+        for i, axis in enumerate(array.axes):
+            own = [range(size)[index[i]] for index in slices.values()]
+            if axes.is_batch_or_mapped(axis) and len(own[0]) < size:
+                shards[axis] = np.array([part.start // len(part) for part in own], np.int32)
+        return cls(tuple(slices), shards)
+
+    def count(self, axis: str) -> int:
+        """The number of shards along an axis."""
+        return int(self.shards[axis].max()) + 1 if axis in self.shards else 1
+
+    def lacking_from(self, own: Axes) -> Axes:
+        return tuple(axis for axis in self.shards if axis not in own)
+
+    def shardings(self, arrays: Arrays) -> dict[str, Any]:
+        return {
+            name: NamedArray(self._sharding(array.axes), array.axes)
+            for name, array in arrays.items()
+        }
+
+    def zero_padding(self, array: NamedArray, sizes: axes.Sizes) -> NamedArray:
+        """Zeroes what lies past the true `sizes` in one device's array, which is rubbish."""
+        value = array.value
+        for i, axis in enumerate(array.axes):
+            if axis in sizes:
+                shard = jnp.asarray(self.shards[axis])[jax.lax.axis_index(_DEVICES)]
+                index = shard * value.shape[i] + jax.lax.broadcasted_iota(np.int32, value.shape, i)
+                value = jnp.where(index < sizes[axis], value, jnp.zeros_like(value))
+        return NamedArray(value, array.axes)
+
+    def total(self, array: NamedArray) -> NamedArray:
+        """Sums one device's result with those from the other shards of the axes that it lacks."""
+        if not (summed := self.lacking_from(array.axes)):
+            return array
+        holders = self._holders(array.axes + summed)
+        terms, copies = math.prod(map(self.count, summed)), holders.shape[-1]
+        groups = holders.reshape(-1, terms, copies).swapaxes(1, 2).reshape(-1, terms)
+        total = jax.lax.psum(array.value, _DEVICES, axis_index_groups=groups.tolist())
+        return NamedArray(total, array.axes)
+
+    def _holders(self, own: Axes) -> np.ndarray:
+        """The numbers of the devices that hold each shard: [*shards along each axis, copies]."""
+        keys = [self.shards[axis] for axis in own if axis in self.shards]
+        order = sorted(range(len(self.devices)), key=lambda device: [key[device] for key in keys])
+        return np.reshape(order, (*map(self.count, own), -1))
+
+    def _sharding(self, own: Axes) -> Any:
+        description = get_op_sharding_from_serialized_proto(b"")  # which means replicated
+        if any(axis in self.shards for axis in own):
+            holders = self._holders(own)
+            has_copies = holders.shape[-1] > 1
+            description.type = type(description.type).OTHER
+            description.tile_assignment_devices = holders.ravel().tolist()
+            description.tile_assignment_dimensions = holders.shape[: None if has_copies else -1]
+            description.replicate_on_last_tile_dim = has_copies
+        return GSPMDSharding(self.devices, description)
