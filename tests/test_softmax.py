@@ -100,11 +100,22 @@ def test_known_values(exact_backend):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_special_rows_follow_jax(exact_backend, name):
+@pytest.mark.parametrize(("width", "axis"), [(3, 1), (99, 1), (3, 0)])
+def test_special_rows_follow_jax(row_backend, name, width, axis):
     inf, nan = np.inf, np.nan
-    x = np.float32([[0, -inf, 1], [-inf] * 3, [inf, 0, 1], [nan, 0, 1], [3e38, -3e38, 3e38]])
-    actual = getattr(jaxlstm, name)(x, implementation=exact_backend.name)
-    np.testing.assert_allclose(actual, getattr(jax.nn, name)(x), rtol=1e-6)
+    rows = np.float32([[0, -inf, 1], [-inf] * 3, [inf, 0, 1], [nan, 0, 1], [3e38, -3e38, 3e38]] * 2)
+    x = np.pad(rows, [(0, 0), (0, width - 3)], constant_values=-inf)
+    x, dy = (np.moveaxis(a, 1, axis) for a in (x, normal(x.shape)))
+
+    def results(function, **options):
+        y, pull_back = jax.vjp(lambda x: function(x, axis, **options), x)
+        return y, *pull_back(dy)
+
+    y, dx = results(getattr(jaxlstm, name), implementation=row_backend.name)
+    expected_y, expected_dx = results(getattr(jax.nn, name))
+    # oneDNN's logarithm is good to five digits.
+    np.testing.assert_allclose(y, expected_y, rtol=1e-5 if row_backend.name == "onednn" else 1e-6)
+    np.testing.assert_array_equal(np.isnan(dx), np.isnan(expected_dx))
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
