@@ -46,7 +46,7 @@ struct LogSumExp {
 
 struct CrossEntropyForward : CrossEntropySetup {
   float* loss;       // [R]
-  LogSumExp* saved;  // [R]
+  LogSumExp* saved;  // [R]; zeros where the label is not a class
 };
 
 struct CrossEntropyBackward : CrossEntropySetup {

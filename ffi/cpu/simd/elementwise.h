@@ -10,7 +10,7 @@ namespace {
 
 template <class T, class Apply>
 void MapFloats(const void* x, void* y, int64_t begin, int64_t end, Apply apply) {
-  const Line<false> line{begin, end - begin, 1, kLanes, nullptr};
+  const Line<false> line{begin, end - begin, nullptr};
   line.Write<T>(y,
                 [=](int64_t at, int lanes) JAXLSTM_LAMBDA { return apply(Load<T>(x, at, lanes)); });
 }

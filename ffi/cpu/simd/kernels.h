@@ -21,6 +21,10 @@ constexpr int64_t kDepthBlock = 256;
 // Packing reads this many rows side by side: few enough for the cache to hold a line of each.
 constexpr int64_t kPackRows = 8;
 
+// A softmax along an inner axis takes up to this many vectors of neighbouring columns together, so
+// that it reads memory in long runs.
+constexpr int kMostColumnVectors = 32;
+
 // c[r][c_offset + j] = (or +=) the sum over k of a[r][a_offset + k] * panel[k][j], for j < columns.
 // A row's sum has the same order whichever rows are multiplied with it.
 struct Product {

@@ -1,4 +1,4 @@
-// Walks and reduces the axis that a softmax normalises.
+// Walks and reduces a row that runs through all the lanes. columns.h has the other layout.
 #pragma once
 
 #include "cpu/simd/functions.h"
@@ -36,36 +36,27 @@ JAXLSTM_INLINE void Prefetch(const void* array, int64_t at) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
 }
 
-// If kStrided, a vector's width of neighbouring columns, each lane with its own. If not, one row
-// that runs through all the lanes.
-template <bool kStrided, bool kMayMask = false>
+template <bool kMayMask = false>
 struct Line {
-  int64_t start, width, stride;
-  int columns;
+  int64_t start, width;
   const uint8_t* mask;  // or null
 
-  static constexpr int kStep = kStrided ? 1 : kLanes;  // what a vector covers of the axis
-
   // The row that lies `rows` further on.
-  JAXLSTM_INLINE Line Below(int rows) const {
-    return {start + rows * width, width, stride, columns, mask};
-  }
+  JAXLSTM_INLINE Line Below(int rows) const { return {start + rows * width, width, mask}; }
 
-  JAXLSTM_INLINE int64_t At(int64_t n) const { return start + (kStrided ? n * stride : n); }
-  JAXLSTM_INLINE int whole() const { return kStrided ? columns : kLanes; }
-
-  // Calls use(at, lanes, term(at, lanes)) for each vector of [begin, end) along the axis.
+  // Calls use(at, lanes, term(at, lanes)) for each vector of the entries [begin, end).
   template <class Term, class Use>
   JAXLSTM_INLINE void Walk(int64_t begin, int64_t end, Term term, Use use) const {
-    int64_t n = begin;
-    if constexpr (!kStrided && !kMayMask) {
-      for (; n + kAbreast * kStep <= end; n += kAbreast * kStep) {
-        Abreast([&](int i) JAXLSTM_LAMBDA { return term(At(n + i * kStep), kLanes); },
-                [&](int i, Vec value) JAXLSTM_LAMBDA { use(At(n + i * kStep), kLanes, value); });
+    int64_t at = start + begin;
+    const int64_t stop = start + end;
+    if constexpr (!kMayMask) {
+      for (; at + kAbreast * kLanes <= stop; at += kAbreast * kLanes) {
+        Abreast([&](int i) JAXLSTM_LAMBDA { return term(at + i * kLanes, kLanes); },
+                [&](int i, Vec value) JAXLSTM_LAMBDA { use(at + i * kLanes, kLanes, value); });
       }
     }
-    for (; n + kStep <= end; n += kStep) use(At(n), whole(), term(At(n), whole()));
-    if (!kStrided && n < end) use(At(n), end - n, term(At(n), end - n));
+    for (; at + kLanes <= stop; at += kLanes) use(at, kLanes, term(at, kLanes));
+    if (at < stop) use(at, stop - at, term(at, stop - at));
   }
 
   template <class T, class Term>
@@ -80,19 +71,14 @@ struct Line {
     return lanes == kLanes ? value : LaneIndices() < lanes ? value : Splat(otherwise);
   }
 
-  template <class Combine>
-  static JAXLSTM_INLINE Vec Finish(Vec v, Combine combine) {
-    return kStrided ? v : AcrossLanes(v, combine);
-  }
-
   static JAXLSTM_INLINE Vec Total(Vec v) {
-    return Finish(v, [](Vec a, Vec b) { return a + b; });
+    return AcrossLanes(v, [](Vec a, Vec b) { return a + b; });
   }
 
   // The sum of term(at, lanes). Short runs are summed first, which keeps long rows accurate.
   template <class Term>
   JAXLSTM_INLINE Vec Sum(Term term) const {
-    constexpr int64_t kRun = kStrided ? 128 : 128 * kLanes;
+    constexpr int64_t kRun = 128 * kLanes;
     Vec total{};
     for (int64_t begin = 0; begin < width; begin += kRun) {
       Vec run{};
@@ -108,7 +94,7 @@ struct Line {
   JAXLSTM_INLINE Vec Largest(Term term) const {
     Vec largest = Splat(-kInfinity);
     Walk(0, width, term, [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { largest = Larger(v, largest); });
-    return Finish(largest, [](Vec a, Vec b) { return Larger(a, b); });
+    return AcrossLanes(largest, [](Vec a, Vec b) { return Larger(a, b); });
   }
 
   // The sum of exp(term), less 1, where the largest term is 0. Terms of 0 are counted apart, so a

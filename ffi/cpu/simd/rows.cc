@@ -13,14 +13,16 @@ namespace {
 constexpr int64_t kElementsPerThread = 1 << 16;
 constexpr int64_t kPiecesPerThread = 16;
 
+// A thread takes a multiple of `granule` items at a time, unless that would leave another idle.
 template <class Call>
 void Divide(const ThreadPool& pool, void (*kernel)(const Call&, int64_t, int64_t), const Call& call,
-            int64_t items, int64_t elements) {
+            int64_t items, int64_t elements, int64_t granule = 1) {
   if (items == 0) return;
   Team team(pool, std::min({pool.threads, items, elements / kElementsPerThread}));
   // Pieces are claimed as they come, so that a core that is late or slow holds up no other.
   const int64_t pieces = std::clamp<int64_t>(elements / kElementsPerThread, 1, items);
-  const int64_t each = CeilDiv(items, std::min(pieces, team.size() * kPiecesPerThread));
+  const int64_t even = CeilDiv(items, std::min(pieces, team.size() * kPiecesPerThread));
+  const int64_t each = std::min(RoundUp(even, granule), CeilDiv(items, team.size()));
   std::atomic<int64_t> next{0};
   team.Run([&](int) {
     for (int64_t begin; (begin = next.fetch_add(each, std::memory_order_relaxed)) < items;) {
@@ -35,7 +37,8 @@ void RunSoftmax(const ThreadPool& pool, int lanes, void (*kernel)(const Call&, i
   const int64_t elements = call.models * call.outer * call.width * call.inner;
   if (elements == 0) return;
   AdviseHugePages(output, elements * SizeOf(type));
-  Divide(pool, kernel, call, call.models * call.outer * CeilDiv(call.inner, lanes), elements);
+  Divide(pool, kernel, call, call.models * call.outer * CeilDiv(call.inner, lanes), elements,
+         call.inner == 1 ? 1 : kMostColumnVectors);
 }
 
 // XLA's threads flush subnormal numbers to zero. While this lives the thread does not, and nor does

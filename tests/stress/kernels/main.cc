@@ -121,6 +121,7 @@ void Everything(int threads) {
       Lstm(pool, {steps, batch, inputs, units, batch % 2 == 1, type, cell});
     }
     Rows(pool, type, 3, 5, 1), Rows(pool, type, 2, 7, 13), Rows(pool, type, 67, 4099, 1);
+    Rows(pool, type, 14001, 10, 1), Rows(pool, type, 67, 19, 1), Rows(pool, type, 1, 263, 531);
   }
   for (std::thread& helper : helpers) helper.join();
 }
