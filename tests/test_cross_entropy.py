@@ -55,6 +55,15 @@ def test_confident_infinite_and_huge_logits(exact_backend):
     np.testing.assert_allclose(dlogits, [[-tiny, tiny], [0, 0], [1, -1], [0.5, -0.5]], rtol=1e-5)
 
 
+@pytest.mark.parametrize("classes", [4, 400])
+def test_smoothing_with_logits_masked_by_the_lowest_float(exact_backend, classes):
+    logits = np.full(classes, np.finfo(np.float32).min)
+    logits[:2] = 0, 1
+    loss, dlogits = with_gradient(exact_backend, logits, 1, label_smoothing=0.1)
+    target, log_p = 0.9 * (np.arange(classes) == 1) + 0.1 / classes, log_softmax(wide(logits))
+    assert_close((loss, dlogits), (-target @ log_p, np.exp(log_p) - target))
+
+
 @pytest.mark.parametrize("ignore_index", [-100, 7])
 def test_ignored_and_invalid_labels(exact_backend, ignore_index):
     logits, labels = normal(6, 200), np.array([ignore_index, -101, -1, 200, 2**32 + 3, 5])

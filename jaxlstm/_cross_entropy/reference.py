@@ -35,8 +35,8 @@ def forward(options: Options, logits: jax.Array, labels: jax.Array) -> Values:
     # A term whose weight is 0 is left out, since it may be infinite.
     if options.smoothing < 1:
         loss -= (1 - options.smoothing) * jnp.where(_is_label(x, labels), shifted, 0).sum(-1)
-    if options.smoothing > 0:
-        loss -= options.smoothing * shifted.mean(-1)
+    if options.smoothing > 0:  # each term is weighted first, or their sum could overflow
+        loss -= (shifted * (options.smoothing / x.shape[-1])).sum(-1)
     return {"loss": by_label(labels, loss), "largest": largest[..., 0], "log_sum": log_sum}
 
 
@@ -55,8 +55,9 @@ def backward(
 
 def by_label(labels: jax.Array, value: jax.Array) -> jax.Array:
     """0 in an ignored row, NaN in an invalid one, and otherwise the value."""
-    # A product and not a selection makes the NaN, so that the row's gradient is NaN too.
-    factor = jnp.where(labels == INVALID, jnp.nan, 1.0).astype(value.dtype)
+    # A product and not a selection makes the NaN, so that the row's gradient is NaN too. It is not
+    # written as a constant, which `jax_debug_nans` would report even if every label were valid.
+    factor = jnp.sqrt(jnp.where(labels == INVALID, -1, 1).astype(value.dtype))
     return jnp.where(labels == IGNORED, 0, value * factor)
 
 

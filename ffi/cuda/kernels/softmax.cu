@@ -105,6 +105,7 @@ __device__ void OneLine(const CrossEntropyForward& call, const Line<kCrew>& line
     // Smoothing needs the logits' mean. It is taken about the label's, in case they are all large.
     const float at_label = Logit(call, line.start + label);
     const float origin = at_label == -INFINITY ? 0 : at_label;
+    const float spread = call.smoothing / call.width;  // on each term, or their sum could overflow
     float x[kSize], sum[3] = {-INFINITY, 0, 0};
     line.Walk([&](auto piece) {
       piece.Load(call.type, call.logits, x);
@@ -112,7 +113,7 @@ __device__ void OneLine(const CrossEntropyForward& call, const Line<kCrew>& line
       for (int i = 0; i < kSize; ++i) {
         if (!piece.Has(i)) continue;
         AddToSum(sum, x[i], 0, 1);
-        sum[kTotal] += x[i] - origin;
+        sum[kTotal] += (x[i] - origin) * spread;
       }
     });
     line.Reduce(sum, [](float* own, const float* theirs) {
@@ -123,8 +124,7 @@ __device__ void OneLine(const CrossEntropyForward& call, const Line<kCrew>& line
     // A term whose weight is 0 is left out, since it may be infinite.
     loss = saved.log_sum;
     if (call.smoothing < 1) loss += (1 - call.smoothing) * (saved.largest - at_label);
-    if (call.smoothing > 0)
-      loss += call.smoothing * (saved.largest - origin - sum[kTotal] / call.width);
+    if (call.smoothing > 0) loss += call.smoothing * (saved.largest - origin) - sum[kTotal];
   }
   if (threadIdx.x % Line<kCrew>::kMembers == 0) {
     call.loss[line.outer] = loss;
