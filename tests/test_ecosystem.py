@@ -1,7 +1,9 @@
 """JAX's settings and tools, and other libraries in the same process."""
 
+import os
 import pathlib
 import shutil
+import sys
 
 import backends
 import jax
@@ -46,6 +48,46 @@ def test_x64_leaves_float32_on_the_kernels(native):
     assert_close(y, jax.nn.log_softmax(p.x / 2))
     assert_close(loss, -jax.nn.log_softmax(p.x @ p.weights.kernel)[..., 0])
     assert {a.dtype for a in jax.tree.leaves((actual, y, loss))} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("label", ["xla", "simd"])
+def test_debug_nans_finds_none_in_a_clean_program_that_runs_op_by_op(label):
+    p, on = problem(2, 3, 4, 6, masking=("seq_lengths", "reset")), {"implementation": label}
+    labels, keep = np.int32([[0, 1], [2, 3], [0, 0]]), np.tri(2, 6, -1, bool)
+
+    def total(x):
+        _, y = jaxlstm.lstm(x, p.weights, **p.options, **on)
+        y += jaxlstm.softmax(y, where=keep, temperature=2, **on) + jaxlstm.log_softmax(y, **on)
+        losses = jaxlstm.cross_entropy(y, labels, ignore_index=0, label_smoothing=0.1, **on)
+        return (losses + jaxlstm.linear_cross_entropy(x, p.weights.kernel, labels, **on)).sum()
+
+    with backends.use(label):
+        expected = jax.jit(jax.value_and_grad(total))(p.x)
+        with jax.debug_nans(True), jax.disable_jit():
+            assert_close(jax.value_and_grad(total)(p.x), expected)
+            with pytest.raises(FloatingPointError):
+                jaxlstm.cross_entropy(p.x, labels + 1, **on).mean()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a thread read its affinity")
+def test_omp_proc_bind_does_not_pin_the_process():
+    code = (
+        PROGRAM
+        + """
+import os
+cores = [os.sched_getaffinity(0)]
+large = problem(8, 32, 64, 64)
+for f in jaxlstm.lstm, jax.jit(jaxlstm.lstm, static_argnames="implementation"):
+    for p in p, large:  # XLA runs a small program on the calling thread
+        assert_close(f(*p.args, implementation="onednn"), p.expected()[0])
+print([*cores, os.sched_getaffinity(0)])
+threads = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+print(len(cores[0]) == 1 or {min(cores[0])} not in threads)  # OpenMP's own take the later cores
+"""
+    )
+    with backends.use("onednn"):
+        lines = python("-c", code, OMP_PROC_BIND="true").stdout.splitlines()
+    assert lines == [str([os.sched_getaffinity(0)] * 2), "True"]
 
 
 def test_the_persistent_cache_serves_another_process(tmp_path):

@@ -1,5 +1,6 @@
 """Loads the native modules, registers their FFI targets, and keeps the reason when one cannot."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -9,7 +10,9 @@ import importlib.util
 import os
 import pathlib
 import re
+import sys
 import warnings
+from collections.abc import Iterator
 from types import ModuleType
 
 import jax
@@ -57,6 +60,21 @@ def load(implementation: str) -> Extension:
     return Extension(module)
 
 
+@contextlib.contextmanager
+def _keeping_affinity() -> Iterator[None]:
+    """With OMP_PROC_BIND set, OpenMP pins the thread that loads it, and so all its later ones."""
+    if sys.platform != "linux":
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    try:
+        yield
+    finally:
+        if os.sched_getaffinity(0) != cores:
+            os.sched_setaffinity(0, cores)
+
+
+@_keeping_affinity()
 def _import_with_onednn_wheel(name: str) -> ModuleType:
     """Imports a module that needs libdnnl.
 
