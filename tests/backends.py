@@ -72,7 +72,7 @@ def use(label):
             stack.enter_context(cuda.force(variant))
             if not ON_GPU:
                 stack.enter_context(cuda_emulator.installed())
-        elif name != "xla" and ON_GPU:
+        elif name not in ("xla", "auto") and ON_GPU:
             pytest.skip(f"{name} is for the CPU")
         elif reason := jaxlstm.features().missing.get(name):
             pytest.skip(f"{name}: {reason}")

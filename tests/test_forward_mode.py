@@ -1,0 +1,133 @@
+"""Forward-mode derivatives of every op, layer and drop-in, on the native implementations."""
+
+import functools
+
+import backends
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from flax import linen as nn
+from flax import nnx
+from oracle import assert_close, problem
+
+import jaxlstm
+
+P = problem(5, 3, 4, 4, masking=("seq_lengths", "mask", "reset"))
+LABELS = np.arange(15).reshape(3, 5) % 4
+INIT = {"recurrent_kernel_init": nn.initializers.normal(0.5)}
+
+
+def in_linen(module, **options):
+    variables = jax.jit(module.init)(jax.random.key(0), P.x)
+    return lambda x: module.apply(variables, x, **options)
+
+
+def ops(on):
+    def function(x):
+        _, y = jaxlstm.lstm(x, P.weights, **P.options, **on)
+        y += jaxlstm.lstm_step(y[:, 0], P.weights, P.carry, **on)[1][:, None]
+        y += jaxlstm.softmax(y, 1, **on) + jaxlstm.log_softmax(y, **on) + jaxlstm.softmin(y, **on)
+        losses = jaxlstm.cross_entropy(y, LABELS, ignore_index=1, **on)
+        losses += jaxlstm.linear_cross_entropy(y, P.weights.kernel, LABELS, chunk_size=4, **on)
+        return jaxlstm.vecmath.tanh(y, **on) + losses[..., None] / 9
+
+    return function
+
+
+def layers(on):
+    rngs = nnx.Rngs(0)
+    parts = [
+        in_linen(jaxlstm.linen.LSTM(2, bidirectional=True, **INIT, **on)),
+        jaxlstm.nnx.LSTM(4, 4, checkpoint_every=2, **INIT, **on, rngs=rngs),
+        in_linen(jaxlstm.linen.RNN(nn.LSTMCell(4, **INIT), **on)),
+        jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(4, 4, **INIT, rngs=rngs), reverse=True, **on),
+        jaxlstm.nnx.SoftmaxOutput(4, 4, **on, rngs=rngs),
+    ]
+    return lambda x: functools.reduce(lambda y, part: y + part(y), parts, x)
+
+
+def fixed_point(function, x):
+    """z = x + function(z) / 50, differentiated by the implicit function theorem."""
+
+    def iterate(step, start):
+        return jax.lax.fori_loop(0, 20, lambda _, z: step(z), start)
+
+    def solve_linear(linear, b):
+        def solve(matvec, b):
+            return iterate(lambda z: z + b - matvec(z), b)
+
+        return jax.lax.custom_linear_solve(linear, b, solve, solve)
+
+    def residual(z):
+        return z - x - function(z) / 50
+
+    return jax.lax.custom_root(
+        residual, x, lambda f, z: iterate(lambda z: z - f(z), z), solve_linear
+    )
+
+
+TRANSFORMS = {
+    "jvp": lambda f, x: jax.jvp(f, (x,), (jnp.cos(x),)),
+    "jacfwd": lambda f, x: jax.jacfwd(lambda s: f(x * s[None, None]))(jnp.ones(4)),
+    "linearize": lambda f, x: jax.linearize(f, x)[1](jnp.cos(x)),
+    "custom_root": lambda f, x: jax.grad(lambda x: (fixed_point(f, x) ** 2).sum())(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("make", [ops, layers])
+def test_every_op_and_layer(make, transform):
+    def compiled(implementation):
+        function = make({"implementation": implementation})
+        return jax.jit(functools.partial(TRANSFORMS[transform], function)).lower(P.x).compile()
+
+    with backends.use("simd"):
+        native = compiled("simd")
+    assert "simd_lstm_forward" in backends.targets(native.as_text())
+    assert_close(native(P.x), compiled("xla")(P.x))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_tangents_in_every_operand(native, dtype):
+    """The oracle's tangent is a central difference."""
+    whole = {"masking": ("seq_lengths", "mask", "reset"), "peepholes": True} if native.masks else {}
+    p = problem(5, 3, 4, 7, dtype, **whole)
+    native.require(p.x, p.weights)
+    direction = problem(5, 3, 4, 7, dtype, **whole, seed=1).args
+
+    def moved(step):
+        args = jax.tree.map(lambda a, d: a + step * d, *oracle.wide((p.args, direction)))
+        return oracle.lstm(*args, **p.options)
+
+    expected = jax.tree.map(lambda a, b: (a - b) / 2e-6, moved(1e-6), moved(-1e-6))
+    tangent = jax.jit(lambda *a: jax.jvp(lambda *a: native.lstm(*a, **p.options), *a)[1])
+    assert_close(tangent(p.args, direction), expected, dtype)
+
+
+def test_nan_tangents_of_what_is_skipped_have_no_effect():
+    live = P.options["mask"][..., None]
+
+    def function(x):
+        y = jaxlstm.lstm(x, P.weights, mask=live[..., 0], implementation="simd")[1]
+        losses = jaxlstm.cross_entropy(x, live[..., 0] - 1, ignore_index=-1, implementation="simd")
+        return y, jaxlstm.softmax(x, where=live, implementation="simd"), losses
+
+    tangent = jax.jit(lambda x: jax.jvp(function, (x,), (x,)))
+    with backends.use("simd"):
+        oracle.assert_equal(tangent(np.where(live, P.x, np.nan)), tangent(P.x))
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_a_linearised_function_runs_by_itself_on_several_devices(every):
+    mesh = jax.sharding.Mesh(jax.devices()[:3], "d")
+    x = jax.device_put(P.x, jax.NamedSharding(mesh, jax.P("d")))
+
+    def linearised(implementation):
+        options = {"checkpoint_every": every, "implementation": implementation}
+        _, linear = jax.linearize(lambda x: jaxlstm.lstm(x, P.weights, **options)[1], x)
+        return jax.jit(lambda linear, x: linear(x))(linear, x)
+
+    with backends.use("simd"):
+        assert_close(linearised("simd"), linearised("xla"))
