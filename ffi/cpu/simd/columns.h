@@ -7,6 +7,7 @@
 #include "cpu/simd/convert.h"
 #include "cpu/simd/functions.h"
 #include "cpu/simd/kernels.h"
+#include "cpu/simd/lines.h"
 
 namespace jaxlstm::simd {
 namespace {
@@ -33,6 +34,12 @@ struct Columns {
   JAXLSTM_INLINE Place At(int vector, int64_t entry) const {
     const int64_t column = vector * kLanes;
     return {vector, entry, start + entry * stride + column, LanesUpTo(column, columns)};
+  }
+
+  // A core does not foresee the jump from one entry's columns to the next's.
+  template <class T>
+  JAXLSTM_INLINE void FetchAhead(const void* array, Place place) const {
+    Prefetch<T>(array, place.at + kSweep * stride);
   }
 
   // `value` in the lanes that are not masked, and `otherwise` in the rest.
@@ -74,16 +81,17 @@ struct Columns {
   }
 
   // The sum of exp(term), less 1, where the largest term is 0. The first 0 is left out, so a sum
-  // that is close to 1 keeps all the digits of the rest.
-  template <class Term>
-  JAXLSTM_INLINE void SumOfOthers(PerColumn& result, Term term) const {
+  // that is close to 1 keeps all the digits of the rest. Calls see(place, exp(term)).
+  template <class Term, class See>
+  JAXLSTM_INLINE void SumOfOthers(PerColumn& result, Term term, See see) const {
     Ints is_left_out[kMostColumnVectors];  // -1 once it is
     for (int v = 0; v < vectors(); ++v) is_left_out[v] = Ints{};
     Sum(result, [&](Place place) JAXLSTM_LAMBDA {
-      const Vec x = term(place);
+      const Vec x = term(place), power = ExpOfNegative(x);
+      see(place, power);
       const Ints is_first_zero = (x == 0) & ~is_left_out[place.vector];
       is_left_out[place.vector] |= is_first_zero;
-      return (Vec)((Ints)ExpOfNegative(x) & ~is_first_zero);
+      return (Vec)((Ints)power & ~is_first_zero);
     });
   }
 
@@ -111,7 +119,7 @@ struct Columns {
 };
 
 // Rows of up to this many entries are transposed, this many at a time.
-constexpr int64_t kWidestNarrowRow = 3 * kLanes;
+constexpr int64_t kWidestNarrowRow = kLanes + kLanes / 2;
 constexpr int64_t kNarrowRows = 4 * kLanes;
 
 // Some narrow rows as floats, with each row a column.

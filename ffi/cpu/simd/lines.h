@@ -1,31 +1,45 @@
 // Walks and reduces a row that runs through all the lanes. columns.h has the other layout.
 #pragma once
 
+#include "cpu/simd/convert.h"
 #include "cpu/simd/functions.h"
 
 namespace jaxlstm::simd {
 namespace {
 
-// Combines all the lanes, and leaves the result in each.
-template <int kDistance = kLanes / 2, int... kLane, class Combine>
-JAXLSTM_INLINE Vec AcrossLanes(Vec v, Combine combine) {
-  if constexpr (kDistance == 0) {
-    return v;
-  } else if constexpr (sizeof...(kLane) < kLanes) {
-    return AcrossLanes<kDistance, kLane..., sizeof...(kLane)>(v, combine);
-  } else {
-    return AcrossLanes<kDistance / 2>(combine(v, JAXLSTM_SHUFFLE(v, v, (kLane ^ kDistance)...)),
-                                      combine);
-  }
-}
-
 // A pass over a short row is one chain of dependent steps. So each pass goes over a few rows before
-// the next starts, which lets the core overlap them. Together they fit the nearest cache.
-constexpr int kMostRowsTogether = 16;
+// the next starts, which lets the core overlap them. Together they fit the nearest cache, and what
+// is known of each, such as its sum, has a lane of one vector.
 constexpr int64_t kMostTogether = 4096;  // elements
 
 JAXLSTM_INLINE int RowsTogether(int64_t width) {
-  return Least<int64_t>(kMostRowsTogether, 1 + kMostTogether / 2 / width);
+  return Least<int64_t>(kLanes, 1 + kMostTogether / 2 / width);
+}
+
+// Reduces a vector for each row to a lane for each row. Each round halves the number of vectors,
+// which takes a quarter of the steps of reducing them one by one.
+template <class Combine>
+JAXLSTM_INLINE Vec AcrossLanes(const Vec (&rows)[kLanes], int count, Combine combine) {
+  Vec left[kLanes];
+#pragma GCC unroll 16
+  for (int r = 0; r < kLanes; ++r) left[r] = r < count ? rows[r] : Vec{};
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int r = 0; r < half; ++r) {
+      const Vec a = left[r], b = left[r + half];
+      left[r] = combine(Interleave<0>(a, b), Interleave<1>(a, b));
+    }
+  }
+  return left[0];
+}
+
+__attribute__((noinline)) Vec SumOfEach(const Vec (&rows)[kLanes], int count) {
+  return AcrossLanes(rows, count, [](Vec a, Vec b) JAXLSTM_LAMBDA { return a + b; });
+}
+
+__attribute__((noinline)) Vec LargestOfEach(const Vec (&rows)[kLanes], int count) {
+  return AcrossLanes(rows, count, [](Vec a, Vec b) JAXLSTM_LAMBDA { return Larger(a, b); });
 }
 
 // The exponentials leave memory idle, so the rows that come next are fetched meanwhile. Those may
@@ -71,11 +85,8 @@ struct Line {
     return lanes == kLanes ? value : LaneIndices() < lanes ? value : Splat(otherwise);
   }
 
-  static JAXLSTM_INLINE Vec Total(Vec v) {
-    return AcrossLanes(v, [](Vec a, Vec b) { return a + b; });
-  }
-
-  // The sum of term(at, lanes). Short runs are summed first, which keeps long rows accurate.
+  // The sum of term(at, lanes) in each lane. Short runs are summed first, which keeps long rows
+  // accurate.
   template <class Term>
   JAXLSTM_INLINE Vec Sum(Term term) const {
     constexpr int64_t kRun = 128 * kLanes;
@@ -86,32 +97,43 @@ struct Line {
            [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { run += v; });
       total += run;
     }
-    return Total(total);
+    return total;
   }
 
-  // The largest term(at, lanes). NaN may be passed over.
+  // The largest term(at, lanes) in each lane. NaN may be passed over.
   template <class Term>
   JAXLSTM_INLINE Vec Largest(Term term) const {
     Vec largest = Splat(-kInfinity);
     Walk(0, width, term, [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { largest = Larger(v, largest); });
-    return AcrossLanes(largest, [](Vec a, Vec b) { return Larger(a, b); });
+    return largest;
+  }
+};
+
+// For each of some rows whose largest entry is 0, the sum of the exponentials, less 1. Entries of 0
+// are counted apart, so a sum that is close to 1 keeps all the digits of the rest.
+class SumsOfOthers {
+ public:
+  // The entries are term(at, lanes). Calls see(at, exp(term)).
+  template <class Line, class Term, class See>
+  JAXLSTM_INLINE void AddRow(const Line& line, Term term, See see) {
+    Vec zeros{};
+    others_[count_] = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      const Vec x = term(at, lanes), power = ExpOfNegative(x);
+      see(at, power);
+      zeros = x == 0 ? zeros + 1 : zeros;
+      return x == 0 ? Vec{} : power;
+    });
+    zeros_[count_++] = zeros;
   }
 
-  // The sum of exp(term), less 1, where the largest term is 0. Terms of 0 are counted apart, so a
-  // sum that is close to 1 keeps all the digits of the rest. Calls see(at, exp(term)).
-  template <class Term, class See>
-  JAXLSTM_INLINE Vec SumOfOthers(Term term, See see) const {
-    Ints zeros{};
-    const Vec others = Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      const Vec x = term(at, lanes);
-      const Ints is_zero = x == 0;  // -1 where it holds
-      zeros -= is_zero;
-      const Vec power = ExpOfNegative(x);
-      see(at, power);
-      return (Vec)((Ints)power & ~is_zero);
-    });
-    return others + (Total(__builtin_convertvector(zeros, Vec)) - 1);
+  // A lane for each row.
+  JAXLSTM_INLINE Vec Result() const {
+    return SumOfEach(others_, count_) + (SumOfEach(zeros_, count_) - 1);
   }
+
+ private:
+  Vec others_[kLanes], zeros_[kLanes];
+  int count_ = 0;
 };
 
 }  // namespace

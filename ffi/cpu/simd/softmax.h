@@ -32,27 +32,30 @@ __attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line firs
   float powers[kMostTogether + kLanes];
   const auto place = [&](int64_t at)
                          JAXLSTM_LAMBDA { return (at - first.start) & (kMostTogether - 1); };
-  Vec largest[kMostRowsTogether], total[kMostRowsTogether];
+  Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    largest[i] = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+    by_lane[i] = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       return line.Keep(Load<X>(x, at, lanes) * sign, at, lanes, -kInfinity);
     });
   }
+  const Vec largest = LargestOfEach(by_lane, count);
+  SumsOfOthers others;
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    total[i] = line.SumOfOthers(
-        [&, top = largest[i]](int64_t at, int lanes)
+    others.AddRow(
+        line,
+        [&, top = Splat(largest[i])](int64_t at, int lanes)
             JAXLSTM_LAMBDA { return line.Keep(shifted(top, at, lanes), at, lanes, -kInfinity); },
         [&](int64_t at, Vec power) JAXLSTM_LAMBDA {
           Store(power, powers, place(at));
           Prefetch<X>(x, at + count * line.width);
         });
   }
-  for (int i = 0; i < count; ++i) total[i] = call.log ? Log1p(total[i]) : 1 / (1 + total[i]);
+  const Vec total = call.log ? Log1p(others.Result()) : 1 / (1 + others.Result());
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    const Vec top = largest[i], log_sum = total[i], share = total[i];
+    const Vec top = Splat(largest[i]), log_sum = Splat(total[i]), share = log_sum;
     if (call.log) {
       line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
         return line.Keep(shifted(top, at, lanes) - log_sum, at, lanes, -kInfinity);
@@ -74,17 +77,18 @@ __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line fir
                                      float scale) {
   const void *const ys = call.y, *const dys = call.dy;
   const bool log = call.log;
-  Vec totals[kMostRowsTogether];
+  Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    totals[i] = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+    by_lane[i] = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec dy = Load<Y>(dys, at, lanes);
       return line.Keep(log ? dy : dy * Load<Y>(ys, at, lanes), at, lanes, 0);
     });
   }
+  const Vec totals = SumOfEach(by_lane, count);
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    const Vec total = totals[i];
+    const Vec total = Splat(totals[i]);
     line.template Write<X>(call.dx, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec y = Load<Y>(ys, at, lanes), dy = Load<Y>(dys, at, lanes);
       return line.Keep(SoftmaxGradient(log, y, dy, total) * scale, at, lanes, 0);
@@ -98,19 +102,32 @@ __attribute__((noinline)) void Block(const SoftmaxForward& call, const Columns b
   const float sign = scale < 0 ? -1 : 1, size = scale * sign;
   PerColumn largest, total;
   const auto shifted = [&](Place p) JAXLSTM_LAMBDA {
+    block.FetchAhead<X>(x, p);
     return (Load<X>(x, p.at, p.lanes) * sign - largest[p.vector]) * size;
   };
   block.Largest(largest, [&](Place p) JAXLSTM_LAMBDA {
+    block.FetchAhead<X>(x, p);
     return block.Keep(Load<X>(x, p.at, p.lanes) * sign, p, -kInfinity);
   });
-  block.SumOfOthers(total,
-                    [&](Place p) JAXLSTM_LAMBDA { return block.Keep(shifted(p), p, -kInfinity); });
+  // A float32 y can hold the exponentials until their sum is known, which pays while it is cached.
+  const bool keeps_powers =
+      kPerWord<Y> == 1 && !call.log && block.length * block.columns <= 1 << 16;
+  void* const y = call.y;
+  block.SumOfOthers(
+      total, [&](Place p) JAXLSTM_LAMBDA { return block.Keep(shifted(p), p, -kInfinity); },
+      [&](Place p, Vec power) JAXLSTM_LAMBDA {
+        if (keeps_powers) Store(power, y, p.at, p.lanes);
+      });
   for (int v = 0; v < block.vectors(); ++v) {
     total[v] = call.log ? Log1p(total[v]) : 1 / (1 + total[v]);
   }
   if (call.log) {
     block.Write<Y>(call.y, [&](Place p) JAXLSTM_LAMBDA {
       return block.Keep(shifted(p) - total[p.vector], p, -kInfinity);
+    });
+  } else if (keeps_powers) {
+    block.Write<Y>(y, [&](Place p) JAXLSTM_LAMBDA {
+      return block.Keep(Load(y, p.at, p.lanes) * total[p.vector], p, 0);
     });
   } else {
     block.Write<Y>(call.y, [&](Place p) JAXLSTM_LAMBDA {
