@@ -133,6 +133,24 @@ class Cell:
         dz = jnp.concatenate([*(dc * p for p in parts), dh * squashed * o * (1 - o)], axis=-1)
         return dz, dc * f
 
+    def push_forward(
+        self,
+        kept: jax.Array,
+        old_c: jax.Array,
+        peepholes: Sequence[jax.Array],
+        dz: jax.Array,
+        old_dc: jax.Array,
+        dpeepholes: Sequence[jax.Array],
+    ) -> tuple[jax.Array, jax.Array]:
+        """The tangents of the new c and h, from those of z, the old c and the peepholes."""
+        if self.extras:
+            return jax.jvp(self.advance, (kept, old_c, peepholes), (dz, old_dc, dpeepholes))[1][:2]
+        i, f, g, o = jnp.split(kept, 4, axis=-1)
+        di, df, dg, do = jnp.split(dz, 4, axis=-1)
+        squashed = jnp.tanh(f * old_c + i * g)
+        dc = f * (old_dc + old_c * (1 - f) * df) + i * (g * (1 - i) * di + (1 - g * g) * dg)
+        return dc, o * (squashed * (1 - o) * do + (1 - squashed * squashed) * dc)
+
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

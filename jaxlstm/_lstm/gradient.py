@@ -9,9 +9,9 @@ oneDNN's workspace is opaque, and cannot be mapped or sharded. So it has no resi
 backward pass runs the forward pass again.
 """
 
-from jaxlstm._lstm import cpu, cuda, dispatch, plain
+from jaxlstm._lstm import cpu, cuda, dispatch, plain, tangents
 from jaxlstm._lstm.types import Options
-from jaxlstm._runtime import axes
+from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.native_function import NativeFunction
 from jaxlstm._runtime.op import Op
@@ -35,6 +35,17 @@ def backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types)
     return _BACKWARD(options, saved | renamed, wanted)
 
 
+def push_forward(options: Options, saved: Arrays, given: Arrays) -> Arrays:
+    """The tangents of the outputs, from those that are given of the operands."""
+
+    def run(arrays: Arrays) -> Arrays:
+        return tangents.push_forward(options, plain.with_residuals(options, arrays))
+
+    arrays = saved | {f"d{name}": tangent for name, tangent in given.items()}
+    mapped = axes.mapped_axes(saved.values())
+    return sharding.run_automatic(run, arrays, {n: options.type_of(n, mapped) for n in _OUTPUTS})
+
+
 def _native_forward(name: str, options: Options, operands: Arrays, results: Types) -> Arrays:
     if name == "cuda":
         return cuda.forward(options, operands, results)
@@ -49,4 +60,4 @@ def _native_backward(name: str, options: Options, operands: Arrays, wanted: Type
 
 _FORWARD = NativeFunction("lstm_forward", dispatch.request, plain.forward, _native_forward)
 _BACKWARD = NativeFunction("lstm_backward", dispatch.request, plain.backward, _native_backward)
-LSTM = Op("lstm", forward, backward)
+LSTM = Op("lstm", forward, backward, push_forward)

@@ -18,11 +18,15 @@ def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
 
 
 def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
-    if "gates" not in operands:  # oneDNN saves nothing
-        operands = operands | _forward(options, operands, save=True)
+    operands = with_residuals(options, operands)
     recurrence = functools.partial(_backward_recurrence, options)
     found = axes.over_mapped_axes(recurrence, operands, options.axes_of)
     return found | products.gradients(options, operands, found["dz"], wanted)
+
+
+def with_residuals(options: Options, saved: Arrays) -> Arrays:
+    """Runs the forward pass again after oneDNN's, which saves only the operands."""
+    return saved if "gates" in saved else saved | _forward(options, saved, save=True)
 
 
 def _forward(options: Options, operands: Arrays, save: bool) -> Arrays:
@@ -39,7 +43,7 @@ def _backward_recurrence(options: Options, given: Values) -> Values:
     peepholes = options.cell.split_peepholes(given["vectors"], given["final_dc"])
     transposed = given["recurrent_kernel"].T
 
-    # Forward mode transposes this loop, and would otherwise store every factor of every step.
+    # A second gradient would otherwise store every factor of every step.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: Any, inputs: Values) -> tuple[Any, jax.Array]:
         (dc, dh), flags = carry, inputs.get("flags")

@@ -31,8 +31,8 @@ def gradients(options: Options, operands: Arrays, dz: NamedArray, wanted: Types)
     if "kernel" in wanted:
         found["kernel"] = contract(derive(_live_x, "x", "flags"), dz, wanted["kernel"])
     if "recurrent_kernel" in wanted:
-        old_h = derive(_old_h, "y", "h", "flags", "reverse")
-        found["recurrent_kernel"] = contract(old_h, dz, wanted["recurrent_kernel"])
+        read = derive(old_h, "y", "h", "flags", "reverse")
+        found["recurrent_kernel"] = contract(read, dz, wanted["recurrent_kernel"])
     if "vectors" in wanted:
         terms = derive(_vector_terms, "dz", "gates", "old_c", "vectors")
         found["vectors"] = axes.to_type(terms, wanted["vectors"])
@@ -53,7 +53,7 @@ def _vector_terms(options: Options, given: Values) -> Values:
     return {"vector_terms": jnp.concatenate([i, f, g, o, i * old_c, f * old_c, o * c], axis=-1)}
 
 
-def _old_h(options: Options, given: Values) -> Values:
+def old_h(options: Options, given: Values) -> Values:
     """The h that each live step read: the y of the last one, the initial h, or 0 after a reset."""
     axis, y = options.time_axis, given["y"]
     reverse, steps = given.get("reverse", bool(options.reverse)), y.shape[axis]

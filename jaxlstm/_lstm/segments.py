@@ -118,20 +118,13 @@ class _PerSegment(NamedTuple):
 
 def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Any]:
     """Reads and writes each segment where it lies, and saves the carry that it starts from."""
-    mapped = axes.mapped_axes(operands.values())
-    zeros = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "c", "h")})
-
-    def with_every_mapped_axis(name: str) -> NamedArray:
-        own, full = operands[name], zeros[name]
-        lacking = [i for i, axis in enumerate(full.axes) if axis not in own.axes]
-        return NamedArray(full.value + jnp.expand_dims(own.value, lacking), full.axes)
 
     def segment(state: Any, start: Any, size: int, _: Any) -> tuple[Any, Arrays]:
         carry, y = state
         results, _ = gradient.forward(options, _window(operands, start, size) | carry, wanted={})
         return (_next_carry(results), _write(y, results["y"], start)), carry
 
-    state = {name: with_every_mapped_axis(name) for name in ("c", "h")}, zeros["y"]
+    state = _initial_state(options, operands, operands)
     (final, y), carries = _sweep(options, operands, segment, state, _PerSegment())
     return {"y": y, "final_c": final["c"], "final_h": final["h"]}, (operands, carries)
 
@@ -157,14 +150,41 @@ def _backward(options: Options, saved: Any, cotangents: Arrays, wanted: Types) -
             found["x"] = _write(totals["x"], found["x"], start)
         return found, None
 
-    # Forward mode transposes the loop, and would otherwise store every segment's residuals.
+    # A second gradient would otherwise store every segment's residuals.
     segment = jax.checkpoint(segment, prevent_cse=False, static_argnums=2)
     totals = sharding.zeros(operands, per_segment) | _next_carry(cotangents)
     totals, _ = _sweep(options, operands, segment, totals, carries, backward=True)
     return {name: axes.to_type(totals[name], own) for name, own in wanted.items()}
 
 
-_IN_PLACE = Op("lstm_in_segments", _forward, _backward)
+def _push_forward(options: Options, saved: Any, tangents: Arrays) -> Arrays:
+    """Runs the forward pass of each segment again, and takes the tangents through it."""
+    operands, carries = saved
+    wanted = {name: tangent.type for name, tangent in tangents.items()}
+
+    def segment(state: Any, start: Any, size: int, carry: Arrays) -> tuple[Any, None]:
+        dcarry, dy = state
+        _, residuals = gradient.forward(options, _window(operands, start, size) | carry, wanted)
+        found = gradient.push_forward(options, residuals, _window(tangents, start, size) | dcarry)
+        return (_next_carry(found), _write(dy, found["y"], start)), None
+
+    state = _initial_state(options, operands, tangents)
+    (final, dy), _ = _sweep(options, operands, segment, state, carries)
+    return {"y": dy, "final_c": final["c"], "final_h": final["h"]}
+
+
+_IN_PLACE = Op("lstm_in_segments", _forward, _backward, _push_forward)
+
+
+def _initial_state(options: Options, operands: Arrays, given: Arrays) -> tuple[Arrays, NamedArray]:
+    """The given c and h, or zeros, and a y to fill. A loop's state needs every mapped axis."""
+    mapped = axes.mapped_axes(operands.values())
+    state = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "c", "h")})
+    for name, own in axes.select(given, "c", "h").items():
+        full = state[name]
+        lacking = [i for i, axis in enumerate(full.axes) if axis not in own.axes]
+        state[name] = NamedArray(full.value + jnp.expand_dims(own.value, lacking), full.axes)
+    return axes.select(state, "c", "h"), state["y"]
 
 
 def _sweep(

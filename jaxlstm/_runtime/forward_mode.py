@@ -1,14 +1,14 @@
-"""Forward-mode derivatives for a function that has only a backward pass.
+"""Forward-mode derivatives for a function whose gradient is a `jax.custom_vjp`.
 
 A backward pass is a linear map from cotangents of the results to those of the operands, and its
 transpose takes tangents the other way. `_tangents_p` stands for that transpose:
 
 - Under `grad`, JAX transposes it back, and the native backward pass runs.
-- Under `jvp`, it is evaluated, by transposing the backward pass's plain-JAX version. That reads
-  the residuals of the native forward pass, so nothing is computed twice.
+- Under `jvp`, it is evaluated in plain JAX, from the residuals of the native forward pass.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,25 +32,32 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def push_forward(pull_back: Any, tangents: Leaves, results: Leaves) -> Leaves:
-    """The tangents of `results`, from those of the operands and what `jax.vjp` returned for them.
+def push_forward(pull_back: Any, push: Any, tangents: Leaves, results: Leaves) -> Leaves:
+    """The tangents of `results`, from those of the operands.
 
-    The differentiated function takes the operands one by one, and returns a list.
+    Args:
+        pull_back: What `jax.vjp` returned for a function that takes the operands one by one, and
+            returns a list.
+        push: Its transpose, from one list to another, as a pytree of residuals. If it is None, JAX
+            works that out.
+        tangents: One for each operand.
+        results: The function's.
     """
-    residuals, structure = jax.tree.flatten(pull_back)
+    residuals, structure = jax.tree.flatten((pull_back, push))
     types = tuple(jax.typeof(result).to_tangent_aval() for result in results)
 
-    def pull(residuals: Leaves, cotangents: Leaves) -> Leaves:
-        return list(jax.tree.unflatten(structure, residuals)(list(cotangents)))
+    def pulled(residuals: Leaves, cotangents: Leaves) -> Leaves:
+        pull_back, _ = jax.tree.unflatten(structure, residuals)
+        return list(pull_back(list(cotangents)))
 
-    def push(residuals: Leaves, tangents: Leaves) -> Leaves:
+    def pushed(residuals: Leaves, tangents: Leaves) -> Leaves:
+        _, push = jax.tree.unflatten(structure, residuals)
+        if push is not None:
+            return push(tangents)
         zeros = [ad.zeros_like_aval(own) for own in types]
-        (pushed,) = jax.vjp(lambda cotangents: pull(residuals, cotangents), zeros)[1](
-            list(tangents)
-        )
-        return pushed
+        return jax.vjp(functools.partial(pulled, residuals), zeros)[1](list(tangents))[0]
 
-    return _Derivative(push, pull, len(residuals), types).bind([*residuals, *tangents])
+    return _Derivative(pushed, pulled, len(residuals), types).bind([*residuals, *tangents])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

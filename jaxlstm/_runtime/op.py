@@ -16,7 +16,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -36,11 +35,15 @@ class Op:
             Each result has every mapped axis. If nothing is wanted, nothing need be saved.
         backward: From the options, the residuals, the results' cotangents and `wanted`, gives
             those gradients.
+        tangents: From the options, the residuals and the tangents of the wanted operands, gives
+            those of the results. Without it they come from transposing `backward`, which is as
+            fast unless that has matrix products.
     """
 
     name: str
     forward: Callable[[Any, Arrays, Types], tuple[Arrays, Any]]
     backward: Callable[[Any, Any, Arrays, Types], Arrays]
+    tangents: Callable[[Any, Any, Arrays], Arrays] | None = None
 
     def __call__(self, options: Any, operands: Arrays) -> Arrays:
         values, structure = jax.tree.flatten(operands)
@@ -65,25 +68,23 @@ class _Call:
         return self.op.name
 
     def run(self, *values: jax.Array) -> Arrays:
-        operands = self.operands.unflatten(values)
-        types = {name: array.type for name, array in operands.items()}
-        floats = {
-            name: own for name, own in types.items() if jnp.issubdtype(own.dtype, jnp.floating)
-        }
-        return _with_gradient(self, floats, operands)
+        return self.op.forward(self.options, self.operands.unflatten(values), {})[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_gradient(call: _Call, wanted: Types, operands: Arrays) -> Arrays:
-    return call.op.forward(call.options, operands, {})[0]
-
-
-def _forward(call: _Call, wanted: Types, operands: Arrays) -> tuple[Arrays, Any]:
+def _with_gradient(call: _Call, wanted: Types, operands: Arrays) -> tuple[Arrays, Any]:
+    """The results, and the residuals, which only forward mode reads from here."""
     return call.op.forward(call.options, operands, wanted)
 
 
-def _backward(call: _Call, wanted: Types, residuals: Any, cotangents: Arrays) -> Any:
-    gradients = call.op.backward(call.options, residuals, cotangents, wanted)
+def _forward(call: _Call, wanted: Types, operands: Arrays) -> tuple[Any, Any]:
+    results, residuals = call.op.forward(call.options, operands, wanted)
+    return (results, residuals), residuals
+
+
+def _backward(call: _Call, wanted: Types, residuals: Any, cotangents: tuple[Arrays, Any]) -> Any:
+    of_results, _ = cotangents
+    gradients = call.op.backward(call.options, residuals, of_results, wanted)
     return ({name: gradients.get(name) for name in call.names},)
 
 
@@ -99,13 +100,23 @@ def _differentiate(primals: Any, tangents: Any, *, call: _Call, program: Any) ->
     }
     wanted = {name: operands[name].type for name in moving}
 
-    def of_moving(*values: jax.Array) -> Sequence[jax.Array]:
+    def named(values: Sequence[jax.Array]) -> Arrays:
         pairs = zip(wanted.items(), values, strict=True)
-        given = {name: axes.NamedArray(value, own.axes) for (name, own), value in pairs}
-        return jax.tree.leaves(_with_gradient(call, wanted, operands | given))
+        return {name: axes.NamedArray(value, own.axes) for (name, own), value in pairs}
 
-    results, pull_back = jax.vjp(of_moving, *(operands[name].value for name in moving))
-    return results, forward_mode.push_forward(pull_back, list(moving.values()), results)
+    def of_moving(*values: jax.Array) -> tuple[Sequence[jax.Array], Any]:
+        results, residuals = _with_gradient(call, wanted, operands | named(values))
+        return jax.tree.leaves(results), residuals
+
+    primals = [operands[name].value for name in moving]
+    results, pull_back, residuals = jax.vjp(of_moving, *primals, has_aux=True)
+    push = None
+    if own := call.op.tangents:
+        push = jax.tree_util.Partial(
+            lambda saved, values: jax.tree.leaves(own(call.options, saved, named(values))),
+            residuals,
+        )
+    return results, forward_mode.push_forward(pull_back, push, list(moving.values()), results)
 
 
 def _batch(_: Any, values: Any, positions: Any, *, call: _Call, program: Any) -> Any:
