@@ -31,7 +31,7 @@ def with_gradient(backend, logits, labels, dloss=None, **options):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     ("shape", "smoothing"),
-    [((3, 7, 37), 0), ((3, 4099), 0.1), ((5,), 1), ((4, 40_001), 0)],
+    [((3, 7, 37), 0), ((3, 4099), 0.1), ((5,), 1), ((83, 6), 0.1), ((4, 40_001), 0)],
     ids=str,
 )
 def test_values_and_gradients(exact_backend, dtype, shape, smoothing):
@@ -45,11 +45,14 @@ def test_values_and_gradients(exact_backend, dtype, shape, smoothing):
     assert_close(dlogits, (np.exp(log_p) - target) * dloss[..., None], dtype)
 
 
-def test_confident_infinite_and_huge_logits(exact_backend):
+@pytest.mark.parametrize("classes", [2, 99])
+def test_confident_infinite_and_huge_logits(exact_backend, classes):
     loss, _ = with_gradient(exact_backend, np.array([20, 14, 14], jnp.bfloat16), 0)
     assert float(loss) == pytest.approx(0.004945, rel=1e-3)
     logits = np.float32([[0, -30], [1, -np.inf], [1, -np.inf], [1e30, 1e30]])
+    logits = np.pad(logits, [(0, 0), (0, classes - 2)], constant_values=-np.inf)
     loss, dlogits = with_gradient(exact_backend, logits, np.array([0, 0, 1, 1]))
+    dlogits = dlogits[:, :2]
     tiny = np.exp(-30)
     np.testing.assert_allclose(loss, [tiny, 0, np.inf, np.log(2)], rtol=1e-5)
     np.testing.assert_allclose(dlogits, [[-tiny, tiny], [0, 0], [1, -1], [0.5, -0.5]], rtol=1e-5)
@@ -64,9 +67,9 @@ def test_smoothing_with_logits_masked_by_the_lowest_float(exact_backend, classes
     assert_close((loss, dlogits), (-target @ log_p, np.exp(log_p) - target))
 
 
-@pytest.mark.parametrize("ignore_index", [-100, 7])
-def test_ignored_and_invalid_labels(exact_backend, ignore_index):
-    logits, labels = normal(6, 200), np.array([ignore_index, -101, -1, 200, 2**32 + 3, 5])
+@pytest.mark.parametrize(("ignore_index", "classes"), [(-100, 200), (7, 200), (2, 6)])
+def test_ignored_and_invalid_labels(exact_backend, ignore_index, classes):
+    logits, labels = normal(6, classes), np.array([ignore_index, -101, -1, classes, 2**32 + 3, 5])
     logits[0] = np.nan
     loss, dlogits = with_gradient(exact_backend, logits, labels, ignore_index=ignore_index)
     for result in np.asarray(loss), np.asarray(dlogits):

@@ -63,6 +63,43 @@ def test_a_single_step_on_the_cpu_goes_to_xla():
     assert jaxlstm.explain(X[:1], W, platform="cpu").implementation == "simd"
 
 
+@pytest.mark.parametrize(
+    ("steps", "rows", "units", "expected"),
+    [
+        (8, 1, 128, "xla"),
+        (16, 1, 128, "simd"),
+        (16, 1, 512, "xla"),
+        (16, 2, 512, "simd"),
+        (2, 16, 256, "xla"),
+        (2, 64, 256, "simd"),
+        (50, 4, 1, "xla"),
+        (50, 2000, 2, "xla"),
+        (50, 8, 2, "simd"),
+        (50, 2000, 8, "simd"),
+    ],
+)
+@pytest.mark.parametrize("mapped", [False, True], ids=["batch axis", "vmap"])
+def test_short_calls_and_few_units_go_to_xla(steps, rows, units, expected, mapped):
+    x, kernel = np.zeros((rows, steps, units), np.float32), np.zeros((units, 4 * units), np.float32)
+    weights = jaxlstm.LSTMWeights(kernel, kernel)
+    assert jaxlstm.explain(x, weights, platform="cpu").implementation == expected
+    layer = jax.vmap(jaxlstm.lstm, (0, None)) if mapped else jaxlstm.lstm
+    training = jax.jit(jax.grad(lambda w: layer(x, w)[1].sum())).trace(weights)
+    calls = backends.targets(training.lower(lowering_platforms=("cpu",)).as_text())
+    assert len(calls) == (2 if expected == "simd" else 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "calls"), [((1, 10), 0), ((500, 4), 0), ((2000, 4), 4), ((1, 100), 4), ((99, 10), 4)]
+)
+def test_a_few_narrow_rows_go_to_xla(shape, calls):
+    def total(x):
+        return jaxlstm.cross_entropy(jaxlstm.softmax(x), np.zeros(len(x), int)).sum()
+
+    training = jax.jit(jax.grad(total)).trace(np.zeros(shape, np.float32))
+    assert len(backends.targets(training.lower(lowering_platforms=("cpu",)).as_text())) == calls
+
+
 def test_explain_takes_shapes():
     x, weights = jax.eval_shape(lambda: (X.astype(jnp.bfloat16), W))
     mask = jax.ShapeDtypeStruct((3, 5), bool)

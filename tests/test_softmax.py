@@ -80,6 +80,27 @@ def test_options(row_backend, name, shape, axis, mask, options):
     check(row_backend, name, normal(shape), axis, where, **options)
 
 
+@pytest.mark.parametrize("width", [2, 6, 7, 12, 13, 16, 24, 25])
+def test_widths_around_those_of_the_narrow_kernels(exact_backend, width):
+    """Rows of up to a vector and a half are transposed, 4 vectors of rows at a time."""
+    name = "softmax" if width % 2 else "log_softmax"
+    x = normal((83, width), jnp.bfloat16 if width in (7, 16) else np.float32)
+    where = np.random.default_rng(2).random(x.shape) < 0.6 if width % 3 else None
+    check(exact_backend, name, x, where=where, temperature=0.7)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("softmax", (300, 531)), ("log_softmax", (131, 70))])
+def test_long_columns(exact_backend, name, shape):
+    check(exact_backend, name, normal(shape), 0, np.random.default_rng(2).random(shape) < 0.6)
+
+
+def test_special_rows_in_an_array_that_xla_hands_to_its_library():
+    x = np.tile(np.float32([[np.nan, 0, 1], [np.inf, 0, 1], [0, -np.inf, 1]]), (4096, 1))
+    for name in "softmax", "log_softmax":
+        y = getattr(jaxlstm, name)(x, implementation="xla")
+        np.testing.assert_allclose(y[-3:], getattr(jax.nn, name)(x[:3]), rtol=1e-6)
+
+
 def test_16_bit_input_with_a_wide_result(row_backend):
     check(row_backend, "log_softmax", normal((3, 41), jnp.float16), dtype=jnp.float32)
 
@@ -89,9 +110,11 @@ def test_known_values(exact_backend):
     zeros = np.zeros(70_000, np.float16)
     np.testing.assert_allclose(jaxlstm.softmax(zeros, **on), 1.43e-5, rtol=3e-3)
     np.testing.assert_allclose(jaxlstm.log_softmax(zeros, **on), -11.156, rtol=1e-3)
-    y, pull_back = jax.vjp(lambda x: jaxlstm.log_softmax(x, **on), np.float32([0, -30]))
-    np.testing.assert_allclose(y, [-9.357623e-14, -30], rtol=1e-5)
-    np.testing.assert_allclose(*pull_back(np.float32([1, 0])), [9.357623e-14, -9.357623e-14], 1e-5)
+    for width in 2, 99:
+        x, tiny = np.float32([0, -30, *[-np.inf] * (width - 2)]), 9.357623e-14
+        y, pull_back = jax.vjp(lambda x: jaxlstm.log_softmax(x, **on), x)
+        np.testing.assert_allclose(y[:2], [-tiny, -30], rtol=1e-5)
+        np.testing.assert_allclose(pull_back(np.float32(x == 0))[0][:2], [tiny, -tiny], 1e-5)
     y, pull_back = jax.vjp(
         lambda x: jaxlstm.softmax(x, where=[1, 0, 1], **on), np.float32([1, np.nan, 3])
     )

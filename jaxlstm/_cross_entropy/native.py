@@ -29,13 +29,9 @@ def backward(
     log_sum: jax.Array,
     dloss: jax.Array,
 ) -> Values:
-    parts, result = (
-        jnp.stack([largest, log_sum], -1),
-        jax.ShapeDtypeStruct(logits.shape, logits.dtype),
-    )
-    return {
-        "logits": _call(implementation, options, "backward", result, logits, labels, parts, dloss)
-    }
+    arguments = logits, labels, jnp.stack([largest, log_sum], -1), dloss
+    result = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
+    return {"logits": _call(implementation, options, "backward", result, *arguments)}
 
 
 def _call(implementation: str, options: Options, name: str, results: Any, *args: jax.Array) -> Any:

@@ -67,7 +67,11 @@ def _slopes(
     """The derivative of each row's loss in each of its logits."""
     x = _widened(logits, labels)
     log_p = numerics.minus_largest(x, largest[..., None]) - log_sum[..., None]
-    slope = jnp.where(_is_label(x, labels), jnp.expm1(log_p) + options.smoothing, jnp.exp(log_p))
+    others = jnp.where(_is_label(x, labels), 0, jnp.exp(log_p))
+    # At the label it is p - 1, which would cancel if p is close to 1.
+    slope = jnp.where(
+        _is_label(x, labels), options.smoothing - numerics.row_sum(others, -1), others
+    )
     return slope - options.smoothing / x.shape[-1]
 
 

@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from jaxlstm._lstm import cuda
+from jaxlstm._lstm import cpu, cuda
 from jaxlstm._lstm.types import Operands, Options
-from jaxlstm._runtime import extension
+from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.dispatch import Explanation, Request, lacks_type, typical_sizes
+
+# simd packs the weights at every call. The limits below are where `short_calls` and `tiny` in
+# benchmarks/idioms.py show that it falls behind plain JAX.
+_SMALL_WEIGHTS = 1 << 14  # elements: fewer are packed in no time
+_CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
 
 
 def request(options: Options) -> Request:
@@ -36,6 +41,22 @@ def explain(options: Options, call: Operands, platform: str) -> Explanation:
 
 
 def _simd_loses(operands: Arrays, results: Types) -> str | None:
-    if typical_sizes(operands)["time"] == 1:
+    sizes = typical_sizes(operands)
+    models = cpu.model_axes(operands, {})
+    rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
+    steps, units = sizes["time"], sizes["units"]
+    weights = (sizes["inputs"] + units) * sizes["gates"]
+    if steps == 1:
         return "one step is too little to repay packing the weights for simd"
+    if weights >= _SMALL_WEIGHTS:
+        fewest = 128 if steps == 2 else 32 if weights > _CACHED_WEIGHTS else 16
+        if steps * rows < fewest:
+            return f"{steps} steps of {rows} row(s) do not repay packing the weights for simd"
+    # simd fills a vector with units, and XLA with rows.
+    if units == 1 or (units <= 4 and rows >= 32 * units):
+        return f"{units} unit(s) would leave most of simd's lanes idle"
+    gradients = axes.select(results, "kernel", "recurrent_kernel").values()
+    every_model = set(cpu.model_axes(operands, results))
+    if any(not every_model <= set(gradient.axes) for gradient in gradients):
+        return "simd would form the gradient of a shared kernel once for each mapped call"
     return None

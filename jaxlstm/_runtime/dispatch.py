@@ -91,6 +91,20 @@ def typical_sizes(operands: axes.Arrays) -> dict[str, int]:
     return {axis: _TYPICAL_SIZE if is_symbolic(size) else size for axis, size in sizes}
 
 
+def rows_are_too_small(operands: axes.Arrays, axis: str) -> str | None:
+    """Why plain JAX is faster for a function that reduces along `axis`, if it is.
+
+    XLA compiles a small reduction into its neighbours, and a whole loop of them into one kernel. It
+    stops at rows of 32 entries, and hands 4,096 elements or more to a library.
+    """
+    sizes = typical_sizes(operands)
+    width = sizes[axis]
+    elements = width * axes.count(filter(axes.is_batch_or_mapped, sizes), sizes)
+    if (width <= 8 and elements < 4096) or (width <= 32 and elements <= 256):
+        return f"{elements} elements in rows of {width} are too few to repay a call of simd"
+    return None
+
+
 def check_size(name: str, *element_counts: Any) -> None:
     """oneDNN counts in 32 bits in places. This is for one device's part of a call."""
     elements = max((count for count in element_counts if not is_symbolic(count)), default=0)

@@ -41,7 +41,9 @@ def backward(
 ) -> jax.Array:
     y, dy = (_keep(mask, a.astype(scale.dtype), 0) for a in (y, dy))
     if options.log:
-        dx = dy - jnp.exp(y) * numerics.row_sum(dy, options.axis)
+        dx = _keep(mask, dy - jnp.exp(y) * numerics.row_sum(dy, options.axis), 0)
+        # A row of dx sums to 0. That restores the digits that cancel at its likeliest entry.
+        dx -= jnp.where(y > _LIKELIEST, numerics.row_sum(dx, options.axis), 0)
     else:
         dx = y * (dy - numerics.row_sum(y * dy, options.axis))
     return _keep(mask, dx * scale, 0).astype(options.x_dtype)
