@@ -74,12 +74,19 @@ def open_log(folder: str) -> SummaryWriter:
 
 
 def print_implementation(
-    lstm: jaxlstm.nnx.LSTM, batch: int, steps: int, dtype: Any = jnp.float32, **options: Any
+    lstm: jaxlstm.nnx.LSTM, batch: int, steps: int, *args: Any, **options: Any
 ) -> None:
-    """Prints what will run `jaxlstm.lstm` with these options, or exits with why nothing can."""
+    """`print_choice` for a model's first layer."""
     layer = lstm.layer_0  # type: ignore[attr-defined]
     weights = jaxlstm.LSTMWeights(layer.kernel[...], layer.recurrent_kernel[...])
-    x = jax.ShapeDtypeStruct((batch, steps, lstm.in_features), dtype)
+    print_choice(weights, batch, steps, *args, **options)
+
+
+def print_choice(
+    weights: jaxlstm.LSTMWeights, batch: int, steps: int, dtype: Any = jnp.float32, **options: Any
+) -> None:
+    """Prints what will run `jaxlstm.lstm` with these options, or exits with why nothing can."""
+    x = jax.ShapeDtypeStruct((batch, steps, len(weights.kernel)), dtype)
     try:
         print("implementation", jaxlstm.explain(x, weights, **options))
     except ValueError as error:

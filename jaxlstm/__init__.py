@@ -13,7 +13,7 @@ from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm._runtime.features import Features, export_checks, features
 from jaxlstm._softmax.api import log_softmax, softmax, softmin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Carry",

@@ -23,6 +23,25 @@ if ON_GPU and cards.planning_device(extension.load("cuda").module)[1].capability
 NATIVE = ["simd", "onednn", "cuda-planned"]
 ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
 
+# Transforms take one path for every implementation, until the call on one device. So `simd` gets
+# every transform, and the others a sample, unless `make stress` or a GPU asks for all of them.
+WHOLE_MATRIX = ON_GPU or os.environ.get("JAXLSTM_WHOLE_MATRIX") == "1"
+
+# By their text. The instruction sets share a program, since the kernels are chosen as it runs.
+compiled_programs = {}
+
+
+def matrix(names, sample):
+    """Parametrises a test's `native` and `name`. All but `simd` may get only the sampled names."""
+    assert set(sample) <= set(names)
+    cases = [
+        (label, name)
+        for label in NATIVE
+        for name in names
+        if WHOLE_MATRIX or label == "simd" or name in sample
+    ]
+    return pytest.mark.parametrize(("native", "name"), cases, indirect=["native"])
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -56,7 +75,10 @@ class Backend:
         expected = set() if self.name == "xla" else {self.name}
         assert {target.split("_")[0] for target in targets(text)} == expected
         assert ("stablehlo.while" in text) == (loops and self.name == "xla")
-        return lowered.compile()(*args)
+        key = text, lowered.in_tree, lowered.out_tree
+        if key not in compiled_programs:
+            compiled_programs[key] = lowered.compile()
+        return compiled_programs[key](*args)
 
 
 def targets(text):

@@ -46,4 +46,5 @@ native = backend_fixture(backends.NATIVE)
 def drop_compiled_programs():
     """Thousands of them would use up the process's memory mappings."""
     yield
+    backends.compiled_programs.clear()
     jax.clear_caches()

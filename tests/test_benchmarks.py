@@ -29,3 +29,10 @@ def test_lstm(tmp_path):
 def test_lstm_cases():
     output = run("lstm_cases.py", "--shape", 3, 2, 5, 7, "--case", "ragged", "mapped", "step")
     assert output.count("| 3, 2, 5, 7 |") == 5
+
+
+def test_idioms():
+    groups = "--group", "grad_of_vmap", "inner_axes"
+    output = run("idioms.py", *groups, "--shape", 3, 2, 5, 7, "--rows", 40, 9)
+    assert "| grad(vmap) | 3, 2, 5, 7 |" in output
+    assert "| log_softmax on axis 0, with gradient | 40, 9 |" in output

@@ -1,5 +1,7 @@
 """Peepholes, clipping, activations and projection."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,27 +126,30 @@ def test_steps_equal_a_sequence():
     assert_close((carry, y.swapaxes(0, 1)), p.expected()[0])
 
 
-def test_transforms(native):
-    if not native.masks:
-        pytest.skip("oneDNN has only the standard cell")
+@functools.cache
+def transformed(backend):
     p = whole(5, 4, 2, 3, activations=SMOOTH)
     peepholes = stack([p.weights.peephole, -p.weights.peephole])
 
-    def uses(backend):
-        def loss(peephole, x):
-            weights = p.weights._replace(peephole=peephole)
-            return (backend.lstm(x, weights, **p.options)[1] ** 2).sum()
+    def loss(peephole, x):
+        weights = p.weights._replace(peephole=peephole)
+        return (backend.lstm(x, weights, **p.options)[1] ** 2).sum()
 
-        gradient = jax.grad(loss, (0, 1))
-        sharded = [
-            on_mesh(kind, gradient, (peepholes[0], p.x), (P(), P("d")))
-            for kind in (AxisType.Auto, AxisType.Explicit)
-        ]
-        assert all(bool(targets(text)) == (backend != XLA) for _, text in sharded)
-        mapped = backend.run(jax.vmap(gradient, (0, None)), peepholes, p.x)
-        return [result for result, _ in sharded], mapped, jax.hessian(loss)(peepholes[0], p.x)
+    gradient = jax.grad(loss, (0, 1))
+    sharded = [
+        on_mesh(kind, gradient, (peepholes[0], p.x), (P(), P("d")))
+        for kind in (AxisType.Auto, AxisType.Explicit)
+    ]
+    assert all(bool(targets(text)) == (backend != XLA) for _, text in sharded)
+    mapped = backend.run(jax.vmap(gradient, (0, None)), peepholes, p.x)
+    hessian = jax.jit(jax.hessian(loss))(peepholes[0], p.x)
+    return [result for result, _ in sharded], mapped, hessian
 
-    assert_close(uses(native), uses(XLA))
+
+def test_transforms(native):
+    if not native.masks:
+        pytest.skip("oneDNN has only the standard cell")
+    assert_close(transformed(native), transformed(XLA))
 
 
 @pytest.mark.parametrize("activations", [("sigmoid", "tanh", "tanh"), *CELLS], ids=str)

@@ -20,6 +20,7 @@ sys.path.insert(0, str(EXAMPLES))
 import char_lm  # noqa: E402
 import checkpoints  # noqa: E402
 import corpus  # noqa: E402
+import equinox_classifier  # noqa: E402
 import events  # noqa: E402
 import policy  # noqa: E402
 import tagger  # noqa: E402
@@ -236,6 +237,14 @@ def test_tagger_learns_with_its_rows_on_every_device(run, monkeypatch):
 @pytest.mark.skipif(jax.device_count() == 1, reason="needs several devices")
 def test_tagger_refuses_a_batch_that_does_not_split():
     assert "--batch 1 is not a multiple of the" in refusal(tagger, "--batch 1")
+
+
+def test_the_equinox_model_learns_as_it_does_on_equinox_s_own_cell(run):
+    flags = "--steps 60 --hidden 32 --length 24 --learning-rate 0.01"
+    ours, theirs = run(equinox_classifier, flags), run(equinox_classifier, f"{flags} --equinox")
+    assert re.match(r"implementation (simd|cuda)", ours)
+    assert figure("validation loss", ours) < 1  # from log(8)
+    assert figure("validation loss", ours) == pytest.approx(figure("validation loss", theirs), 0.02)
 
 
 def test_policy_learns_with_every_seed(run):

@@ -50,7 +50,13 @@ def test_known_derivatives(backend):
 
     x = ONE_ROW[:, 0]
     np.testing.assert_allclose(jax.grad(total)(x), [0.246477, 0.179561, 0.088771], atol=1e-6)
-    hessian = jax.hessian(total)(x)
+
+
+@pytest.mark.parametrize("label", ["xla", *backends.NATIVE])
+def test_known_second_derivatives(label):
+    with backends.use(label) as backend:
+        second = jax.hessian(lambda x: backend.lstm(x[:, None], ONE_CELL)[1].sum())
+        hessian = jax.jit(second)(ONE_ROW[:, 0])
     np.testing.assert_allclose(hessian.sum(1), [0.002291, -0.039781, -0.031008], atol=1e-6)
 
 

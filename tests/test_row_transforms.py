@@ -1,9 +1,11 @@
 """The softmax family and vecmath under the transforms of test_transforms.py."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
-from backends import Backend, targets
+from backends import Backend, matrix, targets
 from jax import grad
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -35,43 +37,49 @@ def loss_on(backend, linear=False):
     return loss
 
 
-def plain(native, **options):
-    return loss_on(Backend("xla", like=native.name), **options)
+@functools.cache
+def plain(like, linear=False):
+    return loss_on(Backend("xla", like), linear)
 
 
-@pytest.mark.parametrize("name", USES)
+@matrix(USES, sample=["eager grad", "jvp of vjp"])
 def test_transform(native, name):
-    assert_close(USES[name](loss_on(native)), USES[name](plain(native)))
+    assert_close(USES[name](loss_on(native)), USES[name](plain(native.name)))
 
 
-@pytest.mark.parametrize("name", [name for name in MAPS if name != "directions"])
+@matrix([name for name in MAPS if name != "directions"], sample=["nested"])
 def test_vmap(native, name):
     def use(loss):
         return lambda: MAPS[name](jax.value_and_grad(loss, (0, 1)))
 
     actual = native.run(use(loss_on(native)), loops=False)
-    assert_close(actual, jax.jit(use(plain(native)))())
+    assert_close(actual, jax.jit(use(plain(native.name)))())
+
+
+@functools.cache
+def on_one_device(name, like, linear=False):
+    transform, args, _ = SHARDED[name]
+    return jax.jit(transform(plain(like, linear)))(*args)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("name", ["grad", "both batch axes", "mapped, by row", "mapped, by model"])
+@matrix(["grad", "both batch axes", "mapped, by row", "mapped, by model"], sample=["grad"])
 def test_sharded_without_gathering(native, name, kind):
     transform, args, specs = SHARDED[name]
     actual, text = on_mesh(kind, transform(loss_on(native)), args, specs)
-    assert_close(actual, jax.jit(transform(plain(native)))(*args))
+    assert_close(actual, on_one_device(name, native.name))
     assert "all-gather" not in text
     assert targets(text)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
-def test_sharded_with_the_fused_projection(native, kind, manual):
-    expected = jax.jit(grad(plain(native, linear=True), (0, 1)))(W, X, N)
-    for loss in loss_on(native, linear=True), plain(native, linear=True):
-        if manual:
+@matrix(["jit", "shard_map"], sample=[])
+def test_sharded_with_the_fused_projection(native, kind, name):
+    for loss in loss_on(native, linear=True), plain(native.name, linear=True):
+        if name == "shard_map":
             loss = jax.shard_map(
                 lambda *a, f=loss: jax.lax.psum(f(*a), "d"), in_specs=ROWS, out_specs=P()
             )
         actual, text = on_mesh(kind, grad(loss, (0, 1)), (W, X, N), ROWS)
-        assert_close(actual, expected)
+        assert_close(actual, on_one_device("grad", native.name, linear=True))
         assert "all-gather" not in text

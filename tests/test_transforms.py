@@ -1,12 +1,13 @@
 """JAX's transforms give the same on each native implementation as on `xla`."""
 
-from functools import partial
+from functools import cache, partial
 
+import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import Backend, targets
+from backends import Backend, matrix, targets
 from jax import grad, jit, vmap
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -90,35 +91,62 @@ MAPS = {
 }
 
 
+@cache
+def on_xla(use, masks):
+    return jax.device_get(use(loss_on(Backend("xla"), masks)))
+
+
 def compare(native, use):
-    expected = use(loss_on(Backend("xla"), native.masks))
-    assert_close(use(loss_on(native, native.masks)), expected)
+    assert_close(use(loss_on(native, native.masks)), on_xla(use, native.masks))
 
 
-@pytest.mark.parametrize("name", USES)
+def in_one_program(use):
+    """Taking a transform op by op would compile dozens of small programs."""
+    return lambda f: jit(lambda: use(f))()
+
+
+OP_BY_OP = ("eager", "eager grad", "jit disabled", "pmap", "grad of grad")
+USES = {name: use if name in OP_BY_OP else in_one_program(use) for name, use in USES.items()}
+
+
+@matrix(USES, sample=["eager grad", "empty map", "jvp of vjp"])
 def test_transform(native, name):
     compare(native, USES[name])
 
 
-@pytest.mark.parametrize("name", MAPS)
+@cache
+def mapped_on_xla(name, masks):
+    return jit(mapped(name, loss_on(Backend("xla"), masks)))()
+
+
+def mapped(name, loss):
+    return lambda: (MAPS[name](loss), MAPS[name](grad(loss, (0, 1))))
+
+
+# Each implementation lays out the mapped axes in its own way.
+@matrix(MAPS, sample=["rows", "bias", "nested", "nested inside out", "directions"])
 def test_vmap_is_one_native_call_for_each_pass(native, name):
-    def use(f):
-        return MAPS[name](f), MAPS[name](grad(f, (0, 1)))
-
-    compare(native, use)
-    loss = loss_on(native, native.masks)
-    for function, passes in (loss, 1), (grad(loss), 2):
-        text = jit(lambda f=function: MAPS[name](f)).lower().as_text()
-        assert [target.split("_")[0] for target in targets(text)] == [native.name] * passes
-        assert "stablehlo.while" not in text
+    lowered = jit(mapped(name, loss_on(native, native.masks))).lower()
+    text = lowered.as_text()
+    assert [target.split("_")[0] for target in targets(text)] == [native.name] * 3
+    assert "stablehlo.while" not in text
+    assert_close(lowered.compile()(), mapped_on_xla(name, native.masks))
 
 
-def test_grad_of_vmap(native):
-    compare(native, lambda f: grad(lambda w: vmap(f, (None, 0, None))(w, XS, N).sum())(W))
+OTHERS = {
+    "grad of vmap": lambda f: grad(lambda w: vmap(f, (None, 0, None))(w, XS, N).sum())(W),
+    "grad of a mapped bias": lambda f: grad(
+        lambda w, b: vmap(lambda b: f(w._replace(bias=b), X, N))(b).sum(), (0, 1)
+    )(W, WS.bias),
+    "mapped lengths": lambda f: vmap(grad(f), (None, None, 0))(W, X, np.stack([N, N[::-1]])),
+    "forward mode": lambda f: jax.jacfwd(f, 1)(W, X, N),
+}
+OTHERS = {name: in_one_program(use) for name, use in OTHERS.items()}
 
 
-def test_mapped_lengths(native):
-    compare(native, lambda f: vmap(grad(f), (None, None, 0))(W, X, np.stack([N, N[::-1]])))
+@pytest.mark.parametrize("name", OTHERS)
+def test_on_every_implementation(native, name):
+    compare(native, OTHERS[name])
 
 
 def test_a_traced_direction_equals_a_static_one(masking_backend):
@@ -130,18 +158,16 @@ def test_a_traced_direction_equals_a_static_one(masking_backend):
     assert_close(vmap(run)(jnp.array([False, True])), stack([run(False), run(True)]))
 
 
-@pytest.mark.parametrize("every", [None, 2])
-def test_the_wanted_gradients_may_change_between_calls(native, every):
+@cache
+def some_gradients(wanted, every):
+    return lambda f: jit(grad(scanned(partial(f, checkpoint_every=every)), wanted))(W, X, N)
+
+
+@matrix([None, 2], sample=[None])
+def test_the_wanted_gradients_may_change_between_calls(native, name):
     """Each set of them is traced once, and one that comes again is read from JAX's caches."""
-    for wanted in (1, 0, (0, 1), 0, 1):
-        compare(
-            native,
-            lambda f, w=wanted: jit(grad(scanned(partial(f, checkpoint_every=every)), w))(W, X, N),
-        )
-
-
-def test_forward_mode(native):
-    compare(native, lambda f: jax.jacfwd(f, 1)(W, X, N))
+    for wanted in (1, 0, (0, 1), 1):
+        compare(native, some_gradients(wanted, every=name))
 
 
 ROWS = P(), P("d"), P("d")
@@ -184,13 +210,18 @@ def on_mesh(kind, function, args, specs, shape=(2, 2)):
         return jax.device_get(compiled(*args)), compiled.as_text()
 
 
+@cache
+def on_one_device(name, masks):
+    transform, args, _ = SHARDED[name]
+    return jit(transform(loss_on(Backend("xla"), masks)))(*args)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("name", SHARDED)
+@matrix(SHARDED, sample=["both batch axes", "mapped, by model"])
 def test_sharded_without_gathering(native, name, kind):
     transform, args, specs = SHARDED[name]
-    expected = transform(loss_on(Backend("xla"), native.masks))(*args)
     actual, text = on_mesh(kind, transform(loss_on(native, native.masks)), args, specs)
-    assert_close(actual, expected)
+    assert_close(actual, on_one_device(name, native.masks))
     assert "all-gather" not in text or name == "unsharded lengths and carry"
     assert targets(text) or name == "grad of grad"
 
@@ -203,36 +234,68 @@ def test_sharded_arguments_without_a_mesh_context(native, kind):
     assert y.sharding.is_equivalent_to(x.sharding, 3)
     assert_close((carry, y), Backend("xla").lstm(X, W, seq_lengths=N if native.masks else None))
     if kind == AxisType.Auto:  # on an explicit mesh, JAX's own gradients need the context
-        compare(native, lambda f: jit(grad(f, (0, 1)))(W, x, N))
+        actual = jit(grad(loss_on(native, native.masks), (0, 1)))(W, x, N)
+        assert_close(actual, on_one_device("grad", native.masks))
 
 
 @pytest.mark.parametrize("name", SHARDED)
 def test_xla_on_an_explicit_mesh(name):
     transform, args, specs = SHARDED[name]
     function = transform(loss_on(Backend("xla"), True))
-    assert_close(on_mesh(AxisType.Explicit, function, args, specs)[0], function(*args))
+    assert_close(on_mesh(AxisType.Explicit, function, args, specs)[0], on_one_device(name, True))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("shape", [(2, 2), (1, 1)], ids=str)
-def test_sharded_weights_and_features(native, kind, shape):
+@matrix(["2 x 2", "1 x 1"], sample=["1 x 1"])
+def test_sharded_weights_and_features(native, kind, name):
     specs = jaxlstm.LSTMWeights(P(None, "e"), P(None, "e"), P("e")), P("d", None, "e"), P("d")
-    compare(native, lambda f: on_mesh(kind, grad(f, (0, 1)), (W, X, N), specs, shape)[0])
+    shape = (2, 2) if name == "2 x 2" else (1, 1)
+    actual, _ = on_mesh(kind, grad(loss_on(native, native.masks), (0, 1)), (W, X, N), specs, shape)
+    assert_close(actual, on_one_device("grad", native.masks))
+
+
+MANUAL = {"some axes": {"d"}, "all axes": {"d", "e"}}
+
+
+def check_shard_map(backend, kind, name):
+    loss = loss_on(backend, backend.masks)
+    total = jax.shard_map(
+        lambda *a: jax.lax.psum(loss(*a), "d"),
+        in_specs=ROWS,
+        out_specs=P(),
+        axis_names=MANUAL[name],
+    )
+    actual, text = on_mesh(kind, grad(total, (0, 1)), (W, X, N), ROWS)
+    assert_close(actual, on_one_device("grad", backend.masks))
+    assert "all-gather" not in text
+    assert bool(targets(text)) == (backend.name != "xla")
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("manual", [{"d"}, {"d", "e"}], ids=["some axes", "all axes"])
-def test_shard_map(native, kind, manual):
-    expected = grad(loss_on(Backend("xla"), native.masks), (0, 1))(W, X, N)
-    for backend in native, Backend("xla"):
-        loss = loss_on(backend, native.masks)
-        total = jax.shard_map(
-            lambda *a, loss=loss: jax.lax.psum(loss(*a), "d"),
-            in_specs=ROWS,
-            out_specs=P(),
-            axis_names=manual,
-        )
-        actual, text = on_mesh(kind, grad(total, (0, 1)), (W, X, N), ROWS)
-        assert_close(actual, expected)
-        assert "all-gather" not in text
-        assert bool(targets(text)) == (backend is native)
+@matrix(MANUAL, sample=["all axes"])
+def test_shard_map(native, kind, name):
+    check_shard_map(native, kind, name)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("name", MANUAL)
+def test_xla_under_shard_map(kind, name):
+    check_shard_map(Backend("xla"), kind, name)
+
+
+@pytest.mark.parametrize("every", [None, 2])
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit mesh", "shard_map"])
+def test_sharded_tangents(manual, every):
+    def tangent(backend):
+        def function(w, x):
+            return jax.jvp(partial(backend.lstm, checkpoint_every=every), (x, w), (x, w))[1]
+
+        return function
+
+    with backends.use("simd") as backend:
+        function, specs = tangent(backend), ROWS[:2]
+        if manual:
+            function = jax.shard_map(function, in_specs=specs, out_specs=P("d"))
+        actual, text = on_mesh(AxisType.Explicit, function, (W, X), specs)
+    assert_close(actual, jit(tangent(Backend("xla")))(W, X))
+    assert "all-gather" not in text

@@ -1,0 +1,230 @@
+"""The LSTM's idioms. Sizes are T, B, D, H."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from idioms_case import Case, Cases, Program, Shapes, labels, normal
+
+import jaxlstm
+
+Layer = Callable[[jaxlstm.LSTMWeights, jax.Array], jax.Array]
+Idiom = Callable[[str], Program]  # from the name of an implementation
+
+WIDE = [(8, 64, 256, 256), (32, 32, 256, 256), (16, 32, 512, 512)]
+
+
+def arguments(shape: Sequence[int], *models: int) -> tuple[jaxlstm.LSTMWeights, Any]:
+    steps, batch, inputs, units = shape
+    weights = jaxlstm.LSTMWeights(
+        normal(*models, inputs, 4 * units, scale=inputs**-0.5),
+        normal(*models, units, 4 * units, scale=units**-0.5),
+        normal(*models, 4 * units, scale=0.1),
+    )
+    return weights, normal(batch, steps, inputs)
+
+
+def layer(implementation: str, **options: Any) -> Layer:
+    return lambda w, x: jaxlstm.lstm(jnp.tanh(x), w, **options, implementation=implementation)[1]
+
+
+def loss(implementation: str) -> Layer:
+    return lambda w, x: ((layer(implementation)(w, x) - 1) ** 2).sum()
+
+
+def training(implementation: str) -> Program:
+    return jax.grad(loss(implementation))
+
+
+def by_row(function: Program) -> Program:
+    """A loss for one row, summed over a batch as Equinox does it."""
+    return lambda params, *batch: jax.vmap(functools.partial(function, params))(*batch).sum()
+
+
+def against_xla(work: str, idiom: Idiom, shapes: Shapes, *models: int) -> Cases:
+    for shape in shapes or ():
+        yield Case(work, shape, idiom("auto"), idiom("xla"), arguments(shape, *models))
+
+
+def grad_of_vmap(shapes: Shapes) -> Cases:
+    """Training a model that is written for one sequence, against xla."""
+    yield from against_xla("grad(vmap)", lambda name: jax.grad(by_row(loss(name))), shapes or WIDE)
+
+
+def batch_axis(shapes: Shapes) -> Cases:
+    """grad(vmap) against the same model on auto with a batch axis. The two should be level."""
+    classes = 2000
+    for shape in shapes or WIDE[1:2]:
+        steps, batch, _, units = shape
+        weights, x = arguments(shape)
+        yield Case("lstm", shape, jax.grad(by_row(loss("auto"))), training("auto"), (weights, x))
+        for work, module in [
+            ("two layers, both directions", jaxlstm.linen.LSTM(units, 2, bidirectional=True)),
+            ("checkpoint_every=8", jaxlstm.linen.LSTM(units, checkpoint_every=8)),
+            ("drop-in", jaxlstm.linen.RNN(nn.OptimizedLSTMCell(units))),
+        ]:
+
+            def total(params: Any, x: jax.Array, module: nn.Module = module) -> jax.Array:
+                return ((module.apply(params, jnp.tanh(x)) - 1) ** 2).sum()
+
+            args = module.init(jax.random.key(0), x), x
+            yield Case(work, shape, jax.grad(by_row(total)), jax.grad(total), args)
+
+        def fused(kernel: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+            return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, labels).sum()
+
+        def unfused(kernel: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+            return jaxlstm.cross_entropy(jnp.tanh(x) @ kernel, labels).sum()
+
+        args = normal(x.shape[-1], classes, scale=0.1), x, labels(classes, batch, steps)
+        for work, total_loss in [("linear_cross_entropy", fused), ("cross_entropy", unfused)]:
+            yield Case(work, shape, jax.grad(by_row(total_loss)), jax.grad(total_loss), args)
+
+
+def mapped_bias(shapes: Shapes) -> Cases:
+    """grad(vmap) of a model that gives each sequence its own bias, against xla."""
+
+    def idiom(name: str) -> Program:
+        def conditioned(w: jaxlstm.LSTMWeights, x: jax.Array) -> jax.Array:
+            return loss(name)(w._replace(bias=w.bias * x[0, 0]), x)
+
+        return jax.grad(by_row(conditioned))
+
+    yield from against_xla("grad(vmap)", idiom, shapes or WIDE[:2])
+
+
+def frozen(shapes: Shapes) -> Cases:
+    """The gradient of x alone, against xla."""
+    yield from against_xla("grad in x", lambda name: jax.grad(loss(name), 1), shapes or WIDE)
+
+
+def jacobian(shapes: Shapes) -> Cases:
+    """jacrev of the last output in x, against xla."""
+
+    def idiom(name: str) -> Program:
+        return jax.jacrev(lambda w, x: layer(name)(w, x)[:, -1].sum(0), 1)
+
+    yield from against_xla(
+        "jacrev", idiom, shapes or [(16, 1, 64, 256), (8, 2, 256, 256), (8, 1, 64, 512)]
+    )
+
+
+def per_example(shapes: Shapes) -> Cases:
+    """A gradient for each example, against xla."""
+
+    def idiom(name: str) -> Program:
+        return jax.vmap(training(name), (None, 0))
+
+    yield from against_xla(
+        "vmap(grad)", idiom, shapes or [(32, 32, 32, 64), (2, 32, 128, 128), (8, 16, 256, 256)]
+    )
+
+
+def ensembles(shapes: Shapes) -> Cases:
+    """Eight models under vmap, against xla."""
+    shapes = shapes or [(32, 16, 32, 64), (32, 1, 64, 64), (4, 1, 256, 256)]
+    for work, one in [("inference", layer), ("training", training)]:
+        yield from against_xla(
+            work, lambda name, one=one: jax.vmap(one(name), (0, None)), shapes, 8
+        )
+
+
+def forward_mode(shapes: Shapes) -> Cases:
+    """Tangents, against xla. These may take 1.5 times as long."""
+
+    def jvp(name: str, **options: Any) -> Program:
+        return lambda args, tangents: jax.jvp(layer(name, **options), args, tangents)
+
+    def linearize(name: str) -> Program:
+        def program(args: Any, tangents: Any) -> jax.Array:
+            (w, x), (_, dx) = args, tangents
+            _, linear = jax.linearize(functools.partial(layer(name), w), x)
+            return jax.lax.map(lambda scale: (linear(dx * scale) ** 2).sum(), jnp.arange(4.0))
+
+        return program
+
+    def jacfwd(name: str) -> Program:
+        def program(args: Any, _: Any) -> jax.Array:
+            w, x = args
+            return jax.jacfwd(lambda s: layer(name)(w, x.at[0, 0, :8].mul(s)))(x[0, 0, :8])
+
+        return program
+
+    def hessian_vector(name: str) -> Program:
+        return lambda args, tangents: jax.jvp(training(name), args, tangents)[1]
+
+    idioms: dict[str, Idiom] = {
+        "jvp": jvp,
+        "jvp, checkpoint_every=8": functools.partial(jvp, checkpoint_every=8),
+        "linearize, used 4 times": linearize,
+        "jacfwd": jacfwd,
+        "jvp(grad)": hessian_vector,
+    }
+    for work, idiom in idioms.items():
+        for shape in shapes or [(64, 16, 32, 64), (32, 16, 256, 256)]:
+            args = arguments(shape), arguments(shape)
+            yield Case(work, shape, idiom("auto"), idiom("xla"), args)
+
+
+def steps(shapes: Shapes) -> Cases:
+    """lstm_step inside lax.scan, against xla."""
+
+    def stepped(name: str) -> Layer:
+        def run(w: jaxlstm.LSTMWeights, x: jax.Array) -> jax.Array:
+            def step(carry: Any, x_t: jax.Array) -> Any:
+                return jaxlstm.lstm_step(jnp.tanh(x_t), w, carry, implementation=name)
+
+            return jax.lax.scan(step, jaxlstm.zero_carry(w, len(x)), x.swapaxes(0, 1))[1]
+
+        return run
+
+    def trained(name: str) -> Program:
+        return jax.grad(lambda w, x: (stepped(name)(w, x) ** 2).sum())
+
+    shapes = shapes or [(64, 1, 8, 16), (32, 1, 256, 256), (32, 16, 64, 64), (16, 64, 256, 256)]
+    yield from against_xla("inference", stepped, shapes)
+    yield from against_xla("training", trained, shapes)
+
+
+def short_calls(shapes: Shapes) -> Cases:
+    """A few steps of a few rows, against xla."""
+    shapes = shapes or [
+        *((steps, 1, 512, 512) for steps in (2, 4, 16, 64)),
+        *((2, batch, 256, 256) for batch in (1, 4, 16)),
+        (4, 1, 64, 64),
+        (8, 2, 1024, 1024),
+    ]
+    yield from against_xla("inference", layer, shapes)
+    yield from against_xla("training", training, shapes)
+
+
+def tiny(shapes: Shapes) -> Cases:
+    """Very few units, against xla."""
+    shapes = shapes or [
+        *((50, 2000, 1, units) for units in (1, 2, 4, 8)),
+        *((500, 1, 2, units) for units in (1, 4, 16)),
+        (100, 32, 3, 3),
+    ]
+    yield from against_xla("inference", layer, shapes)
+    yield from against_xla("training", training, shapes)
+
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        grad_of_vmap,
+        batch_axis,
+        mapped_bias,
+        frozen,
+        jacobian,
+        per_example,
+        ensembles,
+        forward_mode,
+        steps,
+        short_calls,
+        tiny,
+    )
+}

@@ -1,0 +1,123 @@
+"""The idioms of softmax and the losses, against jax.nn and Optax. Sizes are those of the input."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from idioms_case import Case, Cases, Program, Shapes, labels, normal
+
+import jaxlstm
+
+LOSSES = jaxlstm.cross_entropy, optax.softmax_cross_entropy_with_integer_labels
+
+
+def softmaxes(shape: Sequence[int], axis: int) -> Cases:
+    def value(function: Callable[..., jax.Array]) -> Program:
+        return lambda x, weights: function(x * 0.7, axis)
+
+    def gradient(function: Callable[..., jax.Array]) -> Program:
+        return jax.value_and_grad(lambda x, weights: (function(x * 0.7, axis) * weights).sum())
+
+    args = normal(*shape), abs(normal(*shape))
+    for name in ("softmax", "log_softmax"):
+        ours, peer = getattr(jaxlstm, name), getattr(jax.nn, name)
+        work = name if axis == -1 else f"{name} on axis {axis}"
+        yield Case(work, shape, value(ours), value(peer), args)
+        yield Case(f"{work}, with gradient", shape, gradient(ours), gradient(peer), args)
+
+
+def losses(shape: Sequence[int]) -> Cases:
+    def mean(loss: Callable[..., jax.Array]) -> Program:
+        return lambda x, labels: loss(x * 0.7, labels).mean()
+
+    args = normal(*shape), labels(shape[-1], *shape[:-1])
+    yield Case("cross_entropy", shape, *map(mean, LOSSES), args)
+    gradients = (jax.value_and_grad(mean(loss)) for loss in LOSSES)
+    yield Case("cross_entropy, with gradient", shape, *gradients, args)
+
+
+def narrow_rows(shapes: Shapes) -> Cases:
+    """Rows of few classes."""
+    for shape in shapes or [
+        (65536, 2),
+        (65536, 4),
+        (32768, 10),
+        (256, 10),
+        (8192, 32),
+        (4096, 100),
+    ]:
+        yield from softmaxes(shape, -1)
+        yield from losses(shape)
+
+
+def inner_axes(shapes: Shapes) -> Cases:
+    """The axis before the last."""
+    for shape in shapes or [(4096, 1024), (10, 32768), (64, 100, 64), (512, 100, 4)]:
+        yield from softmaxes(shape, len(shape) - 2)
+
+
+def rows_in_a_loop(shapes: Shapes) -> Cases:
+    """100 small calls inside lax.scan, as when decoding or acting."""
+
+    def looped(function: Callable[..., jax.Array], x: jax.Array) -> Any:
+        def step(previous: jax.Array, x_t: jax.Array) -> tuple[jax.Array, None]:
+            return function(x_t + 0.5 * previous), None
+
+        return jax.lax.scan(step, jnp.zeros_like(x[0]), x)[0]
+
+    for shape in shapes or [(1, 4), (16, 4), (1, 100), (32, 100), (1, 10_000)]:
+        for name in ("softmax", "log_softmax"):
+            programs = (functools.partial(looped, getattr(m, name)) for m in (jaxlstm, jax.nn))
+            yield Case(name, shape, *programs, (normal(100, *shape),))
+
+
+def output_layer(shapes: Shapes) -> Cases:
+    """linear_cross_entropy with its gradients and D = 128, against xla."""
+    for rows, classes in shapes or [(4096, 4), (4096, 100), (512, 10_000)]:
+
+        def idiom(name: str, wanted: tuple[int, ...]) -> Program:
+            def total(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+                return jaxlstm.linear_cross_entropy(
+                    jnp.tanh(x), kernel, labels, implementation=name
+                ).sum()
+
+            return jax.value_and_grad(total, wanted)
+
+        args = normal(rows, 128), normal(128, classes, scale=0.1), labels(classes, rows)
+        for work, wanted in [("training", (0, 1)), ("frozen kernel", (0,))]:
+            yield Case(work, (rows, classes), idiom("auto", wanted), idiom("xla", wanted), args)
+
+
+def row_tangents(shapes: Shapes) -> Cases:
+    """jvp, against xla, with D = 128 for the output layer. These may take 1.5 times as long."""
+
+    def softmax(name: str, labels: jax.Array, x: jax.Array) -> jax.Array:
+        return jaxlstm.softmax(x * 0.7, implementation=name)
+
+    def loss(name: str, labels: jax.Array, x: jax.Array) -> jax.Array:
+        return jaxlstm.cross_entropy(x * 0.7, labels, implementation=name)
+
+    def fused(name: str, labels: jax.Array, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, labels, implementation=name)
+
+    def jvp(function: Program, name: str) -> Program:
+        return lambda labels, *args: jax.jvp(functools.partial(function, name, labels), *args)
+
+    for rows, classes in shapes or [(4096, 100), (512, 10_000)]:
+        for work, function, sizes in [
+            ("softmax", softmax, [(rows, classes)]),
+            ("cross_entropy", loss, [(rows, classes)]),
+            ("linear_cross_entropy", fused, [(rows, 128), (128, classes)]),
+        ]:
+            primals, tangents = ([normal(*s, scale=0.3) for s in sizes] for _ in range(2))
+            args = labels(classes, rows), primals, tangents
+            yield Case(work, (rows, classes), jvp(function, "auto"), jvp(function, "xla"), args)
+
+
+GROUPS = {
+    group.__name__: group
+    for group in (narrow_rows, inner_axes, rows_in_a_loop, output_layer, row_tangents)
+}
