@@ -26,7 +26,7 @@ if(NOT EXISTS "${jaxlib_dir}/include/xla/ffi/api/ffi.h")
 endif()
 
 add_library(jaxlstm_xla STATIC "${ffi}/xla/buffers.cc"
-  "${ffi}/xla/lstm_buffers.cc" "${ffi}/xla/softmax_buffers.cc")
+  "${ffi}/xla/recurrence_buffers.cc" "${ffi}/xla/softmax_buffers.cc")
 target_include_directories(jaxlstm_xla PUBLIC "${ffi}")
 target_include_directories(jaxlstm_xla SYSTEM PUBLIC "${jaxlib_dir}/include")
 target_compile_options(jaxlstm_xla PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
@@ -36,4 +36,21 @@ function(add_module name)
   nanobind_add_module(${name} NOMINSIZE NB_DOMAIN ${PROJECT_NAME} NB_SUPPRESS_WARNINGS ${ARGN})
   target_link_libraries(${name} PRIVATE jaxlstm_xla)
   install(TARGETS ${name} LIBRARY DESTINATION jaxlstm)
+endfunction()
+
+# Writes a .cu file for each cell of AllCells, so that they compile side by side, and lists them.
+function(write_cuda_cells variable)
+  set(list "${ffi}/core/cells/all.h")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${list}")
+  file(READ "${list}" text)
+  string(REGEX MATCH "using AllCells =[ \n]*CellList<([^>]*)>" declaration "${text}")
+  string(REGEX MATCHALL "[A-Za-z0-9_]+" cells "${CMAKE_MATCH_1}")
+  foreach(cell IN LISTS cells)
+    file(CONFIGURE OUTPUT "cells/${cell}.cu" CONTENT [[
+#include "cuda/kernels/engine.h"
+template struct jaxlstm::cuda::Engine<jaxlstm::${cell}>;
+]])
+    list(APPEND files "${CMAKE_CURRENT_BINARY_DIR}/cells/${cell}.cu")
+  endforeach()
+  set(${variable} ${files} PARENT_SCOPE)
 endfunction()

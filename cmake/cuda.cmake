@@ -26,12 +26,12 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-add_library(jaxlstm_cuda_kernels OBJECT
-  ffi/cuda/devices.cu ffi/cuda/kernels/lstm.cu ffi/cuda/kernels/softmax.cu)
+write_cuda_cells(cells)
+add_library(jaxlstm_cuda_kernels OBJECT ffi/cuda/devices.cu ffi/cuda/kernels/softmax.cu ${cells})
 target_include_directories(jaxlstm_cuda_kernels PRIVATE ffi)
 target_compile_options(jaxlstm_cuda_kernels PRIVATE --threads=2)
 
-add_module(_cuda ffi/cuda/lstm_handlers.cc ffi/cuda/module.cc ffi/cuda/plan.cc
+add_module(_cuda ffi/cuda/recurrence_handlers.cc ffi/cuda/module.cc ffi/cuda/plan.cc
   ffi/cuda/softmax_handlers.cc $<TARGET_OBJECTS:jaxlstm_cuda_kernels>)
 find_package(CUDAToolkit REQUIRED)
 target_link_libraries(_cuda PRIVATE CUDA::cudart_static)

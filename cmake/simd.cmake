@@ -4,27 +4,28 @@ find_package(Threads REQUIRED)
 
 set(simd "${ffi}/cpu/simd")
 add_library(jaxlstm_simd STATIC
-  "${simd}/backward.cc"
-  "${simd}/forward.cc"
+  "${simd}/gemm/packed_matrix.cc"
+  "${simd}/gemm/weight_gradient.cc"
   "${simd}/instruction_sets.cc"
-  "${simd}/lstm.cc"
   "${simd}/memory.cc"
-  "${simd}/panels.cc"
-  "${simd}/rows.cc"
-  "${simd}/schedule.cc"
-  "${simd}/team.cc"
-  "${simd}/weight_gradient.cc")
+  "${simd}/rnn/backward.cc"
+  "${simd}/rnn/forward.cc"
+  "${simd}/rnn/run.cc"
+  "${simd}/rnn/schedule.cc"
+  "${simd}/rows/run.cc"
+  "${simd}/team.cc")
 target_include_directories(jaxlstm_simd PUBLIC "${ffi}")
 target_compile_options(jaxlstm_simd PRIVATE -Wall -Wextra)
 target_link_libraries(jaxlstm_simd PUBLIC Threads::Threads)
 
 # Compiles the inner loops once more, with the given compiler flags.
 function(add_instruction_set name)
-  add_library(jaxlstm_${name} OBJECT "${simd}/kernels.cc")
+  add_library(jaxlstm_${name} OBJECT "${simd}/kernels.cc"
+    "${simd}/gemm/kernels.cc" "${simd}/rnn/kernels.cc" "${simd}/rows/kernels.cc")
   target_include_directories(jaxlstm_${name} PRIVATE "${ffi}")
   target_compile_definitions(jaxlstm_${name} PRIVATE JAXLSTM_INSTRUCTION_SET=${name})
   target_compile_options(jaxlstm_${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN}
-    # GCC interleaves independent chains of arithmetic only if asked: see Abreast in functions.h.
+    # GCC interleaves independent chains of arithmetic only if asked: see Overlap in isa/functions.h.
     "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   target_sources(jaxlstm_simd PRIVATE $<TARGET_OBJECTS:jaxlstm_${name}>)
 endfunction()

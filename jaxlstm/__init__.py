@@ -1,14 +1,15 @@
-"""Fused LSTM and softmax kernels for JAX. Flax layers are in `jaxlstm.nnx` and `jaxlstm.linen`."""
+"""Fused LSTM, GRU and softmax kernels for JAX. Flax layers are in `nnx` and `linen`."""
 
 import importlib
 from types import ModuleType
 
 from jaxlstm import vecmath
+from jaxlstm._cells.any_cell import explain, zero_carry
+from jaxlstm._cells.gru import GRUWeights, gru, gru_step
+from jaxlstm._cells.lstm import Carry, LSTMWeights, lstm, lstm_step
 from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
 from jaxlstm._extras.clipping import clip_by_average_norm
 from jaxlstm._extras.crelu import crelu
-from jaxlstm._lstm.api import explain, lstm, lstm_step, zero_carry
-from jaxlstm._lstm.types import Carry, LSTMWeights
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm._runtime.features import Features, export_checks, features
 from jaxlstm._softmax.api import log_softmax, softmax, softmin
@@ -19,6 +20,7 @@ __all__ = [
     "Carry",
     "Explanation",
     "Features",
+    "GRUWeights",
     "LSTMWeights",
     "clip_by_average_norm",
     "crelu",
@@ -26,6 +28,8 @@ __all__ = [
     "explain",
     "export_checks",
     "features",
+    "gru",
+    "gru_step",
     "linear_cross_entropy",
     "log_softmax",
     "lstm",

@@ -12,7 +12,7 @@ import portable_avx512
 import pytest
 
 import jaxlstm
-from jaxlstm._lstm import cuda
+from jaxlstm._recurrence import cuda
 from jaxlstm._runtime import cards, extension
 
 # On a GPU only `cuda` and `xla` are tested. Without one, `cuda` runs on the emulator.
@@ -22,6 +22,8 @@ if ON_GPU and cards.planning_device(extension.load("cuda").module)[1].capability
     CUDA.remove("cuda-cluster")
 NATIVE = ["simd", "onednn", "cuda-planned"]
 ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
+MASKING = [label for label in ALL if label != "onednn"]
+ONE_OF_EACH = ["xla", "simd", "cuda-planned"]  # for what an implementation's variants all share
 
 # Transforms take one path for every implementation, until the call on one device. So `simd` gets
 # every transform, and the others a sample, unless `make stress` or a GPU asks for all of them.
@@ -29,6 +31,18 @@ WHOLE_MATRIX = ON_GPU or os.environ.get("JAXLSTM_WHOLE_MATRIX") == "1"
 
 # By their text. The instruction sets share a program, since the kernels are chosen as it runs.
 compiled_programs = {}
+
+
+def has_cell(label, cell):
+    """`cell` is as in `oracle.problem`."""
+    lacks = {"onednn": ("gru", "projected"), "cuda": ("projected",)}
+    return cell not in lacks.get(label.partition("-")[0], ())
+
+
+def with_cells(labels, cells=("lstm", "gru", "projected")):
+    """Parametrises a test's `backend` and `cell`, with each cell on each backend that has it."""
+    cases = [(label, cell) for cell in cells for label in labels if has_cell(label, cell)]
+    return pytest.mark.parametrize(("backend", "cell"), cases, indirect=["backend"])
 
 
 def matrix(names, sample):
@@ -65,8 +79,9 @@ class Backend:
                 pytest.skip(str(error))
             raise
 
-    def lstm(self, *args, **options):
-        return jaxlstm.lstm(*args, **options, implementation=self.name)
+    def layer(self, x, weights, *args, **options):
+        function = jaxlstm.gru if isinstance(weights, jaxlstm.GRUWeights) else jaxlstm.lstm
+        return function(x, weights, *args, **options, implementation=self.name)
 
     def run(self, function, *args, loops=True):
         """Jits and runs `function`, once its program has shown that this backend does the work."""

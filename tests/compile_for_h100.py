@@ -46,16 +46,18 @@ def main():
 
     def loss(x, weights):
         def one(reverse):
-            return jaxlstm.lstm(x, weights, seq_lengths=jnp.arange(16), reverse=reverse)[1]
+            layer = jaxlstm.gru if isinstance(weights, jaxlstm.GRUWeights) else jaxlstm.lstm
+            return layer(x, weights, seq_lengths=jnp.arange(16), reverse=reverse)[1]
 
         y = jax.vmap(one)(jnp.array([False, True]))
         return jaxlstm.cross_entropy(y, jnp.zeros(y.shape[:-1], int)).sum()
 
     calls = {}
-    for units, dtype in (256, jnp.float32), (768, jnp.bfloat16):
-        shapes = (16, 32, 64), (64, 4 * units), (units, 4 * units), (4 * units,)
+    for gates, units, dtype in (4, 256, jnp.float32), (4, 768, jnp.bfloat16), (3, 320, jnp.float16):
+        shapes = (16, 32, 64), (64, gates * units), (units, gates * units), (gates * units,)
         x, *weights = (jax.ShapeDtypeStruct(s, dtype, sharding=sharding) for s in shapes)
-        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(x, jaxlstm.LSTMWeights(*weights))
+        container = jaxlstm.GRUWeights if gates == 3 else jaxlstm.LSTMWeights
+        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(x, container(*weights))
         text = lowered.compile().as_text()
         calls[units] = backends.targets(text) + ["while"] * text.count(" while(")
     print(json.dumps(calls))

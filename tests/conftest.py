@@ -33,7 +33,7 @@ def backend_fixture(names):
 
 
 backend = backend_fixture(backends.ALL)
-masking_backend = backend_fixture([name for name in backends.ALL if name != "onednn"])
+masking_backend = backend_fixture(backends.MASKING)
 # For the ops that have one CUDA choice. oneDNN has no masks, and is not exact in confident rows.
 ROW_BACKENDS = [name for name in backends.ALL if name not in backends.CUDA] + ["cuda-planned"]
 row_backend = backend_fixture(ROW_BACKENDS)

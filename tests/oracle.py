@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm import Carry, LSTMWeights
+from jaxlstm import Carry, GRUWeights, LSTMWeights
 
 
 def sigmoid(x):
@@ -40,13 +40,17 @@ ACTIVATIONS = {
 }
 
 
-def step(x, w, old_c, old_h, activations, cell_clip):
-    """Returns c and h, and a function from their cotangents to those of x and the old c and h.
+def functions(activations):
+    specs = ((a,) if isinstance(a, str) else a for a in activations)
+    return (lambda x, s=s: ACTIVATIONS[s[0]](x, *s[1:]) for s in specs)
+
+
+def lstm_step(x, w, old_c, old_h, activations=("sigmoid", "tanh", "tanh"), cell_clip=None):
+    """Returns the new state, and a function from its cotangents to those of x and the old state.
 
     That function also appends the factors of the weights' gradients to the lists in `factors`.
     """
-    specs = ((a,) if isinstance(a, str) else a for a in activations)
-    gate, candidate, output = (lambda x, s=s: ACTIVATIONS[s[0]](x, *s[1:]) for s in specs)
+    gate, candidate, output = functions(activations)
     peep = np.zeros((3, 1)) if w.peephole is None else w.peephole
     z = np.split(x @ w.kernel + old_h @ w.recurrent_kernel + w.bias, 4)
     (i, di), (f, df) = gate(z[0] + peep[0] * old_c), gate(z[1] + peep[1] * old_c)
@@ -55,7 +59,7 @@ def step(x, w, old_c, old_h, activations, cell_clip):
     c = raw if cell_clip is None else np.clip(raw, -cell_clip, cell_clip)
     (o, do), (s, ds) = gate(z[3] + peep[2] * c), output(c)
 
-    def pull_back(dc, dh, factors):
+    def pull_back(factors, dc, dh):
         if w.projection is not None:
             factors.projection.append((o * s, dh))
             dh = w.projection @ dh
@@ -69,57 +73,84 @@ def step(x, w, old_c, old_h, activations, cell_clip):
         factors.peephole.append(([1], np.concatenate([dz_i * old_c, dz_f * old_c, dz_o * c])))
         return w.kernel @ dz, dc * f + dz_i * peep[0] + dz_f * peep[1], w.recurrent_kernel @ dz
 
-    return c, o * s if w.projection is None else o * s @ w.projection, pull_back
+    return [c, o * s if w.projection is None else o * s @ w.projection], pull_back
 
 
-def lstm(
-    x,
-    weights,
-    carry,
-    cotangents=None,
-    *,
-    time_major=False,
-    reverse=False,
-    activations=("sigmoid", "tanh", "tanh"),
-    cell_clip=None,
-    **masking,
-):
+def gru_step(x, w, h, activations=("sigmoid", "tanh"), reset_after=True):
+    gate, candidate = functions(activations)
+    (xr, xz, xn), (ur, uz, un) = (
+        np.split(x @ w.kernel + w.bias, 3),
+        np.split(w.recurrent_kernel, 3, 1),
+    )
+    br, bz, bn = np.split(w.recurrent_bias, 3)
+    (r, r_slope), (z, z_slope) = gate(xr + h @ ur + br), gate(xz + h @ uz + bz)
+    n, n_slope = candidate(xn + (r * (h @ un + bn) if reset_after else (r * h) @ un + bn))
+
+    def pull_back(factors, dh):
+        dn, dz = dh * (1 - z) * n_slope, dh * (h - n) * z_slope
+        if reset_after:
+            dr, d_product, read = dn * (h @ un + bn) * r_slope, dn * r, h
+            through_n = un @ d_product
+        else:
+            dr, d_product, read = (un @ dn) * h * r_slope, dn, r * h
+            through_n = (un @ dn) * r
+        factors.kernel.append((x, np.concatenate([dr, dz, dn])))
+        factors.bias.append(([1], np.concatenate([dr, dz, dn])))
+        factors.recurrent_kernel.append((h, np.concatenate([dr, dz, 0 * dn])))
+        factors.recurrent_kernel.append((read, np.concatenate([0 * dr, 0 * dz, d_product])))
+        factors.recurrent_bias.append(([1], np.concatenate([dr, dz, d_product])))
+        return w.kernel @ np.concatenate([dr, dz, dn]), dh * z + ur @ dr + uz @ dz + through_n
+
+    return [(1 - z) * n + z * h], pull_back
+
+
+def layer(x, weights, carry, cotangents=None, *, time_major=False, reverse=False, **options):
     """Returns (carry, y) and, given their cotangents, the gradients of (x, weights, carry)."""
     x, weights, carry, cotangents = wide((x, weights, carry, cotangents))
+    step = gru_step if isinstance(weights, GRUWeights) else lstm_step
+    own = {k: options[k] for k in ("activations", "cell_clip", "reset_after") if k in options}
 
     def rows(a):
         return np.moveaxis(a, 0, x.ndim - 2) if time_major else a
 
+    def state_of(tree, row):
+        return [array[row] for array in jax.tree.leaves(tree)]
+
+    def store(tree, row, state):
+        for array, value in zip(jax.tree.leaves(tree), state, strict=True):
+            array[row] = value
+
     y = np.zeros((*x.shape[:-1], len(weights.recurrent_kernel)))
-    final, dcarry = (Carry(*map(np.zeros_like, carry)) for _ in range(2))
-    dx, factors = np.zeros_like(x), LSTMWeights([], [], [], [], [])
+    final, dcarry = (jax.tree.map(np.zeros_like, carry) for _ in range(2))
+    dx, factors = np.zeros_like(x), weights._make([] for _ in weights)
     steps = rows(x).shape[-2]
-    mask = rows(masking.get("mask", np.ones(x.shape[:-1], bool)))
-    reset = rows(masking.get("reset", np.zeros(x.shape[:-1], bool)))
-    lengths = np.clip(masking.get("seq_lengths", np.full(mask.shape[:-1], steps)), 0, steps)
+    mask = rows(options.get("mask", np.ones(x.shape[:-1], bool)))
+    reset = rows(options.get("reset", np.zeros(x.shape[:-1], bool)))
+    lengths = np.clip(options.get("seq_lengths", np.full(mask.shape[:-1], steps)), 0, steps)
 
     for row in np.ndindex(mask.shape[:-1]):
-        c, h, length, tape = carry[0][row], carry[1][row], int(lengths[row]), []
+        state, length, tape = state_of(carry, row), int(lengths[row]), []
         for t in reversed(range(length)) if reverse else range(length):
             boundary = t + 1 if reverse else t
             if boundary < length and reset[row][boundary]:
-                c, h = np.zeros_like(c), np.zeros_like(h)
+                state = [*map(np.zeros_like, state)]
                 tape.append((t, None))
             if mask[row][t]:
-                c, h, pull_back = step(rows(x)[row][t], weights, c, h, activations, cell_clip)
-                rows(y)[row][t] = h
+                state, pull_back = step(rows(x)[row][t], weights, *state, **own)
+                rows(y)[row][t] = state[-1]
                 tape.append((t, pull_back))
-        final.c[row], final.h[row] = c, h
+        store(final, row, state)
         if cotangents is None:
             continue
 
-        dc, dh = cotangents[0][0][row], cotangents[0][1][row]
+        d = state_of(cotangents[0], row)
         for t, pull_back in reversed(tape):
             if pull_back is None:
-                dc, dh = np.zeros_like(dc), np.zeros_like(dh)
+                d = [*map(np.zeros_like, d)]
             else:
-                rows(dx)[row][t], dc, dh = pull_back(dc, dh + rows(cotangents[1])[row][t], factors)
-        dcarry.c[row], dcarry.h[row] = dc, dh
+                dh = d[-1] + rows(cotangents[1])[row][t]
+                rows(dx)[row][t], *d = pull_back(factors, *d[:-1], dh)
+        store(dcarry, row, d)
     if cotangents is None:
         return final, y
 
@@ -132,7 +163,7 @@ def lstm(
     dweights = (
         None if w is None else gradient(w, f) for w, f in zip(weights, factors, strict=True)
     )
-    return (final, y), (dx, LSTMWeights(*dweights), dcarry)
+    return (final, y), (dx, weights._make(dweights), dcarry)
 
 
 def log_softmax(x, axis=-1, keep=True):
@@ -144,8 +175,8 @@ def log_softmax(x, axis=-1, keep=True):
 @dataclasses.dataclass
 class Problem:
     x: np.ndarray
-    weights: LSTMWeights
-    carry: Carry
+    weights: LSTMWeights | GRUWeights
+    carry: Carry | np.ndarray
     cotangents: tuple
     options: dict
 
@@ -154,14 +185,14 @@ class Problem:
         return self.x, self.weights, self.carry
 
     def expected(self):
-        return lstm(*self.args, self.cotangents, **self.options)
+        return layer(*self.args, self.cotangents, **self.options)
 
     def solve(self, backend):
         """What `expected` returns, from a backend. Inference must give the same as training."""
 
         def function(args, cotangents, masking):
             def call(*args):
-                return backend.lstm(*args, **self.options | masking)
+                return backend.layer(*args, **self.options | masking)
 
             outputs, pull_back = jax.vjp(call, *args)
             return call(*args), outputs, pull_back(cotangents)
@@ -182,12 +213,17 @@ def problem(
     seed=0,
     peepholes=False,
     outputs=None,
+    cell="lstm",
     **options,
 ):
     """Random arrays of the given sizes. `masking` names the options to draw as well.
 
-    `outputs` is P, if there is to be a projection.
+    `outputs` is P, if there is to be a projection. `cell` is "lstm", "gru" or "projected", which is
+    an LSTM with a P of its own choosing.
     """
+    if cell == "projected":
+        outputs = outputs or units // 2 + 1
+    gates = (3 if cell == "gru" else 4) * units
     projected, outputs = outputs is not None, outputs or units
     rng = np.random.default_rng(seed)
     batch = (batch,) if isinstance(batch, int) else batch
@@ -198,7 +234,8 @@ def problem(
 
     def carry():
         wide_type = np.float64 if dtype == jnp.float64 else np.float32
-        return Carry(normal(*batch, units, dtype=wide_type), normal(*batch, outputs, scale=0.5))
+        memory = normal(*batch, units, dtype=wide_type)
+        return memory if cell == "gru" else Carry(memory, normal(*batch, outputs, scale=0.5))
 
     drawn = {
         "seq_lengths": rng.integers(0, steps + 1, batch),
@@ -206,12 +243,14 @@ def problem(
         "reset": rng.random(sequence) < 0.2,
     }
     weights = LSTMWeights(
-        normal(inputs, 4 * units, scale=max(inputs, 1) ** -0.5),
-        normal(outputs, 4 * units, scale=max(units, 1) ** -0.5),
-        normal(4 * units, scale=0.5),
+        normal(inputs, gates, scale=max(inputs, 1) ** -0.5),
+        normal(outputs, gates, scale=max(units, 1) ** -0.5),
+        normal(gates, scale=0.5),
         normal(3, units, scale=0.5) if peepholes else None,
-        normal(units, outputs, scale=units**-0.5) if projected else None,
+        normal(units, outputs, scale=max(units, 1) ** -0.5) if projected else None,
     )
+    if cell == "gru":
+        weights = GRUWeights(*weights[:3], normal(gates, scale=0.5))
     options |= {name: drawn[name] for name in masking}
     cotangents = carry(), normal(*sequence, outputs)
     return Problem(normal(*sequence, inputs), weights, carry(), cotangents, options)
@@ -224,6 +263,19 @@ def check(backend, p):
     assert_close(actual, p.expected(), p.x.dtype)
     types = jax.tree.map(lambda a: a.dtype, (actual, (p.cotangents, p.args)))
     assert types[0] == types[1]
+
+
+def check_against_finite_differences(p):
+    """For the oracle's own gradients."""
+    leaves, structure = jax.tree.flatten(p.args)
+    for k, gradient in enumerate(jax.tree.leaves(p.expected()[1])):
+        direction = np.random.default_rng(k).normal(size=gradient.shape)
+        ends = []
+        for step in (1e-6, -1e-6):
+            moved = [a + step * direction if i == k else a for i, a in enumerate(leaves)]
+            outputs = layer(*structure.unflatten(moved), **p.options)
+            ends.append(sum(jax.tree.leaves(jax.tree.map(np.vdot, outputs, p.cotangents))))
+        np.testing.assert_allclose((ends[0] - ends[1]) / 2e-6, np.vdot(gradient, direction), 1e-6)
 
 
 def assert_close(actual, expected, dtype=jnp.float32, floor=0):

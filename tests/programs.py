@@ -32,9 +32,10 @@ class Jax:
         value, linear = jax.linearize(function, *primals)
         return value, linear(*tangents)
 
-    def lstm(self, x, w, **options):
-        weights = jaxlstm.LSTMWeights(w["kernel"], w["recurrent_kernel"], w["bias"])
-        (c, _), y = jaxlstm.lstm(x, weights, **options, **self.on)
+    def layer(self, cell, x, weights, **options):
+        if cell == "gru":
+            return jaxlstm.gru(x, jaxlstm.GRUWeights(**weights), **options, **self.on)[::-1]
+        (c, _), y = jaxlstm.lstm(x, jaxlstm.LSTMWeights(**weights), **options, **self.on)
         return y, c
 
     def softmax(self, name, x, axis, **options):
@@ -68,14 +69,26 @@ class Torch:
     def map(self, function, inputs):
         return torch.stack([function(own) for own in zip(*inputs, strict=True)])
 
-    def lstm(self, x, w, seq_lengths=None, reverse=False, time_major=False, checkpoint_every=None):
+    def lstm_step(self, x, w, c, h):
+        i, f, g, o = (x @ w["kernel"] + h @ w["recurrent_kernel"] + w["bias"]).chunk(4, -1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+        return c, h @ w["projection"] if "projection" in w else h
+
+    def gru_step(self, x, w, _, h):
+        xr, xz, xn = (x @ w["kernel"] + w["bias"]).chunk(3, -1)
+        hr, hz, hn = (h @ w["recurrent_kernel"] + w["recurrent_bias"]).chunk(3, -1)
+        z = (xz + hz).sigmoid()
+        h = (1 - z) * (xn + (xr + hr).sigmoid() * hn).tanh() + z * h
+        return h, h
+
+    def layer(self, cell, x, w, seq_lengths, reverse, time_major, checkpoint_every):
+        step = self.gru_step if cell == "gru" else self.lstm_step
         x = x if time_major else x.swapaxes(0, 1)
         c = h = torch.zeros(x.shape[1], len(w["recurrent_kernel"]), dtype=x.dtype)
         y = [None] * len(x)
         for t in reversed(range(len(x))) if reverse else range(len(x)):
-            i, f, g, o = (x[t] @ w["kernel"] + h @ w["recurrent_kernel"] + w["bias"]).chunk(4, -1)
-            new_c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-            new_h = o.sigmoid() * new_c.tanh()
+            new_c, new_h = step(x[t], w, c, h)
             live = torch.tensor(True) if seq_lengths is None else (t < seq_lengths)[:, None]
             c, h, y[t] = new_c.where(live, c), new_h.where(live, h), new_h * live
         return torch.stack(y, 0 if time_major else 1), c
@@ -120,7 +133,7 @@ LOSSES = {
 
 # Each draws an op's options. It returns them, and the op as a function of (library, w, x, counts),
 # where `counts` has a small integer for each row of the batch.
-def draw_lstm(pick, has_masks):
+def draw_layer(cell, pick, has_masks):
     options = {
         "reverse": pick([False, True]),
         "time_major": pick([False, True]),
@@ -130,7 +143,14 @@ def draw_lstm(pick, has_masks):
 
     def op(lib, w, x, counts):
         x = x.swapaxes(0, 1) if options["time_major"] else x
-        y, c = lib.lstm(x, w, seq_lengths=counts if is_ragged else None, **options)
+        units = len(w["recurrent_kernel"])
+        own = {name: w[name] for name in ("kernel", "recurrent_kernel", "bias")}
+        if cell == "gru":
+            own = {name: weight[..., units:] for name, weight in own.items()}
+            own["recurrent_bias"] = w["bias"][: 3 * units]
+        if cell == "projected":
+            own["projection"] = 2 * w["recurrent_kernel"][:, :units].T
+        y, c = lib.layer(cell, x, own, seq_lengths=counts if is_ragged else None, **options)
         return y + (c[None] if options["time_major"] else c[:, None])
 
     return options | {"ragged": is_ragged}, op
@@ -170,8 +190,9 @@ def draw_elementwise(pick, has_masks):
     return {"function": name}, lambda lib, w, x, _: lib.elementwise(name, 0.5 + lib.xp.tanh(x) ** 2)
 
 
+CELLS = "lstm", "gru", "projected"
 OPS = {
-    "lstm": draw_lstm,
+    **{cell: functools.partial(draw_layer, cell) for cell in CELLS},
     **{n: functools.partial(draw_softmax, n) for n in ("softmax", "log_softmax", "softmin")},
     "cross_entropy": functools.partial(draw_loss, False),
     "linear_cross_entropy": functools.partial(draw_loss, True),
@@ -332,7 +353,7 @@ def draw(op_name, seed, has_masks):
     options, op = OPS[op_name](pick, has_masks)
     devices = min(pick([1, 2, 3, 4]), jax.device_count())
     # XLA hands large reductions to a library, and compiles small ones itself.
-    is_large = op_name != "lstm" and pick([False, True])
+    is_large = op_name not in CELLS and pick([False, True])
     batch, steps = devices * pick([1, 2, 3]), pick([13, 32] if is_large else [1, 2, 5])
     inputs, units = pick([10, 53, 100] if is_large else [2, 3, 17]), pick([1, 4, 19])
     choices = {

@@ -1,4 +1,4 @@
-"""Peepholes, clipping, activations and projection."""
+"""The LSTM's peepholes, clipping, activations and projection."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import Backend, targets
+from backends import Backend, targets, use, with_cells
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracle import assert_close, check, problem
@@ -37,15 +37,7 @@ def whole(*sizes, **options):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_oracle_against_finite_differences(activations, reverse):
     p = whole(6, 3, 4, 5, np.float64, activations=activations, reverse=reverse, outputs=2)
-    leaves, structure = jax.tree.flatten(p.args)
-    for k, gradient in enumerate(jax.tree.leaves(p.expected()[1])):
-        direction = np.random.default_rng(k).normal(size=gradient.shape)
-        ends = []
-        for step in (1e-6, -1e-6):
-            moved = [a + step * direction if i == k else a for i, a in enumerate(leaves)]
-            outputs = oracle.lstm(*structure.unflatten(moved), **p.options)
-            ends.append(sum(jax.tree.leaves(jax.tree.map(np.vdot, outputs, p.cotangents))))
-        assert (ends[0] - ends[1]) / 2e-6 == pytest.approx(np.vdot(gradient, direction), rel=1e-6)
+    oracle.check_against_finite_differences(p)
 
 
 @pytest.mark.parametrize("activations", CELLS, ids=str)
@@ -76,7 +68,7 @@ def test_a_c_that_stays_at_the_bound_keeps_its_gradient(exact_backend):
     options = {"activations": ("hard_sigmoid", "tanh", "tanh"), "cell_clip": 2}
 
     def final_c(c):
-        return exact_backend.lstm(jnp.ones((3, 1)), weights, (c, c), **options)[0][0].sum()
+        return exact_backend.layer(jnp.ones((3, 1)), weights, (c, c), **options)[0][0].sum()
 
     assert [jax.grad(final_c)(np.float32([c]))[0] for c in (2, -2, 2.5)] == [1, 1, 0]
 
@@ -85,15 +77,16 @@ def test_a_c_that_stays_at_the_bound_keeps_its_gradient(exact_backend):
 def test_nan_is_not_lost(exact_backend, activations):
     p = whole(3, 2, 4, 5, masking=(), activations=activations)
     p.x[0, 1, 0] = np.nan
-    y = np.asarray(exact_backend.lstm(*p.args, **p.options)[1])
+    y = np.asarray(exact_backend.layer(*p.args, **p.options)[1])
     assert np.isnan(y).all(-1).tolist() == [[False, True, True], [False] * 3]
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_projection(dtype):
+@with_cells(["xla", "simd"], ["projected"])
+def test_projection(backend, cell, dtype):
     p = whole(6, (2, 3), 4, 7, dtype=dtype, outputs=5, cell_clip=None)
-    check(XLA, p)
-    assert "weights.projection" in jaxlstm.explain(p.x, p.weights).reason
+    check(backend, p)
+    assert jaxlstm.explain(p.x, p.weights, platform="cpu").implementation == "simd"
     zero = jaxlstm.zero_carry(p.weights, (2, 3))
     assert jax.tree.map(jax.typeof, zero) == jax.tree.map(jax.typeof, p.carry)
     assert jaxlstm.lstm(p.x[:, :, :0], p.weights)[1].shape == (2, 3, 0, 5)
@@ -102,18 +95,20 @@ def test_projection(dtype):
 @pytest.mark.parametrize(
     ("name", "options", "field"),
     [
-        ("simd", {"outputs": 2}, "weights.projection"),
+        ("cuda-planned", {"outputs": 2}, "weights.projection"),
+        ("onednn", {"outputs": 2}, "weights.projection"),
         ("onednn", {"peepholes": True}, "weights.peephole"),
         ("onednn", {"cell_clip": 1}, "cell_clip"),
         ("onednn", {"activations": SMOOTH}, "activations"),
     ],
 )
 def test_what_an_implementation_lacks_is_refused(name, options, field):
-    if reason := jaxlstm.features().missing.get(name):
-        pytest.skip(reason)
     p = problem(2, 3, 4, 5, **options)
-    with pytest.raises(ValueError, match=f"'{name}'.*does not support `{field}`"):
-        Backend(name).lstm(*p.args, **p.options)
+    with (
+        use(name) as backend,
+        pytest.raises(ValueError, match=f"'{backend.name}'.*not support `{field}`"),
+    ):
+        backend.layer(*p.args, **p.options)
 
 
 def test_steps_equal_a_sequence():
@@ -133,7 +128,7 @@ def transformed(backend):
 
     def loss(peephole, x):
         weights = p.weights._replace(peephole=peephole)
-        return (backend.lstm(x, weights, **p.options)[1] ** 2).sum()
+        return (backend.layer(x, weights, **p.options)[1] ** 2).sum()
 
     gradient = jax.grad(loss, (0, 1))
     sharded = [

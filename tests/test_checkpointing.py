@@ -16,7 +16,7 @@ MASKING = ("seq_lengths", "mask", "reset")
 
 def training(backend, p):
     def function(args):
-        outputs, pull_back = jax.vjp(lambda *a: backend.lstm(*a, **p.options), *args)
+        outputs, pull_back = jax.vjp(lambda *a: backend.layer(*a, **p.options), *args)
         return outputs, pull_back(p.cotangents)
 
     return jax.jit(function)
@@ -47,7 +47,7 @@ def test_xla_with_the_whole_cell_and_jvp():
     check(Backend("xla"), p)
 
     def tangent(**options):
-        return jax.jvp(lambda *a: Backend("xla").lstm(*a, **p.options | options), p.args, p.args)
+        return jax.jvp(lambda *a: Backend("xla").layer(*a, **p.options | options), p.args, p.args)
 
     assert_close(tangent(), tangent(checkpoint_every=None))
 
@@ -56,7 +56,7 @@ def test_second_derivatives(native):
     p = problem(5, 2, 2, 3)
 
     def loss(x, backend, every):
-        return (backend.lstm(x, p.weights, checkpoint_every=every)[1] ** 2).sum()
+        return (backend.layer(x, p.weights, checkpoint_every=every)[1] ** 2).sum()
 
     for twice in (jax.hessian, lambda f: jax.jacrev(jax.grad(f))):
         function = jax.jit(twice(loss), static_argnums=(1, 2))

@@ -153,10 +153,9 @@ def test_each_missing_key_and_wrong_shape_is_named():
 def test_torch_errors():
     lstm = torch_lstm(num_layers=3).state_dict()
     for state_dict, error, message in [
-        (torch.nn.GRU(3, 4).state_dict(), ValueError, "`weight_hh_l0`.* weights of a GRU"),
         (torch.nn.RNNCell(3, 4).state_dict(), ValueError, "`weight_hh`.* of a plain RNN"),
         ({k: v for k, v in lstm.items() if "l1" not in k}, ValueError, "no `weight_ih_l1`"),
-        (lstm | {"norm.weight": X}, ValueError, r"no part of an LSTM: \['norm.weight'\]"),
+        (lstm | {"norm.weight": X}, ValueError, r"no part of an LSTM or GRU: \['norm.weight'\]"),
         ({"model": lstm, "epoch": 3}, ValueError, r"No key ends like .*\['model', 'epoch'\]"),
         (torch_lstm(), TypeError, "`state_dict` must map names to arrays, but is a LSTM"),
     ]:
@@ -272,13 +271,17 @@ def test_keras_errors(keras, lenient):
     layers, quick = keras.layers, {"recurrent_initializer": "zeros"}
     first, square = weights(layers.LSTM(5, **quick)), weights(layers.LSTM(5, **quick), 5)
     for given, options, message in [
-        (weights(layers.GRU(4, **quick)), {}, r"`weights\[1\]`.* weights of a GRU"),
-        (first + weights(layers.GRU(5, **quick), 5), {}, r"`weights\[4\]`.* weights of a GRU"),
+        (weights(layers.SimpleRNN(4, **quick)), {}, r"`weights\[1\]`.* weights of a plain RNN"),
+        (
+            first + weights(layers.GRU(5, **quick), 5),
+            {},
+            r"an LSTM and `weights\[4\]` that of a GRU",
+        ),
         (first + weights(layers.LSTM(4, **quick), 5), {}, r"`weights\[4\]` must have shape"),
         (first + weights(layers.Dense(2), 5), {}, r"`weights\[4\]` must be a matrix"),
         (first + square[:2], {}, r"no bias after `weights\[4\]`"),
         ([*first[:2], first[2][1:]], {}, r"`weights\[2\]` must have shape \(20,\)"),
-        (first, {"bidirectional": True}, "two LSTMs for each bidirectional layer"),
+        (first, {"bidirectional": True}, "two directions for each bidirectional layer"),
         (square * 2, {}, "Pass `bidirectional=True` or"),
         (first * 2, {"merge": "ave"}, "`merge`.* 'ave'"),
         (layers.LSTM(5).get_weights(), {}, "`weights` is empty"),
@@ -290,6 +293,82 @@ def test_keras_errors(keras, lenient):
     assert list(convert.from_keras(square * 2, bidirectional=False).params)[1] == "layer_1"
     assert list(convert.from_keras(square * 2, bidirectional=True).params)[1] == "layer_0_reverse"
     assert convert.from_keras(square * 4).settings["num_layers"] == 4
+
+
+def run_gru(layer):
+    carry, y = jax.jit(lambda x: layer(x, seq_lengths=LENGTHS, return_carry=True))(X)
+    return np.stack(jax.tree.leaves(carry)), y
+
+
+def run_torch_gru(model):
+    rnn = torch.nn.utils.rnn
+    packed = rnn.pack_padded_sequence(torch.from_numpy(X), LENGTHS, True, enforce_sorted=False)
+    with torch.no_grad():
+        y, h = model(packed)
+    return h.numpy(), rnn.pad_packed_sequence(y, True)[0].numpy()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"bias": False}, {"num_layers": 2, "bidirectional": True}], ids=str
+)
+def test_torch_gru_both_ways(settings):
+    model = torch.nn.GRU(3, 5, batch_first=True, **settings)
+    state_dict = model.state_dict()
+    for layer in (
+        jaxlstm.nnx.GRU.from_torch(state_dict),
+        bound(jaxlstm.linen.GRU.from_torch(state_dict)),
+    ):
+        assert_close(run_gru(layer), run_torch_gru(model))
+        assert_equal(convert.to_torch(layer), {key: a.numpy() for key, a in state_dict.items()})
+
+
+def test_gluon_gru_and_lone_cells():
+    cell = torch.nn.GRUCell(3, 5)
+    named = {f"{'2'.join(key[-2:])}_{key[:-3]}": value for key, value in cell.state_dict().items()}
+    assert "i2h_weight" in named
+    expected = cell(torch.from_numpy(X[:, 0])).detach().numpy()
+    for converted in convert.from_torch(cell.state_dict()), convert.from_gluon(named):
+        layer = jaxlstm.nnx.GRU.from_converted(converted)
+        assert_close(layer.step(layer.initialize_carry(4), X[:, 0]), (expected, expected))
+
+
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
+def test_a_layer_refuses_the_other_cell_s_weights(kind):
+    with pytest.raises(ValueError, match="weights of a GRU, and this layer is an LSTM"):
+        getattr(jaxlstm, kind).LSTM.from_torch(torch.nn.GRU(3, 4).state_dict())
+    with pytest.raises(ValueError, match="weights of an LSTM, and this layer is a GRU"):
+        getattr(jaxlstm, kind).GRU.from_torch(torch_lstm().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*destroy the mask information")
+@pytest.mark.parametrize(
+    ("bidirectional", "settings"),
+    [(True, {}), (False, {"reset_after": False}), (False, {"use_bias": False})],
+    ids=str,
+)
+def test_keras_gru(keras, lenient, bidirectional, settings):
+    inits = dict.fromkeys(["bias_initializer", "recurrent_initializer"], "glorot_uniform")
+    gru = keras.layers.GRU(5, return_sequences=True, return_state=True, **inits, **settings)
+    theirs = keras.layers.Bidirectional(gru) if bidirectional else gru
+    y, *states = theirs(X, mask=VALID)
+    layer = jaxlstm.nnx.GRU.from_converted(convert.from_keras(theirs.get_weights()))
+    assert_close(run_gru(layer), (np.stack(states), np.where(VALID[..., None], y, 0)))
+    if "reset_after" in settings:
+        with pytest.raises(ValueError, match="PyTorch's GRU has nothing like `reset_after=False`"):
+            convert.to_torch(layer)
+
+
+def test_a_keras_gru_s_bias_is_told_from_a_kernel_of_two_rows():
+    def read(*shapes):
+        settings = convert.from_keras([np.ones(shape, np.float32) for shape in shapes]).settings
+        return settings["use_bias"], settings["bidirectional"], settings["num_layers"]
+
+    assert read(*[(2, 15), (5, 15)] * 2) == (False, True, 1)
+    assert read(*[(2, 15), (5, 15), (2, 15)] * 2) == (True, True, 1)
+    with pytest.warns(UserWarning, match="2 GRUs with biases.* 3 without"):
+        assert read((3, 6), *[(2, 6)] * 5) == (True, False, 2)
+    with pytest.raises(ValueError, match="must agree in `reset_after`"):
+        read((3, 15), (5, 15), (15,), (5, 15), (5, 15), (2, 15))
 
 
 def test_no_framework_is_imported():

@@ -177,14 +177,14 @@ def test_refused_nodes(options, message):
 
 def test_refused_graphs():
     node, weights = lstm_node()
-    gru = helper.make_node("GRU", ["X", "W", "R"], ["Y"])
+    rnn = helper.make_node("RNN", ["X", "W", "R"], ["Y"])
     expand = helper.make_node("Expand", ["start", "shape"], ["h"])
     for model, choice, message in [
-        (make_model([gru], {}), None, r"no LSTM node.*\['GRU'\]"),
+        (make_model([rnn], {}), None, r"no LSTM or GRU node.*\['RNN'\]"),
         (make_model([node], {}), None, "`W` of node 'lstm' must be a constant"),
         (make_model([expand, node], weights | {"start": draw(1, 1, 5)}), None, "`initial_h`"),
         (stack(), None, r"several LSTM nodes: \['a', 'b'\]"),
-        (stack(), "c", r"among the LSTM nodes \['a', 'b'\], but is 'c'"),
+        (stack(), "c", r"among the recurrent nodes \['a', 'b'\], but is 'c'"),
         (stack(), [], "`node` must give"),
         (stack(), ["b", "a"], "node 'a' does not read the Y of node 'b'"),
         (stack("Relu"), [0, 1], "node 'b' does not read the Y of node 'a'"),
@@ -195,3 +195,39 @@ def test_refused_graphs():
             convert.from_onnx(model, choice)
     with pytest.raises(TypeError, match="`model` must be"):
         convert.from_onnx(node)
+
+
+def gru_node(**attributes):
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    weights = {"W": draw(count, 15, 3), "R": draw(count, 15, 5), "B": draw(count, 30)}
+    inputs = ["X", *weights, "lengths", "h"]
+    return helper.make_node("GRU", inputs, ["Y", "Y_h"], hidden_size=5, **attributes), weights
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"direction": "reverse"},
+        {"linear_before_reset": 1, "direction": "bidirectional"},
+        {
+            "linear_before_reset": 1,
+            **activations("HardSigmoid", "Elu", alpha=[0.3, 0.8], beta=[0.4]),
+        },
+    ],
+    ids=["older form", "both directions", "activations"],
+)
+def test_gru_against_the_runtime(options):
+    node, weights = gru_node(**options)
+    model, h = make_model([node], weights), draw(len(weights["W"]), 4, 5)
+    y, final = run_runtime(model, X=X, lengths=LENGTHS, h=h)
+    layer = jaxlstm.nnx.GRU.from_converted(convert.from_onnx(model))
+    actual = layer(X, tuple(h) if len(h) == 1 else (tuple(h),), LENGTHS, return_carry=True)
+    assert_close(actual, (list(final), side_by_side(y)))
+
+
+def test_beside_a_gru_the_lstm_nodes_keep_their_positions():
+    (gru, weights), (lstm, more) = gru_node(), lstm_node()
+    model = make_model([gru, lstm], weights | more)
+    assert [convert.from_onnx(model, n).cell for n in (None, 0, 1)] == ["lstm", "lstm", "gru"]
+    with pytest.raises(ValueError, match="must have one kind of cell"):
+        convert.from_onnx(model, [1, 0])

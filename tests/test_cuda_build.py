@@ -79,15 +79,17 @@ def test_no_kernel_spills_registers():
     report = dump("-res-usage")
     for architecture in "sm_80", "sm_90":
         code = "".join(part for part in report.split("Fatbin") if f"= {architecture}" in part)
-        assert code.count("4Lstm") == 2 * 2 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
+        assert code.count("5RecurI") == 2 * 4 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
         assert code.count("5Lines") == 10
         assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", code)) == {"0"}
 
 
 def test_products_use_the_tensor_cores():
-    (ptx,) = (part for part in dump("-ptx").split("Fatbin") if "4Lstm" in part)
-    assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
-    assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
+    cells = [part for part in dump("-ptx").split("Fatbin") if "5RecurI" in part]
+    assert len(cells) == 4
+    for ptx in cells:
+        assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
+        assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
 
 
 def test_the_softmax_family_lowers_to_our_calls():
@@ -116,4 +118,5 @@ def test_training_compiles_for_an_h100():
     assert json.loads(result.stdout) == {
         "256": ["cuda_lstm_forward", *loss, "cuda_lstm_backward"],
         "768": ["cuda_lstm_forward_cooperative", *loss, "cuda_lstm_backward_cooperative"],
+        "320": ["cuda_gru_forward", *loss, "cuda_gru_backward"],
     }

@@ -16,9 +16,11 @@ emulated = pytest.mark.skipif(backends.ON_GPU, reason="needs the emulator")
 
 
 @emulated
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_the_order_of_threads_changes_no_bit(cuda_kernel, dtype, monkeypatch):
-    p = problem(5, 11, 3, 53, dtype, MASKING)
+@pytest.mark.parametrize(
+    ("cell", "dtype"), [("lstm", jnp.float32), ("lstm", jnp.bfloat16), ("gru", jnp.float16)]
+)
+def test_the_order_of_threads_changes_no_bit(cuda_kernel, cell, dtype, monkeypatch):
+    p = problem(5, 11, 3, 53, dtype, MASKING, cell=cell)
     results = []
     for order in range(4):
         monkeypatch.setenv("EMULATOR_ORDER", str(order))
@@ -66,7 +68,7 @@ def test_models_rows_and_directions_together(cuda_kernel, time_major):
 
     def on(backend):
         def loss(x, weights, reverse):
-            carry, y = backend.lstm(x, weights, **problems[0].options, reverse=reverse)
+            carry, y = backend.layer(x, weights, **problems[0].options, reverse=reverse)
             return (y**2).sum() + carry.c.sum()
 
         function = jax.vmap(jax.grad(loss, (0, 1)), (None, None, 0))

@@ -46,19 +46,19 @@ def module():
 )
 def test_choice(module, card, models, batch, units, itemsize, kernel):
     device = module.Device(*CARDS[card])
-    assert module.plan(models, batch, units, itemsize, device, -1).kernel == kernel
+    assert module.plan(models, batch, units, 4, itemsize, device, -1).kernel == kernel
 
 
 @pytest.mark.parametrize("card", CARDS)
 def test_every_plan_covers_the_units_and_fits_the_card(module, card):
     _, multiprocessors, shared_bytes, cluster, cooperative = CARDS[card]
     device = module.Device(*CARDS[card])
-    sizes = [1, 2, 7], [1, 8, 9, 65, 5000], [*range(1, 2100, 13), 2**18], [2, 4]
-    for models, batch, units, itemsize in itertools.product(*sizes):
-        plan = module.plan(models, batch, units, itemsize, device, -1)
+    sizes = [1, 2, 7], [1, 8, 9, 65, 5000], [*range(1, 2100, 13), 2**18], [3, 4], [2, 4]
+    for models, batch, units, gates, itemsize in itertools.product(*sizes):
+        plan = module.plan(models, batch, units, gates, itemsize, device, -1)
         assert plan.blocks * plan.units >= units
         assert plan.units * plan.rows <= 1024
-        assert plan.kernel == "step" or 4 * plan.units * units * itemsize < shared_bytes
+        assert plan.kernel == "step" or gates * plan.units * units * itemsize < shared_bytes
         assert plan.kernel != "cluster" or plan.blocks <= cluster
         if plan.kernel == "cooperative":
             assert cooperative
@@ -68,7 +68,7 @@ def test_every_plan_covers_the_units_and_fits_the_card(module, card):
 def test_a_forced_kernel_runs_or_is_refused(module):
     h100 = module.Device(*CARDS["H100"])
     for index, name in enumerate(module.kernels):
-        assert module.plan(1, 4, 40, 2, h100, index).kernel == name
-        assert (module.plan(1, 4, 4000, 2, h100, index) is None) == (name != "step")
+        assert module.plan(1, 4, 40, 4, 2, h100, index).kernel == name
+        assert (module.plan(1, 4, 4000, 4, 2, h100, index) is None) == (name != "step")
     with pytest.raises(ValueError, match="H must be from 1 to 262144"):
-        module.plan(1, 1, 2**18 + 1, 2, h100, -1)
+        module.plan(1, 1, 2**18 + 1, 4, 2, h100, -1)

@@ -110,7 +110,8 @@ def test_signature(framework, method):
         ("LSTMCell", False, {}),
         ("LSTMCell", True, {"reverse": True, "keep_order": True}),
         ("OptimizedLSTMCell", False, {"reverse": True, "unroll": 2}),
-        ("OptimizedLSTMCell", True, {"reverse": True}),
+        ("GRUCell", False, {}),
+        ("GRUCell", True, {"reverse": True}),
         ("OptimizedLSTMCell", True, {"reverse": True, "time_major": True}),
     ],
 )
@@ -120,7 +121,8 @@ def test_values_and_gradients(framework, kind, ragged, settings):
     )
     x, valid = (a.swapaxes(0, 1) if settings.get("time_major") else a for a in (X, VALID))
     options = {"seq_lengths": LENGTHS, "valid": valid} if ragged else {}
-    assert_same(*(with_gradients(f, params, x, CARRY, **options) for f in (ours, theirs)))
+    carry = CARRY[0] if kind == "GRUCell" else CARRY
+    assert_same(*(with_gradients(f, params, x, carry, **options) for f in (ours, theirs)))
 
 
 def test_a_call_overrides_the_attributes(framework):
@@ -207,6 +209,37 @@ def test_activations(gate_fn, activation_fn):
     cell = linen.cell(gate_fn=gate_fn, activation_fn=activation_fn)
     params, theirs, ours = linen.both(lambda rnn: rnn(cell, return_carry=True))
     assert_same(ours(params, X), theirs(params, X))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gate_fn": nn.hard_sigmoid, "activation_fn": nn.relu},
+        {"dtype": jnp.bfloat16},
+        {"param_dtype": jnp.bfloat16},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_gru_settings(framework, settings):
+    params, theirs, ours = framework.both(
+        lambda rnn: rnn(framework.cell("GRUCell", **settings), return_carry=True)
+    )
+    x = X.astype(settings.get("param_dtype", jnp.float32))
+    assert_same(ours(params, x), theirs(params, x), settings.get("dtype", x.dtype))
+    assert "_gru_" in backends.targets(ours.lower(params, x).as_text())[0]
+    with pytest.raises(TypeError, match="`initial_carry` must be one array, h, for a GRU cell"):
+        ours(params, x, initial_carry=CARRY)
+
+
+def test_gru_checkpoints_are_flax_s():
+    theirs, ours = (
+        jax.jit(rnn(nn.GRUCell(5, **INITS)).init)(KEY, X) for rnn in (nn.RNN, jaxlstm.linen.RNN)
+    )
+    assert flax.serialization.to_bytes(ours) == flax.serialization.to_bytes(theirs)
+    cell = Framework(nnx, None).cell("GRUCell")
+    assert jax.tree.structure(nnx.state(jaxlstm.nnx.RNN(cell))) == jax.tree.structure(
+        nnx.state(nnx.RNN(cell))
+    )
 
 
 def test_linen_carry_init():
@@ -307,7 +340,7 @@ def test_refused_cells(framework):
     other = Framework(nnx if framework.flax is nn else nn, None)
     leaky = functools.partial(nn.leaky_relu, 1.0)
     for cell, error, message in [
-        (framework.cell("GRUCell"), TypeError, "is a GRUCell"),
+        (framework.cell("SimpleCell"), TypeError, "is a SimpleCell"),
         (other.cell(), TypeError, f"not a {framework.flax.__name__}"),
         (framework.cell(Doubled), TypeError, "Doubled.* overrides `LSTMCell.__call__`"),
         (framework.cell(gate_fn=nn.gelu), ValueError, "`gate_fn` is gelu"),

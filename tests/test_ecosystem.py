@@ -28,7 +28,7 @@ def training(*args):
 
 
 def test_donation(native):
-    step = jax.jit(lambda carry: native.lstm(P.x, P.weights, carry)[0], donate_argnums=0)
+    step = jax.jit(lambda carry: native.layer(P.x, P.weights, carry)[0], donate_argnums=0)
     carry = jax.tree.map(jnp.array, P.carry)
     assert_close(step(carry), P.expected()[0][0])
     assert carry.c.is_deleted()

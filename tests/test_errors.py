@@ -7,7 +7,7 @@ import pytest
 from oracle import problem
 
 import jaxlstm
-from jaxlstm._lstm.cell import STANDARD, Cell
+from jaxlstm._cells.lstm import LSTM
 
 X, W, CARRY = problem(5, 3, 4, 6).args
 
@@ -89,7 +89,7 @@ def test_bad_zero_carry():
         jaxlstm.zero_carry(W, 2.5)
 
 
-CELL = Cell.check(STANDARD, None, False).attributes()
+CELL = LSTM().attributes() | {"peepholes": False, "projected": False}
 ARGUMENTS = [X, *W[:3], *CARRY, np.ones((3, 5), np.uint8), np.False_]
 RESULTS = [np.zeros((3, 5, 6), np.float32), *CARRY]
 
@@ -105,7 +105,7 @@ def replaced(arrays, index, *values):
         (replaced(ARGUMENTS, 0, X.astype(np.int32)), RESULTS, "x must be F32, BF16 or F16"),
         (replaced(ARGUMENTS, 0, X[:, :0]), RESULTS, "must not be 0"),
         (replaced(ARGUMENTS, 1, W.kernel[:3]), RESULTS, r"kernel must be \[4, 24\].*\[3, 24\]"),
-        (replaced(ARGUMENTS, 3, W.bias.astype(np.float16)), RESULTS, "vectors must be F32.*F16"),
+        (replaced(ARGUMENTS, 3, W.bias.astype(np.float16)), RESULTS, "bias must be F32.*F16"),
         (replaced(ARGUMENTS, 5, CARRY.h[:1]), RESULTS, r"h must be \[3, 6\]"),
         (ARGUMENTS[:-1], RESULTS, "reverse is missing"),
         ([*ARGUMENTS, X], RESULTS, "expected 8 arguments"),

@@ -13,6 +13,7 @@ from processes import python
 import jaxlstm
 
 W = problem(1, 1, 3, 4).weights
+GRU = problem(1, 1, 3, 4, cell="gru").weights
 WHOLE = problem(1, 1, 3, 4, peepholes=True).weights
 
 
@@ -70,6 +71,7 @@ FUNCTIONS = {
     "masks": masked,
     "segments": lambda on, x, n: masked(on, x, n, checkpoint_every=3),
     "mapped rows": lambda on, x, n: jax.vmap(lambda x: lstm(on, x, n))(x),
+    "gru": lambda on, x, n: jaxlstm.gru(x, GRU, seq_lengths=n, checkpoint_every=3, **on),
     "step": step,
     "softmaxes": softmaxes,
     "losses": losses,

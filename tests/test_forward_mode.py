@@ -90,19 +90,22 @@ def test_every_op_and_layer(make, transform):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_tangents_in_every_operand(native, dtype):
+@backends.with_cells(backends.NATIVE)
+def test_tangents_in_every_operand(backend, cell, dtype):
     """The oracle's tangent is a central difference."""
-    whole = {"masking": ("seq_lengths", "mask", "reset"), "peepholes": True} if native.masks else {}
-    p = problem(5, 3, 4, 7, dtype, **whole)
-    native.require(p.x, p.weights)
-    direction = problem(5, 3, 4, 7, dtype, **whole, seed=1).args
+    whole = (
+        {"masking": ("seq_lengths", "mask", "reset"), "peepholes": True} if backend.masks else {}
+    )
+    p = problem(5, 3, 4, 7, dtype, cell=cell, **whole)
+    backend.require(p.x, p.weights)
+    direction = problem(5, 3, 4, 7, dtype, cell=cell, **whole, seed=1).args
 
     def moved(step):
         args = jax.tree.map(lambda a, d: a + step * d, *oracle.wide((p.args, direction)))
-        return oracle.lstm(*args, **p.options)
+        return oracle.layer(*args, **p.options)
 
     expected = jax.tree.map(lambda a, b: (a - b) / 2e-6, moved(1e-6), moved(-1e-6))
-    tangent = jax.jit(lambda *a: jax.jvp(lambda *a: native.lstm(*a, **p.options), *a)[1])
+    tangent = jax.jit(lambda *a: jax.jvp(lambda *a: backend.layer(*a, **p.options), *a)[1])
     assert_close(tangent(p.args, direction), expected, dtype)
 
 

@@ -1,5 +1,6 @@
 """Handlers that are called directly, with wrong buffers or attributes, return errors."""
 
+import functools
 from unittest import mock
 
 import backends
@@ -15,6 +16,7 @@ from jaxlstm._runtime import extension
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="for the CPU and the emulator")
 
 
+@functools.cache
 def record_calls(name):
     """By target, the operands, results and attributes of a good call."""
     real, calls = jax.ffi.ffi_call, {}
@@ -27,18 +29,23 @@ def record_calls(name):
 
         return call
 
-    def everything(x, weights):
+    def everything(x, weights, gru, whole):
         y = jaxlstm.softmax(jaxlstm.lstm(x, weights, implementation=name)[1], implementation=name)
+        if name != "onednn":
+            y += jaxlstm.gru(x, gru, implementation=name)[1]
+            y += jaxlstm.lstm(x, whole, implementation=name)[1].sum(-1, keepdims=True)
         if name == "simd":
             y = jaxlstm.vecmath.exp(y, implementation=name)
         if name != "onednn":
             y = jaxlstm.cross_entropy(y, jnp.zeros((3, 5), int), implementation=name)
         return y.sum()
 
+    gru = problem(5, 3, 4, 6, cell="gru")
+    whole = problem(5, 3, 4, 6, peepholes=True, outputs=2 if name == "simd" else None)
     jax.clear_caches()
     with mock.patch.object(jax.ffi, "ffi_call", record):
-        for function in (everything, jax.grad(everything, (0, 1))):
-            jax.jit(function).lower(*problem(5, 3, 4, 6).args[:2])
+        for function in (everything, jax.grad(everything, range(4))):
+            jax.jit(function).lower(*problem(5, 3, 4, 6).args[:2], gru.weights, whole.weights)
     return calls
 
 
@@ -59,7 +66,11 @@ def test_each_buffer_is_checked(native):
     # The other targets are the same handlers, with another function or launch.
     variants = ("_cooperative", *(f"_{f}_forward" for f in ("log", "erf", "tanh", "sigmoid")))
     targets = extension.load(native.name).module.targets()
-    assert set(calls) == {target for target in targets if not target.endswith(variants)}
+    assert set(calls) == {
+        target
+        for target in targets
+        if not target.endswith(variants) and "gru_general" not in target
+    }
     for target, (arrays, operands, attributes) in calls.items():
         run(target, arrays, operands, attributes)
         cases = [(arrays[1:], operands - 1), ([*arrays, arrays[0]], operands)]
@@ -78,6 +89,7 @@ def test_attributes_are_checked(native):
         ("lstm_inference", {"gate_activation": "cosine"}),
         ("lstm_inference", {"output_activation": np.float32(1)}),
         ("lstm_inference", {"clip": np.zeros(3, np.float32)}),
+        ("lstm_inference", {"peepholes": True}),
         ("softmax_forward", {"axis": np.int64(4)}),
         ("softmax_forward", {"axis": np.int64(-1)}),
     ]:
@@ -95,12 +107,12 @@ def test_empty_rows_are_harmless(native):
 
 
 @pytest.mark.parametrize("name", ["simd", "onednn"])
-@pytest.mark.parametrize("summed", [{"dkernel"}, {"dkernel", "drecurrent_kernel", "dvectors"}])
+@pytest.mark.parametrize("summed", [{"dkernel"}, {"dkernel", "drecurrent_kernel", "dbias"}])
 def test_a_gradient_cannot_be_summed_over_models(name, summed):
     with backends.use(name):
         arrays, operands, attributes = record_calls(name)[target := f"jaxlstm_{name}_lstm_backward"]
     mapped = [np.stack([array] * 2) for array in arrays]
-    for position, gradient in enumerate(["dkernel", "drecurrent_kernel", "dvectors"], -3):
+    for position, gradient in enumerate(["dkernel", "drecurrent_kernel", "dbias"], -3):
         if gradient in summed:
             mapped[position] = arrays[position][None]
     with pytest.raises(Exception, match="summed over an axis that another weight or gradient has"):

@@ -20,13 +20,13 @@ RESET = RNG.random((4, 6)) < 0.3
 NONZERO = {"bias_init": jax.nn.initializers.normal(0.5)}
 
 
-def make_nnx(**settings):
-    layer = jaxlstm.nnx.LSTM(3, 5, **NONZERO | settings, rngs=nnx.Rngs(0))
+def make_nnx(kind="LSTM", **settings):
+    layer = getattr(jaxlstm.nnx, kind)(3, 5, **NONZERO | settings, rngs=nnx.Rngs(0))
     return layer, nnx.to_pure_dict(nnx.state(layer, nnx.Param))
 
 
-def make_linen(**settings):
-    module = jaxlstm.linen.LSTM(5, **NONZERO | settings)
+def make_linen(kind="LSTM", **settings):
+    module = getattr(jaxlstm.linen, kind)(5, **NONZERO | settings)
     variables = module.init(jax.random.key(0), X)
     return module.bind(variables, rngs={"dropout": jax.random.key(1)}), variables["params"]
 
@@ -38,10 +38,11 @@ def make(request):
 
 
 def by_hand(params, x, carry, **options):
-    finals = []
+    finals, is_gru = [], "recurrent_bias" in params["layer_0"]
+    container = jaxlstm.GRUWeights if is_gru else jaxlstm.LSTMWeights
     for k, start in enumerate(carry):
         results = [
-            oracle.lstm(x, jaxlstm.LSTMWeights(**params[name]), own, reverse=reverse, **options)
+            oracle.layer(x, container(**params[name]), own, reverse=reverse, **options)
             for name, own, reverse in (
                 [(f"layer_{k}", start[0], False), (f"layer_{k}_reverse", start[1], True)]
                 if "layer_0_reverse" in params
@@ -221,7 +222,7 @@ def test_merges(make, merge):
     for k in range(2):
         weights = (jaxlstm.LSTMWeights(**params[f"layer_{k}{end}"]) for end in ("", "_reverse"))
         pair = [
-            oracle.lstm(y, w, zero, reverse=bool(i), seq_lengths=LENGTHS)[1]
+            oracle.layer(y, w, zero, reverse=bool(i), seq_lengths=LENGTHS)[1]
             for i, w in enumerate(weights)
         ]
         y = sum(pair) if merge == "sum" else np.concatenate(pair, axis=-1)
@@ -239,7 +240,7 @@ def test_the_whole_cell_in_reverse(make, projection):
         **cell,
     )
     weights, (zero,) = jaxlstm.LSTMWeights(**params["layer_0"]), layer.initialize_carry(4)
-    expected = oracle.lstm(X, weights, zero, reverse=True, seq_lengths=LENGTHS, **cell)
+    expected = oracle.layer(X, weights, zero, reverse=True, seq_lengths=LENGTHS, **cell)
     assert_close(layer(X, seq_lengths=LENGTHS, return_carry=True), expected)
     assert (weights.projection is None) == (projection is None)
 
@@ -253,3 +254,35 @@ def test_checkpoint_every_saves_less_for_the_same_gradient(make):
         gradients.append(pull_back(y))
     assert sizes[1] < sizes[0] / 2
     assert_close(*gradients)
+
+
+def test_gru_values_and_parameter_tree(make):
+    layer, params = make("GRU", num_layers=2, bidirectional=True)
+    bottom = {
+        "kernel": (3, 15),
+        "recurrent_kernel": (5, 15),
+        "bias": (15,),
+        "recurrent_bias": (15,),
+    }
+    own = {"layer_0": bottom, "layer_1": bottom | {"kernel": (10, 15)}}
+    assert jax.tree.map(np.shape, params) == own | {f"{k}_reverse": v for k, v in own.items()}
+    zero = layer.initialize_carry(4)
+    assert jax.tree.map(np.shape, zero) == (((4, 5), (4, 5)),) * 2
+    carry = jax.tree.map(lambda a: RNG.normal(size=a.shape).astype(a.dtype), zero)
+    masking = {"seq_lengths": LENGTHS, "mask": np.roll(~RESET, 1), "reset": RESET}
+    program = jax.jit(lambda x: layer(x, carry, **masking, return_carry=True)).lower(X)
+    assert [name.split("_", 1)[1] for name in targets(program.as_text())] == ["gru_inference"] * 2
+    assert_close(program.compile()(X), by_hand(params, X, carry, **masking))
+    with pytest.raises(ValueError, match="`initial_carry` must have one h for each layer"):
+        make("GRU")[0](X, zero[0][0])
+
+
+@pytest.mark.parametrize("reset_after", [True, False])
+def test_gru_steps_equal_a_sequence(make, reset_after):
+    layer, params = make("GRU", time_major=True, dtype=jnp.bfloat16, reset_after=reset_after)
+    assert ("recurrent_bias" in params["layer_0"]) == reset_after
+    x, reset, zero = X.swapaxes(0, 1), RESET.T, layer.initialize_carry(4)
+    stepped = jax.lax.scan(lambda carry, inputs: layer.step(carry, *inputs), zero, (x, reset))
+    weights = jaxlstm.GRUWeights(**{"recurrent_bias": np.zeros(15), **params["layer_0"]})
+    options = {"time_major": True, "reset": reset, "reset_after": reset_after}
+    assert_close(stepped, oracle.layer(x, weights, zero[0], **options), jnp.bfloat16)

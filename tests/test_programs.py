@@ -20,7 +20,7 @@ TOLERANCE = 1e-4
 def implementation_for(op, seed):
     names = ["auto", "simd", "xla", "cuda-planned", "auto", "simd", "xla", "onednn"]
     name = names[seed % len(names)]
-    is_lacking = name == "onednn" and "cross_entropy" in op
+    is_lacking = (name == "onednn" and "cross_entropy" in op) or not backends.has_cell(name, op)
     return "simd" if is_lacking or (op == "vecmath" and name not in ("auto", "xla")) else name
 
 

@@ -5,6 +5,7 @@ A release may add lines to pinned/api.txt and files beside it, but not change th
 
 import inspect
 import pathlib
+import pickle
 
 import jax
 import numpy as np
@@ -30,12 +31,14 @@ WHOLE = {"num_layers": 2, "bidirectional": True, "use_peepholes": True, "project
 NNX = {
     "lstm": lambda rngs: jaxlstm.nnx.LSTM(3, 2, rngs=rngs),
     "whole_lstm": lambda rngs: jaxlstm.nnx.LSTM(3, 2, **WHOLE, rngs=rngs),
+    "gru": lambda rngs: jaxlstm.nnx.GRU(3, 2, num_layers=2, bidirectional=True, rngs=rngs),
     "output": lambda rngs: jaxlstm.nnx.SoftmaxOutput(3, 5, rngs=rngs),
     "nnx_rnn": lambda rngs: jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(3, 2, rngs=rngs)),
 }
 LINEN = {
     "lstm": jaxlstm.linen.LSTM(2),
     "whole_lstm": jaxlstm.linen.LSTM(2, **WHOLE),
+    "gru": jaxlstm.linen.GRU(2, num_layers=2, bidirectional=True),
     "output": jaxlstm.linen.SoftmaxOutput(5),
     "linen_rnn": jaxlstm.linen.RNN(nn.OptimizedLSTMCell(2)),
 }
@@ -99,3 +102,9 @@ def test_nnx_checkpoint(name):
 def test_linen_checkpoint(name):
     params, y = restore(name, LINEN[name].init(jax.random.key(0), X)["params"])
     assert_close(LINEN[name].apply({"params": params}, X), y)
+
+
+def test_pickles_from_0_1_load():
+    carry, weights = pickle.loads((PINNED / "containers.pickle").read_bytes())
+    assert (type(carry), type(weights)) == (jaxlstm.Carry, jaxlstm.LSTMWeights)
+    assert (carry, weights) == ((1, 2), (3, 4, 5, None, None))

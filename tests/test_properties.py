@@ -34,7 +34,7 @@ SMALL = st.sampled_from([3, 2, 1, 5, 0])
 TYPES = st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16])
 SEEDS = st.integers(0, 999)
 POISON = st.sampled_from([np.nan, np.inf, -np.inf])
-LSTM_BACKENDS = [*backends.ALL, "simd-avx512_bf16"]
+LAYER_BACKENDS = [*backends.ALL, "simd-avx512_bf16"]
 
 TRANSFORMS = {
     "jit": lambda f: f,
@@ -53,8 +53,10 @@ def last(tree):
     return jax.tree.map(lambda a: a[-1], tree)
 
 
-def draw_lstm(draw, backend, batch, steps):
-    options = {"reverse": draw(st.booleans()), "time_major": draw(st.booleans())}
+def draw_layer(draw, backend, batch, steps):
+    cells = [cell for cell in ("gru", "projected", "lstm") if backends.has_cell(backend.name, cell)]
+    options = {"cell": draw(st.sampled_from(cells))}
+    options |= {"reverse": draw(st.booleans()), "time_major": draw(st.booleans())}
     masking, dtype = (), jnp.float32
     if backend.masks:
         masking, dtype = (
@@ -69,19 +71,19 @@ def draw_lstm(draw, backend, batch, steps):
 def training(backend, p, transform=TRANSFORMS["jit"]):
     @jax.jit
     def function(*args):
-        outputs, pull_back = jax.vjp(transform(lambda *a: backend.lstm(*a, **p.options)), *args)
+        outputs, pull_back = jax.vjp(transform(lambda *a: backend.layer(*a, **p.options)), *args)
         return outputs, pull_back(p.cotangents)
 
     return function
 
 
-@pytest.mark.parametrize("label", LSTM_BACKENDS)
+@pytest.mark.parametrize("label", LAYER_BACKENDS)
 @SETTINGS
 @given(st.data())
-def test_lstm(label, data):
+def test_layer(label, data):
     with backends.use(label) as backend:
         batch = st.tuples(SIZES) | st.lists(SMALL, max_size=2).map(tuple)
-        p = draw_lstm(data.draw, backend, batch, SMALL)
+        p = draw_layer(data.draw, backend, batch, SMALL)
         p.options["checkpoint_every"] = data.draw(st.sampled_from([None, None, 2]))
         if data.draw(st.booleans()):  # saturates half of the gates
             p.weights.bias[::2] *= 60
@@ -92,12 +94,12 @@ def test_lstm(label, data):
         assert_close(lowered.compile()(*p.args), p.expected(), p.x.dtype, floor=1)
 
 
-@pytest.mark.parametrize("label", LSTM_BACKENDS)
+@pytest.mark.parametrize("label", LAYER_BACKENDS)
 @SETTINGS
 @given(st.data(), POISON)
-def test_lstm_keeps_nan_and_infinity_in_their_row(label, data, poison):
+def test_layer_keeps_nan_and_infinity_in_their_row(label, data, poison):
     with backends.use(label) as backend:
-        p = draw_lstm(data.draw, backend, st.integers(2, 9), st.integers(1, 4))
+        p = draw_layer(data.draw, backend, st.integers(2, 9), st.integers(1, 4))
         axis = int(p.options["time_major"])
         row = data.draw(st.integers(0, p.x.shape[axis] - 1))
         x = p.x.copy()
@@ -106,7 +108,7 @@ def test_lstm_keeps_nan_and_infinity_in_their_row(label, data, poison):
 
         def other_rows(x):
             (carry, y), (dx, _, dcarry) = function(x, *p.args[1:])
-            states = [np.delete(a, row, 0) for a in (*carry, *dcarry)]
+            states = [np.delete(a, row, 0) for a in jax.tree.leaves((carry, dcarry))]
             return states, np.delete(y, row, axis), np.delete(dx, row, axis)
 
         assert_equal(other_rows(x), other_rows(p.x))

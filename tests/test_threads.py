@@ -28,7 +28,7 @@ def test_callers_that_share_the_pool(sizes):
     p = problem(*sizes, masking=MASKING)
 
     def function(x):
-        outputs, pull_back = jax.vjp(lambda *a: SIMD.lstm(*a, **p.options), x, *p.args[1:])
+        outputs, pull_back = jax.vjp(lambda *a: SIMD.layer(*a, **p.options), x, *p.args[1:])
         return outputs, pull_back(p.cotangents)
 
     compiled = jax.jit(function)

@@ -32,7 +32,7 @@ N = np.int32([5, 0, 2, 4])
 
 def loss_on(backend, masks):
     def loss(w, x, n, carry=None, **options):
-        carry, y = backend.lstm(x, w, carry, seq_lengths=n if masks else None, **options)
+        carry, y = backend.layer(x, w, carry, seq_lengths=n if masks else None, **options)
         return (y**2).sum() + (carry.c * carry.h).sum()
 
     return loss
@@ -153,7 +153,7 @@ def test_a_traced_direction_equals_a_static_one(masking_backend):
     p = problem(6, 3, 4, 5, masking=("seq_lengths", "mask", "reset"))
 
     def run(reverse):
-        return masking_backend.lstm(*p.args, **p.options, reverse=reverse)
+        return masking_backend.layer(*p.args, **p.options, reverse=reverse)
 
     assert_close(vmap(run)(jnp.array([False, True])), stack([run(False), run(True)]))
 
@@ -230,9 +230,9 @@ def test_sharded_without_gathering(native, name, kind):
 def test_sharded_arguments_without_a_mesh_context(native, kind):
     mesh = jax.make_mesh((min(2, jax.device_count()),), ("d",), axis_types=(kind,))
     x = jax.device_put(X, jax.NamedSharding(mesh, P("d")))
-    carry, y = native.lstm(x, W, seq_lengths=N if native.masks else None)
+    carry, y = native.layer(x, W, seq_lengths=N if native.masks else None)
     assert y.sharding.is_equivalent_to(x.sharding, 3)
-    assert_close((carry, y), Backend("xla").lstm(X, W, seq_lengths=N if native.masks else None))
+    assert_close((carry, y), Backend("xla").layer(X, W, seq_lengths=N if native.masks else None))
     if kind == AxisType.Auto:  # on an explicit mesh, JAX's own gradients need the context
         actual = jit(grad(loss_on(native, native.masks), (0, 1)))(W, x, N)
         assert_close(actual, on_one_device("grad", native.masks))
@@ -288,7 +288,7 @@ def test_xla_under_shard_map(kind, name):
 def test_sharded_tangents(manual, every):
     def tangent(backend):
         def function(w, x):
-            return jax.jvp(partial(backend.lstm, checkpoint_every=every), (x, w), (x, w))[1]
+            return jax.jvp(partial(backend.layer, checkpoint_every=every), (x, w), (x, w))[1]
 
         return function
 

@@ -27,7 +27,7 @@ def test_weight_gradients_of_a_batch_that_does_not_divide(native, by_row, rows):
 
     def gradient(backend, constrain):
         def loss(w, x):
-            return ((backend.lstm(constrain(x[:rows]), w)[1] - 1) ** 2).mean()
+            return ((backend.layer(constrain(x[:rows]), w)[1] - 1) ** 2).mean()
 
         return jax.jit(jax.value_and_grad(loss))
 
@@ -48,7 +48,7 @@ def test_an_uneven_batch_is_still_split(by_row):
     compiled = jax.jit(jax.grad(loss)).lower(p.weights, jax.device_put(p.x, by_row)).compile()
     assert "all-gather" not in compiled.as_text()
     assert re.search(r"jaxlstm_simd_lstm_backward.*f32\[2,5,3\]", compiled.as_text())
-    plain = jax.jit(jax.grad(lambda w, x: Backend("xla").lstm(x, w)[1].sum()))
+    plain = jax.jit(jax.grad(lambda w, x: Backend("xla").layer(x, w)[1].sum()))
     expected = plain(p.weights, jnp.log(p.x[:7] ** 2))
     assert_close(compiled(p.weights, jax.device_put(p.x, by_row)), expected)
 

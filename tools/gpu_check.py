@@ -94,14 +94,27 @@ def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
         "build": Stage(300, build),
         "kernels": Stage(
             240,
-            [pytest("lstm", "cell", "cuda_kernels", "softmax", "cross_entropy", only="cuda")],
+            [
+                pytest(
+                    "recurrence",
+                    "cell",
+                    "gru",
+                    "cuda_kernels",
+                    "softmax",
+                    "cross_entropy",
+                    only="cuda",
+                )
+            ],
             {"XLA_FLAGS": UNTUNED},
         ),
         "graphs": Stage(
             90,
             [
                 pytest(
-                    "lstm", "cuda_kernels", "softmax", only="cuda and (types or largest or options)"
+                    "recurrence",
+                    "cuda_kernels",
+                    "softmax",
+                    only="cuda and (types or largest or options)",
                 )
             ],
             {"XLA_FLAGS": f"{UNTUNED} --xla_gpu_graph_min_graph_size=1"},
@@ -113,7 +126,9 @@ def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
             120, [[sys.executable, ROOT / "benchmarks/softmax.py", *softmax]]
         ),
         "transforms": Stage(
-            240, [pytest("transforms", "row_transforms", only="cuda")], {"XLA_FLAGS": UNTUNED}
+            240,
+            [pytest("transforms", "cell_transforms", "row_transforms", only="cuda")],
+            {"XLA_FLAGS": UNTUNED},
         ),
     }
 

@@ -18,11 +18,13 @@ import oracle
 
 import jaxlstm
 
-ARITHMETIC = [
-    (jnp.float32, "highest"),
-    (jnp.float32, "default"),
-    (jnp.bfloat16, "default"),
-    (jnp.float16, "default"),
+LAYERS = [
+    ("lstm", jnp.float32, "highest"),
+    ("lstm", jnp.float32, "default"),
+    ("lstm", jnp.bfloat16, "default"),
+    ("lstm", jnp.float16, "default"),
+    ("gru", jnp.float32, "highest"),
+    ("gru", jnp.bfloat16, "default"),
 ]
 
 
@@ -49,10 +51,12 @@ def replay_alone(function: Callable[[], Any]) -> Any:
     return result
 
 
-def check_lstm(label: str, dtype: Any, precision: str) -> None:
+def check_layer(label: str, cell: str, dtype: Any, precision: str) -> None:
     masking = "seq_lengths", "mask", "reset"
     peepholes = dtype == jnp.float16  # so that the general cell has a turn
-    problem = oracle.problem(4, 11, 3, 37, dtype, masking, peepholes=peepholes, precision=precision)
+    problem = oracle.problem(
+        4, 11, 3, 37, dtype, masking, peepholes=peepholes, cell=cell, precision=precision
+    )
     with backends.use(label) as backend:
         actual = replay_alone(lambda: problem.solve(backend))
     is_tf32 = dtype == jnp.float32 and precision == "default"
@@ -74,9 +78,9 @@ def check_rows(dtype: Any, shape: tuple[int, ...]) -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cuda,cpu" if backends.ON_GPU else "cpu")
-    for label, (dtype, precision) in itertools.product(backends.CUDA, ARITHMETIC):
-        check_lstm(label, dtype, precision)
-        print(label, jnp.dtype(dtype), precision, "is right", flush=True)
+    for label, (cell, dtype, precision) in itertools.product(backends.CUDA, LAYERS):
+        check_layer(label, cell, dtype, precision)
+        print(label, cell, jnp.dtype(dtype), precision, "is right", flush=True)
     for dtype, shape in itertools.product(
         [jnp.float32, jnp.float16], [(19, 37), (3, 2051), (2, 5, 11)]
     ):

@@ -1,6 +1,6 @@
 #include "cpu/pool.h"
 #include "cpu/simd/instruction_sets.h"
-#include "cpu/simd/rows.h"
+#include "cpu/simd/rows/run.h"
 #include "xla/softmax_buffers.h"
 #include "xla/targets.h"
 
@@ -10,8 +10,9 @@ namespace {
 template <auto kRead, class... Options>
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                Options... options) {
-  return Guarded(
-      [&] { simd::Run(simd::ActiveKernels(), Borrow(pool), kRead(args, results, options...)); });
+  return Guarded([&] {
+    simd::Run(simd::ActiveKernels().rows, Borrow(pool), kRead(args, results, options...));
+  });
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool, int64_t>),

@@ -1,6 +1,6 @@
 #include "cpu/pool.h"
 #include "cpu/simd/instruction_sets.h"
-#include "cpu/simd/rows.h"
+#include "cpu/simd/rows/run.h"
 #include "xla/targets.h"
 
 namespace jaxlstm {
@@ -22,7 +22,7 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
                                  r.Argument("x", element, sizes).data,
                                  r.Result("y", element, sizes).data};
     r.Finish();
-    simd::Run(simd::ActiveKernels(), Borrow(pool), call);
+    simd::Run(simd::ActiveKernels().rows, Borrow(pool), call);
   });
 }
 

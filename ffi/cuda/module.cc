@@ -21,7 +21,7 @@ Type TypeOf(int itemsize) { return itemsize == 4 ? Type::kF32 : Type::kBF16; }
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  ExportTargets(module, {LstmTargets(), SoftmaxTargets()});
+  ExportTargets(module, {RecurrenceTargets(), SoftmaxTargets()});
   module.attr("kernels") =
       nb::cast(std::vector<std::string>(std::begin(kKernelNames), std::end(kKernelNames)));
 
@@ -44,11 +44,11 @@ NB_MODULE(_cuda, module) {
       .def_ro("bytes_per_model", &Workspace::bytes_per_model);
 
   module.def("find_cards", FindCards);
-  module.def("plan", [](int64_t models, int64_t batch, int64_t units, int itemsize,
+  module.def("plan", [](int64_t models, int64_t batch, int64_t units, int gates, int itemsize,
                         const Device& device, int forced) {
-    return Choose({models, batch, units, TypeOf(itemsize)}, device, KernelAt(forced));
+    return Choose({models, batch, units, gates, TypeOf(itemsize)}, device, KernelAt(forced));
   });
-  module.def("workspace", [](int64_t units, int itemsize, bool backward) {
-    return Workspace(units, TypeOf(itemsize), backward ? Pass::kBackward : Pass::kForward);
+  module.def("workspace", [](int64_t units, int gates, int itemsize, bool backward) {
+    return Workspace(units, gates, TypeOf(itemsize), backward ? Pass::kBackward : Pass::kForward);
   });
 }

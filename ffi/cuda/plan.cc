@@ -7,8 +7,8 @@
 namespace jaxlstm::cuda {
 namespace {
 
-constexpr int kMostCells = kThreads * kCellsPerThread;
-constexpr int kMostRows = kMostCells / kMmaOutputs;
+constexpr int kMostRowUnits = kThreads * kUnitsPerThread;
+constexpr int kMostRows = kMostRowUnits / kMmaOutputs;
 constexpr int kPortableCluster = 8;  // larger ones leave multiprocessors idle
 
 // Clusters that do not all fit on the card at once take turns. Past this many turns, a cooperative
@@ -20,7 +20,7 @@ int64_t Blocks(const Sizes& sizes, const Plan& plan) {
 }
 
 bool Fits(const Sizes& sizes, const Plan& plan, const Device& device) {
-  return plan.units * plan.rows <= kMostCells &&
+  return plan.units * plan.rows <= kMostRowUnits &&
          Layout(sizes, plan, Pass::kForward).shared_bytes <= device.shared_bytes &&
          Layout(sizes, plan, Pass::kBackward).shared_bytes <= device.shared_bytes;
 }
@@ -94,8 +94,8 @@ std::optional<Plan> Choose(const Sizes& sizes, const Device& device, std::option
 
 Layout::Layout(const Sizes& sizes, const Plan& chosen, Pass pass)
     : plan(chosen), tiles(CeilDiv(sizes.batch, plan.rows)), grid(Blocks(sizes, plan)) {
-  outputs = plan.units * (pass == Pass::kForward ? kGates : 1);
-  depth = sizes.units * (pass == Pass::kForward ? 1 : kGates);
+  outputs = plan.units * (pass == Pass::kForward ? sizes.gates : 1);
+  depth = sizes.units * (pass == Pass::kForward ? 1 : sizes.gates);
   chunks = CeilDiv(depth * SizeOf(sizes.type), kChunkBytes);
   // A quarter of a warp loads a chunk from each of two rows. An odd pitch puts those in different
   // banks, and the four floats after each row of the sums do the same for their stores.
@@ -116,8 +116,8 @@ Layout::Layout(const Sizes& sizes, const Plan& chosen, Pass pass)
   workspace_bytes = weights_offset + sizes.models * plan.blocks * weights_bytes;
 }
 
-Workspace::Workspace(int64_t units, Type type, Pass pass) : tile_rows(kMostRows) {
-  const Sizes one_tile{/*models=*/1, /*batch=*/kMostRows, units, type};
+Workspace::Workspace(int64_t units, int gates, Type type, Pass pass) : tile_rows(kMostRows) {
+  const Sizes one_tile{/*models=*/1, /*batch=*/kMostRows, units, gates, type};
   CheckSizes(one_tile);
   // A cooperative launch never has taller tiles than this, and uses only the operands.
   const Layout layout(one_tile, *Step(one_tile, {}), pass);

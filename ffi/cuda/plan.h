@@ -3,20 +3,20 @@
 //
 // A *group* of blocks runs one tile of batch rows of one model, and each block owns some units. At
 // every step a block multiplies its slice of the recurrent weights by the *operand*, which is the
-// tile's whole h going forward and its whole dz going backward. It then updates its own cells, and
-// publishes their part of the next operand. The kernels differ only in where the weights and the
-// operand live, and in how a group synchronises.
+// tile's whole h going forward and its gates' cotangents going backward. It then updates its own
+// units, and publishes their part of the next operand. The kernels differ only in where the weights
+// and the operand live, and in how a group synchronises.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
-#include "core/lstm.h"
+#include "core/types.h"
 #include "cuda/grid.h"
 
 namespace jaxlstm::cuda {
 
-constexpr int kCellsPerThread = 2;  // their state and next inputs stay in registers
+constexpr int kUnitsPerThread = 2;  // their state and next inputs stay in registers
 constexpr int kMmaOutputs = 16;     // the m of an mma, which runs over the weights' rows
 constexpr int kMmaRows = 8;         // its n, which runs over the batch
 constexpr int kMmasPerLoad = 4;     // how many tiles of the batch share one load of weights
@@ -48,6 +48,7 @@ struct Device {
 
 struct Sizes {
   int64_t models, batch, units;
+  int gates;  // of the cell
   Type type;
 };
 
@@ -85,7 +86,7 @@ struct Layout {
 // The size of a workspace that is enough for whichever plan the device turns out to get. It comes
 // in parts, so that Python can apply it to a batch whose size is symbolic.
 struct Workspace {
-  Workspace(int64_t units, Type type, Pass pass);
+  Workspace(int64_t units, int gates, Type type, Pass pass);
 
   int64_t Bytes(int64_t models, int64_t batch) const {
     return models * (bytes_per_model + CeilDiv(batch, tile_rows) * bytes_per_tile);

@@ -22,9 +22,11 @@ using DataType = dnnl::memory::data_type;
 // A model has a few shapes. The bound is for programs whose shapes never repeat.
 constexpr size_t kCachedPrimitives = 64;
 
+constexpr int kGates = Lstm<NoMath>::kGates;
+
 // Our arrays as oneDNN describes them, all in one type. Its gate order is ours.
 struct Layouts {
-  Layouts(const LstmShape& s, DataType type) {
+  Layouts(const RecurrenceShape& s, DataType type) {
     const Tag sequence = s.time_major ? Tag::tnc : Tag::ntc;
     x = Desc({s.steps, s.batch, s.inputs}, type, sequence);
     y = Desc({s.steps, s.batch, s.units}, type, sequence);
@@ -40,7 +42,7 @@ struct Layouts {
 Desc Any(const Desc& desc) { return {desc.get_dims(), desc.get_data_type(), Tag::any}; }
 
 struct Primitives {
-  Primitives(const LstmShape& shape, bool reverse, bool training)
+  Primitives(const RecurrenceShape& shape, bool reverse, bool training)
       : own(shape, shape.type == Type::kF32 ? DataType::f32 : DataType::bf16),
         wide(shape, DataType::f32) {
     const auto direction = reverse ? dnnl::rnn_direction::unidirectional_right2left
@@ -74,7 +76,7 @@ struct Primitives {
 };
 
 // Keeps the most recently used.
-std::shared_ptr<const Primitives> Cached(const LstmShape& s, bool reverse, bool training) {
+std::shared_ptr<const Primitives> Cached(const RecurrenceShape& s, bool reverse, bool training) {
   auto key =
       std::tuple(s.steps, s.batch, s.inputs, s.units, s.time_major, s.type, reverse, training);
   static auto& entries =
@@ -141,16 +143,16 @@ class Execution {
   std::vector<std::pair<dnnl::memory, dnnl::memory>> to_convert_;
 };
 
-void BindInputs(Execution& run, const Primitives& p, const LstmInputs& in) {
+void BindInputs(Execution& run, const Primitives& p, const RecurrenceInputs& in) {
   run.Input(DNNL_ARG_SRC_LAYER, p.own.x, in.x);
   run.Input(DNNL_ARG_SRC_ITER, p.own.state, in.h);
   run.Input(DNNL_ARG_SRC_ITER_C, p.wide.state, in.c);
   run.Input(DNNL_ARG_WEIGHTS_LAYER, p.own.kernel, in.weights.kernel);
   run.Input(DNNL_ARG_WEIGHTS_ITER, p.own.recurrent_kernel, in.weights.recurrent_kernel);
-  run.Input(DNNL_ARG_BIAS, p.own.bias, in.weights.vectors);
+  run.Input(DNNL_ARG_BIAS, p.wide.bias, in.weights.bias);
 }
 
-void CheckSupported(const LstmShape& shape, const LstmInputs& in) {
+void CheckSupported(const RecurrenceShape& shape, const RecurrenceInputs& in) {
   if (shape.type == Type::kF16) throw std::invalid_argument("oneDNN has no F16 LSTM");
   const auto plain = [](uint8_t flags) { return flags == kLive; };
   if (!std::all_of(in.flags, in.flags + shape.steps * shape.batch, plain)) {
@@ -169,7 +171,12 @@ std::string Version() {
 bool HasBfloat16() {
   static const bool has = [] {
     try {
-      Primitives({2, 2, 8, 8, true, Type::kBF16, {}}, /*reverse=*/false, /*training=*/true);
+      RecurrenceShape shape{};
+      shape.type = Type::kBF16;
+      shape.steps = shape.batch = 2;
+      shape.inputs = shape.units = shape.outputs = 8;
+      shape.time_major = true;
+      Primitives(shape, /*reverse=*/false, /*training=*/true);
       return true;
     } catch (const dnnl::error&) {
       return false;
@@ -178,7 +185,7 @@ bool HasBfloat16() {
   return has;
 }
 
-void RunLstm(const LstmShape& shape, const LstmForward& call) {
+void RunLstm(const RecurrenceShape& shape, const RecurrenceForward& call) {
   CheckSupported(shape, call.in);
   const auto p = Cached(shape, *call.in.reverse, /*training=*/false);
   Execution forward(p->forward, p->forward_desc);
@@ -189,7 +196,7 @@ void RunLstm(const LstmShape& shape, const LstmForward& call) {
   forward.Run();
 }
 
-void RunLstm(const LstmShape& shape, const LstmBackward& call) {
+void RunLstm(const RecurrenceShape& shape, const RecurrenceBackward& call) {
   CheckSupported(shape, call.in);
   const auto p = Cached(shape, *call.in.reverse, /*training=*/true);
   Execution backward(p->backward, p->backward_desc);
@@ -212,7 +219,7 @@ void RunLstm(const LstmShape& shape, const LstmBackward& call) {
   backward.Output(DNNL_ARG_DIFF_WEIGHTS_LAYER, p->wide.kernel, call.dw.kernel, /*zeroed=*/true);
   backward.Output(DNNL_ARG_DIFF_WEIGHTS_ITER, p->wide.recurrent_kernel, call.dw.recurrent_kernel,
                   /*zeroed=*/true);
-  backward.Output(DNNL_ARG_DIFF_BIAS, p->wide.bias, call.dw.vectors, /*zeroed=*/true);
+  backward.Output(DNNL_ARG_DIFF_BIAS, p->wide.bias, call.dw.bias, /*zeroed=*/true);
   backward.Run();
 }
 

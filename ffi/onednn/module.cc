@@ -12,7 +12,7 @@ NB_MODULE(_onednn, module) {
     throw std::runtime_error("it was built for oneDNN 3." + std::to_string(DNNL_VERSION_MINOR) +
                              ", but the library that loaded is " + jaxlstm::onednn::Version());
   }
-  jaxlstm::ExportTargets(module, {jaxlstm::LstmTargets(), jaxlstm::SoftmaxTargets()});
+  jaxlstm::ExportTargets(module, {jaxlstm::RecurrenceTargets(), jaxlstm::SoftmaxTargets()});
   module.def("describe", [] { return "oneDNN " + jaxlstm::onednn::Version(); });
   module.def("has_bfloat16", jaxlstm::onednn::HasBfloat16);
 }

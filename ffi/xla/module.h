@@ -13,7 +13,7 @@ inline void ExportTargets(nanobind::module_& module, std::vector<std::vector<Tar
     nanobind::dict targets;
     for (const std::vector<Target>& op : ops) {
       for (const Target& target : op) {
-        targets[target.name] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
+        targets[target.name.c_str()] = nanobind::capsule(reinterpret_cast<void*>(target.handler));
       }
     }
     return targets;

@@ -1,6 +1,7 @@
 // The handlers that a module offers.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "xla/ffi/api/c_api.h"
@@ -8,12 +9,12 @@
 namespace jaxlstm {
 
 struct Target {
-  const char* name;  // jaxlstm_<implementation>_<op>_<pass>
+  std::string name;  // jaxlstm_<implementation>_<op>_<pass>, where a recurrent op is its cell
   XLA_FFI_Handler* handler;
 };
 
 // Each module defines those of these that its implementation has.
-std::vector<Target> LstmTargets();
+std::vector<Target> RecurrenceTargets();
 std::vector<Target> SoftmaxTargets();
 std::vector<Target> VecmathTargets();
 

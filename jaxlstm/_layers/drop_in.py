@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import jax.scipy.special
 from flax.linen.recurrent import flip_sequences
 
-from jaxlstm._lstm.api import lstm
-from jaxlstm._lstm.types import LSTMWeights
+from jaxlstm._cells.gru import GRUWeights, gru
+from jaxlstm._cells.lstm import LSTMWeights, lstm
 from jaxlstm._runtime import arguments
 
 # Flax's own names for these, such as `nnx.relu`, are the same objects.
@@ -52,9 +52,8 @@ def overrides(module: Any, base: type, name: str) -> bool:
     return getattr(type(module), name) is not getattr(base, name)
 
 
-def _activations(cell: Any) -> tuple[Any, Any, Any]:
-    gates, squash = _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
-    return gates, squash, squash
+def _activations(cell: Any) -> tuple[Any, Any]:
+    return _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
 
 
 def _activation(cell: Any, field: str) -> Any:
@@ -86,19 +85,23 @@ def step_shape(inputs: Any, time_major: bool) -> tuple[int, ...]:
     return shape[1:] if time_major else (*shape[:-2], shape[-1])
 
 
-def check_carry(carry: Any) -> tuple[jax.Array, jax.Array]:
-    if not isinstance(carry, tuple | list) or len(carry) != 2:
+def check_carry(carry: Any, is_gru: bool) -> tuple[jax.Array, ...]:
+    """Its arrays: (h,) for a GRU, and (c, h) for an LSTM."""
+    is_sequence = isinstance(carry, tuple | list)
+    if is_gru and not is_sequence:
+        return (arguments.array("initial_carry", carry),)
+    if is_gru or not is_sequence or len(carry) != 2:
+        rule = "one array, h, for a GRU cell" if is_gru else "a pair (c, h)"
         shapes = jax.tree.map(jnp.shape, carry)
-        raise TypeError(f"`initial_carry` must be a pair (c, h), but has the shapes {shapes}.")
-    c, h = carry
-    return arguments.array("initial_carry[0]", c), arguments.array("initial_carry[1]", h)
+        raise TypeError(f"`initial_carry` must be {rule}, but has the shapes {shapes}.")
+    return tuple(arguments.array(f"initial_carry[{i}]", array) for i, array in enumerate(carry))
 
 
 def run(
     cell: Any,
-    parts: Sequence[Sequence[jax.Array]],
+    parts: LSTMWeights | GRUWeights,
     inputs: Any,
-    carry: tuple[jax.Array, jax.Array],
+    carry: tuple[jax.Array, ...],
     seq_lengths: Any,
     *,
     dtype: Any,
@@ -110,30 +113,28 @@ def run(
 ) -> Any:
     """What Flax's `RNN` returns.
 
-    `parts` holds the kernels, the recurrent kernels and the biases, each in the order of the gates.
-    `settings` go to `jaxlstm.lstm`.
+    Each field of `parts` is None or a list of arrays, in the order of the gates. `carry` is from
+    `check_carry`, and `settings` go to `jaxlstm.lstm` or `jaxlstm.gru`.
     """
-    inputs, (c, h) = arguments.array("inputs", inputs), carry
+    inputs, memory, h = arguments.array("inputs", inputs), carry[0], carry[-1]
     with jax.numpy_dtype_promotion("standard"):
-        weights = LSTMWeights(*(jnp.concatenate(list(part), axis=-1) for part in parts))
+        weights = type(parts)(*(part and jnp.concatenate(part, axis=-1) for part in parts))
         if dtype is None:
-            dtype = jnp.result_type(inputs, h, *weights[:3])
-        # Flax's cells never narrow c, and they compute h from it.
-        result_type = jnp.result_type(dtype, c)
-    final, y = lstm(
-        inputs.astype(dtype),
-        weights,
-        (c.astype(result_type), h.astype(dtype)),
-        seq_lengths=seq_lengths,
-        reverse=reverse,
-        time_major=time_major,
-        activations=_activations(cell),
-        **settings,
-    )
+            dtype = jnp.result_type(inputs, h, *jax.tree.leaves(weights))
+        # Flax's cells never narrow their memory, and they compute the output from it.
+        result_type = jnp.result_type(dtype, memory)
+    x, memory, (gate, squash) = inputs.astype(dtype), memory.astype(result_type), _activations(cell)
+    settings |= {"seq_lengths": seq_lengths, "reverse": reverse, "time_major": time_major}
+    final: Any
+    if isinstance(weights, GRUWeights):
+        final, y = gru(x, weights, memory, activations=(gate, squash), **settings)
+    else:
+        start = memory, h.astype(dtype)
+        final, y = lstm(x, weights, start, activations=(gate, squash, squash), **settings)
     if reverse and not keep_order and y.size:
         if seq_lengths is not None:
             steps = y.shape[0 if time_major else -2]
             seq_lengths = arguments.lengths("seq_lengths", seq_lengths, steps)
         y = flip_sequences(y, seq_lengths, y.ndim - 2, time_major)
-    y = y.astype(result_type)
-    return (tuple(array.astype(result_type) for array in final), y) if return_carry else y
+    final, y = jax.tree.map(lambda array: array.astype(result_type), (final, y))
+    return (final, y) if return_carry else y

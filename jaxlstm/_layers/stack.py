@@ -1,36 +1,41 @@
-"""Stacked and bidirectional LSTMs: everything that the NNX and Linen layers have in common."""
+"""Stacked and bidirectional layers of any cell: all that NNX and Linen have in common."""
 
+import abc
 import dataclasses
-import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxlstm._lstm.api import lstm, lstm_step, zero_carry
-from jaxlstm._lstm.cell import STANDARD, Cell
-from jaxlstm._lstm.types import Carry, LSTMWeights
+from jaxlstm._cells.any_cell import zero_carry
 from jaxlstm._runtime import arguments
 
 Initializer = Callable[..., jax.Array]
 Dropout = Callable[[jax.Array], jax.Array]
-Weights = Mapping[str, LSTMWeights]
+Weights = Mapping[str, Any]  # by `Stack.names`, each in the cell's container
+Shape = tuple[int, ...]
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
 BIAS_INIT = PEEPHOLE_INIT = jax.nn.initializers.zeros
 PROJECTION_INIT = KERNEL_INIT
-ACTIVATIONS = STANDARD
 
 _MERGES = ("concat", "sum", "separate")
 
 
 @dataclasses.dataclass(frozen=True)
-class Stack:
-    """A layer's settings, which `jaxlstm.nnx.LSTM` documents."""
+class Stack(abc.ABC):
+    """The settings that every layer has, which `jaxlstm.nnx.LSTM` documents.
+
+    cells.py has a subclass for each cell.
+    """
+
+    cell: ClassVar[str]  # as in `Converted.cell`
+    container: ClassVar[Any]  # of one direction's weights
+    carry_fields: ClassVar[str]  # a letter for each array of one direction's carry
+    model_settings: ClassVar[tuple[str, ...]]  # the cell's own that say what it computes, not how
 
     hidden_features: int
     num_layers: int
@@ -39,36 +44,35 @@ class Stack:
     reverse: bool
     dropout_rate: float
     use_bias: bool
-    use_peepholes: bool
-    projection_features: int | None
     activations: Sequence[Any]
-    cell_clip: float | None
     time_major: bool
     dtype: Any
     param_dtype: Any
     kernel_init: Initializer
     recurrent_kernel_init: Initializer
     bias_init: Initializer
-    peephole_init: Initializer
-    projection_init: Initializer
     precision: Any
     checkpoint_every: int | None
     implementation: str
 
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """From a layer's arguments or attributes, among which there may be others."""
+        return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
+
     def __post_init__(self) -> None:
         arguments.count("num_layers", self.num_layers)
-        for name in ("bidirectional", "reverse", "use_bias", "use_peepholes", "time_major"):
+        for name in ("bidirectional", "reverse", "use_bias", "time_major"):
             arguments.flag(name, getattr(self, name))
-        for name in ("projection_features", "checkpoint_every"):
-            if getattr(self, name) is not None:
-                arguments.count(name, getattr(self, name))
+        if self.checkpoint_every is not None:
+            arguments.count("checkpoint_every", self.checkpoint_every)
         if self.merge not in _MERGES:
             raise ValueError(f"`merge` must be one of {_MERGES}, but is {self.merge!r}.")
         if self.merge != "concat" and not self.bidirectional:
             raise ValueError(f"`merge={self.merge!r}` needs `bidirectional=True`.")
         if self.reverse and self.bidirectional:
             raise ValueError("`reverse=True` needs `bidirectional=False`.")
-        Cell.check(self.activations, self.cell_clip, self.use_peepholes)
+        self.check_cell()
         # As tuples, since `jit` hashes the settings.
         activations = tuple(a if isinstance(a, str) else tuple(a) for a in self.activations)
         object.__setattr__(self, "activations", activations)
@@ -79,6 +83,22 @@ class Stack:
             arguments.float_dtype("dtype", self.dtype)
         arguments.implementation(self.implementation)
 
+    @abc.abstractmethod
+    def check_cell(self) -> None:
+        """Raises if `activations` or one of the cell's own settings is wrong."""
+
+    @abc.abstractmethod
+    def direction_parameters(self, in_features: int) -> dict[str, tuple[Initializer, Shape]]:
+        """The parameters of one layer and direction, in the order in which they are drawn."""
+
+    @abc.abstractmethod
+    def run_direction(self, x: jax.Array, weights: Any, carry: Any, **options: Any) -> Any:
+        """The cell's function for whole sequences, with the cell's own settings."""
+
+    @abc.abstractmethod
+    def step_direction(self, x_t: jax.Array, weights: Any, carry: Any, **options: Any) -> Any:
+        """Likewise, for one step."""
+
     @property
     def has_dropout(self) -> bool:
         return self.dropout_rate > 0 and self.num_layers > 1
@@ -86,7 +106,7 @@ class Stack:
     @property
     def output_features(self) -> int:
         """The width of one direction's h."""
-        return self.projection_features or self.hidden_features
+        return self.hidden_features
 
     def names(self, layer: int) -> list[str]:
         """What one layer's directions are called in the parameter tree. Checkpoints hold these."""
@@ -95,37 +115,28 @@ class Stack:
     def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
         """The parameter tree, with a function from a random key to the value at each leaf."""
 
-        def leaf(init: Initializer, *shape: int) -> Initializer:
+        def leaf(init: Initializer, shape: Shape) -> Initializer:
             # The orthogonal initialiser needs a QR decomposition, which 16-bit types lack.
             wide = jnp.float32 if jnp.dtype(self.param_dtype).itemsize == 2 else self.param_dtype
             return lambda key: jnp.asarray(init(key, shape, wide), self.param_dtype)
 
-        tree, units, outputs = {}, self.hidden_features, self.output_features
+        tree = {}
         for layer in range(self.num_layers):
+            own = self.direction_parameters(in_features)
             for name in self.names(layer):
-                tree[name] = {
-                    "kernel": leaf(self.kernel_init, in_features, 4 * units),
-                    "recurrent_kernel": leaf(self.recurrent_kernel_init, outputs, 4 * units),
-                }
-                if self.use_bias:
-                    tree[name]["bias"] = leaf(self.bias_init, 4 * units)
-                if self.use_peepholes:
-                    tree[name]["peephole"] = leaf(self.peephole_init, 3, units)
-                if self.projection_features:
-                    tree[name]["projection"] = leaf(self.projection_init, units, outputs)
-            in_features = outputs * (2 if self.bidirectional and self.merge != "sum" else 1)
+                tree[name] = {field: leaf(init, shape) for field, (init, shape) in own.items()}
+            directions = 2 if self.bidirectional and self.merge != "sum" else 1
+            in_features = self.output_features * directions
         return tree
 
     def initialize_carry(self, batch_shape: int | Sequence[int], dtype: Any) -> tuple[Any, ...]:
         dtype = self._compute_dtype(self.param_dtype if dtype is None else dtype)
-        units, outputs = self.hidden_features, self.output_features
-        shapes = (1, 4 * units), (outputs, 4 * units), (units, outputs)
-        kernel, recurrent, projection = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
-        weights = LSTMWeights(kernel, recurrent, projection=projection)
+        own = self.direction_parameters(in_features=1).items()
+        weights = self.container(**{n: jax.ShapeDtypeStruct(shape, dtype) for n, (_, shape) in own})
+        types = jax.eval_shape(lambda weights: zero_carry(weights, batch_shape), weights)
 
-        def carry() -> Carry:  # new arrays each time, so that all can be donated
-            zero = functools.partial(zero_carry, batch_shape=batch_shape)
-            return jax.tree.map(jnp.zeros_like, jax.eval_shape(zero, weights))
+        def carry() -> Any:  # new arrays each time, so that all can be donated
+            return jax.tree.map(jnp.zeros_like, types)
 
         return tuple(
             (carry(), carry()) if self.bidirectional else carry() for _ in range(self.num_layers)
@@ -135,7 +146,7 @@ class Stack:
         self, weights: Weights, dropout: Dropout, x: Any, carry: Any, **masking: Any
     ) -> tuple[tuple[Any, ...], Any]:
         def direction(x: jax.Array, weights: Any, carry: Any, reverse: Any = self.reverse) -> Any:
-            return lstm(
+            return self.run_direction(
                 x,
                 weights,
                 carry,
@@ -149,10 +160,12 @@ class Stack:
         def both_directions(x: jax.Array, forward: Any, backward: Any, carry: Any) -> Any:
             # One mapped call, so that the two directions run side by side.
             stacked = jax.tree.map(lambda *pair: jnp.stack(pair), forward, backward)
-            start = carry and [jnp.stack(pair) for pair in zip(*carry, strict=True)]
+            start = carry and _like(
+                carry[0], map(jnp.stack, zip(*map(jax.tree.leaves, carry), strict=True))
+            )
             reverse = jnp.array([False, True])
-            (c, h), y = jax.vmap(direction, (None, 0, 0, 0))(x, stacked, start, reverse)
-            final = Carry(c[0], h[0]), Carry(c[1], h[1])
+            ends, y = jax.vmap(direction, (None, 0, 0, 0))(x, stacked, start, reverse)
+            final = jax.tree.map(lambda a: a[0], ends), jax.tree.map(lambda a: a[1], ends)
             return final, y[0] + y[1] if self.merge == "sum" else jnp.concatenate([*y], axis=-1)
 
         layer = both_directions if self.bidirectional else direction
@@ -167,12 +180,12 @@ class Stack:
                 raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
 
         def layer(x: jax.Array, weights: Any, carry: Any) -> Any:
-            return lstm_step(x, weights, carry, reset=reset, **self._cell_options())
+            return self.step_direction(x, weights, carry, reset=reset, **self._cell_options())
 
         return self._through_layers(layer, weights, dropout, x_t, carry, "carry")
 
     def _cell_options(self) -> dict[str, Any]:
-        names = "activations", "cell_clip", "precision", "implementation"
+        names = "activations", "precision", "implementation"
         return {name: getattr(self, name) for name in names}
 
     def _through_layers(
@@ -196,7 +209,7 @@ class Stack:
         if carry is None:
             return tuple(finals), x
         # In the caller's own containers, so that it can be the carry of a `lax.scan`.
-        return jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(finals)), x
+        return _like(carry, jax.tree.leaves(finals)), x
 
     def _compute_dtype(self, input_dtype: Any) -> Any:
         if self.dtype is not None:
@@ -210,14 +223,20 @@ class Stack:
                 return "(" + ", ".join(map(outline, node)) + "," * (len(node) == 1) + ")"
             return "array" if hasattr(node, "shape") else type(node).__name__
 
-        pair = (np.empty(0),) * 2
-        expected = outline([(pair, pair) if self.bidirectional else pair] * self.num_layers)
+        fields, array = self.carry_fields, jax.ShapeDtypeStruct((), jnp.float32)
+        one = array if len(fields) == 1 else [array] * len(fields)
+        expected = outline([(one, one) if self.bidirectional else one] * self.num_layers)
         if outline(carry) != expected:
-            entry = "(forward, backward) pair of carries" if self.bidirectional else "(c, h)"
+            entry = fields if len(fields) == 1 else f"({', '.join(fields)})"
+            entry = "(forward, backward) pair of carries" if self.bidirectional else entry
             raise ValueError(
                 f"`{name}` must have one {entry} for each layer, as `initialize_carry` gives: "
                 f"{expected}, but is {outline(carry)}."
             )
-        for i, field in enumerate("ch"):
-            if len(shapes := {a.shape for a in jax.tree.leaves(carry)[i::2]}) > 1:
+        for i, field in enumerate(fields):
+            if len(shapes := {a.shape for a in jax.tree.leaves(carry)[i :: len(fields)]}) > 1:
                 raise ValueError(f"Each {field} of `{name}` must have one shape, but has {shapes}.")
+
+
+def _like(tree: Any, leaves: Iterable[jax.Array]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)

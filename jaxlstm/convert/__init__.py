@@ -1,7 +1,7 @@
-"""Reads the LSTM weights of other frameworks, and writes PyTorch's.
+"""Reads the LSTM and GRU weights of other frameworks, and writes PyTorch's.
 
-No framework is imported, except that `from_onnx` needs the `onnx` package. `LSTM.from_converted`,
-in `jaxlstm.nnx` and `jaxlstm.linen`, makes a layer from what the readers return.
+No framework is imported, except that `from_onnx` needs the `onnx` package. The `from_converted` of
+`LSTM` and `GRU`, in `jaxlstm.nnx` and `jaxlstm.linen`, makes a layer from what the readers return.
 """
 
 from jaxlstm.convert._converted import Converted

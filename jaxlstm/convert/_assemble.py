@@ -1,6 +1,6 @@
 """Checks a source's arrays against each other, and brings them to our layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._runtime import arguments
-from jaxlstm.convert._converted import Converted
+from jaxlstm.convert._converted import NAMES, Converted
+
+_GATES = {"lstm": "ifgo", "gru": "rzn"}  # in our order
 
 
 class Tensor(NamedTuple):
@@ -17,13 +19,20 @@ class Tensor(NamedTuple):
 
 
 class Direction(NamedTuple):
-    """One layer and direction. Matrices may be transposed, and the biases add."""
+    """One layer and direction. Matrices may be transposed. Of two biases, h's is the second."""
 
     kernel: Tensor
     recurrent_kernel: Tensor
     biases: Sequence[Tensor] = ()
     peephole: Tensor | None = None
     projection: Tensor | None = None
+
+
+class Sizes(NamedTuple):
+    cell: str
+    inputs: int  # D
+    units: int  # H
+    outputs: int  # the width of h
 
 
 def tensor(name: str, value: Any) -> Tensor:
@@ -43,8 +52,8 @@ def tensor(name: str, value: Any) -> Tensor:
     return Tensor(name, array)
 
 
-def sizes(direction: Direction, transposed: bool) -> tuple[int, int, int]:
-    """D, H and the width of h."""
+def sizes(direction: Direction, transposed: bool) -> Sizes:
+    """The recurrent kernel's shape tells which cell it is."""
     for matrix in (direction.kernel, direction.recurrent_kernel, direction.projection):
         if matrix and (matrix.value.ndim != 2 or matrix.value.size == 0):
             raise ValueError(
@@ -54,31 +63,40 @@ def sizes(direction: Direction, transposed: bool) -> tuple[int, int, int]:
     width = direction.kernel.value.shape[order][0]
     if direction.projection:
         units, outputs = direction.projection.value.shape[order]
-        return width, units, outputs
+        return Sizes("lstm", width, units, outputs)
     name, recurrent = direction.recurrent_kernel
     units, gates = recurrent.shape[order]
-    if gates != 4 * units:
-        other = {3 * units: "a GRU", units: "a plain RNN"}.get(gates)
-        raise ValueError(
-            f"`{name}` must have shape {'[4H, H]' if transposed else '[H, 4H]'}, but has "
-            f"{recurrent.shape}." + (f" These are the weights of {other}." if other else "")
-        )
-    return width, units, units
+    for cell, own in _GATES.items():
+        if gates == len(own) * units:
+            return Sizes(cell, width, units, units)
+    lstm, gru = (f"[{n}H, H]" if transposed else f"[H, {n}H]" for n in (4, 3))
+    raise ValueError(
+        f"`{name}` must have shape {lstm} for an LSTM or {gru} for a GRU, but has "
+        f"{recurrent.shape}." + " These are the weights of a plain RNN." * (gates == units)
+    )
 
 
 def assemble(
-    layers: Sequence[Sequence[Direction]], *, transposed: bool, gates: str = "ifgo", **settings: Any
+    layers: Sequence[Sequence[Direction]],
+    *,
+    transposed: bool,
+    orders: Mapping[str, str] = _GATES,
+    **settings: Any,
 ) -> Converted:
     """Joins the directions of each layer, which must all have the same fields.
 
     Args:
         layers: For each layer its one direction, or its two with the forward one first.
         transposed: Whether the matrices are [outputs, inputs].
-        gates: Their order in the source. Peepholes are [3H], in the same order.
+        orders: For each cell, the order of its gates in the source. Peepholes are [3H], in the
+            same order.
         **settings: What the source says besides its arrays.
     """
     first = layers[0][0]
-    in_features, units, outputs = sizes(first, transposed)
+    cell, in_features, units, outputs = sizes(first, transposed)
+    gates, columns = orders[cell], len(_GATES[cell]) * units
+    # Only in this GRU does the reset gate come between the two biases.
+    keeps_both_biases = cell == "gru" and settings.setdefault("reset_after", True)
     basis = (first.projection or first.recurrent_kernel).name
 
     def checked(source: Tensor, *shape: int, why: str = f"to match `{basis}`") -> np.ndarray:
@@ -86,17 +104,24 @@ def assemble(
         arguments.check_shape(source.name, source.value, expected, why)  # type: ignore[arg-type]
         return source.value.T if transposed else source.value
 
-    def reorder(array: np.ndarray, theirs: str = gates, ours: str = "ifgo") -> np.ndarray:
+    def reorder(array: np.ndarray, theirs: str = gates, ours: str = _GATES[cell]) -> np.ndarray:
         blocks = dict(zip(theirs, np.split(array, len(theirs), axis=-1), strict=True))
         return np.concatenate([blocks[gate] for gate in ours], axis=-1)
 
     def convert(direction: Direction, width: int, why: str) -> dict[str, np.ndarray]:
-        sizes(direction, transposed)  # names a GRU as one, in any layer
+        if (other := sizes(direction, transposed).cell) != cell:
+            raise ValueError(
+                f"The layers must have one kind of cell, but `{basis}` is that of {NAMES[cell]} "
+                f"and `{direction.recurrent_kernel.name}` that of {NAMES[other]}."
+            )
         own = {
-            "recurrent_kernel": reorder(checked(direction.recurrent_kernel, outputs, 4 * units)),
-            "kernel": reorder(checked(direction.kernel, width, 4 * units, why=why)),
+            "recurrent_kernel": reorder(checked(direction.recurrent_kernel, outputs, columns)),
+            "kernel": reorder(checked(direction.kernel, width, columns, why=why)),
         }
-        if biases := [checked(bias, 4 * units) for bias in direction.biases]:
+        biases = [checked(bias, columns) for bias in direction.biases]
+        if biases and keeps_both_biases:
+            own["bias"], own["recurrent_bias"] = map(reorder, biases)
+        elif biases:
             wide = np.promote_types(biases[0].dtype, np.float32) if biases[1:] else biases[0].dtype
             own["bias"] = reorder(np.sum([bias.astype(wide) for bias in biases], 0, wide))
         if direction.peephole:
@@ -112,15 +137,16 @@ def assemble(
             params[f"layer_{k}{suffix}"] = convert(direction, width, why)
         width = outputs * (1 if settings.get("merge") == "sum" else len(directions))
         why = f"to match `{basis}` and the layer before"
-    dtypes = {a.dtype for own in params.values() for name, a in own.items() if name != "bias"}
+    dtypes = {a.dtype for own in params.values() for name, a in own.items() if "bias" not in name}
     with jax.numpy_dtype_promotion("standard"):
         param_dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
     inferred = {
         "num_layers": len(layers),
         "bidirectional": len(layers[0]) == 2,
         "use_bias": bool(first.biases),
-        "use_peepholes": first.peephole is not None,
-        "projection_features": outputs if first.projection else None,
         "param_dtype": param_dtype,
     }
-    return Converted(in_features, units, inferred | settings, params)
+    if cell == "lstm":
+        inferred["use_peepholes"] = first.peephole is not None
+        inferred["projection_features"] = outputs if first.projection else None
+    return Converted(in_features, units, inferred | settings, params, cell)

@@ -10,44 +10,46 @@ import numpy as np
 
 from jaxlstm._layers.stack import Stack, Weights
 
-# The settings that say what a layer computes, and not how.
-_MODEL = (
-    "num_layers",
-    "bidirectional",
-    "merge",
-    "reverse",
-    "use_bias",
-    "use_peepholes",
-    "projection_features",
-    "activations",
-    "cell_clip",
-)
+NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
+
+# The settings that say what a layer computes, and not how. Each cell has some more.
+_MODEL = "num_layers", "bidirectional", "merge", "reverse", "use_bias", "activations"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Converted:
-    """An LSTM in the terms of `jaxlstm.nnx.LSTM` and `jaxlstm.linen.LSTM`.
+    """An LSTM or a GRU, in the terms of the layers in `jaxlstm.nnx` and `jaxlstm.linen`.
 
     Attributes:
         in_features: D.
         hidden_features: H.
         settings: Those keyword arguments of the layers that the source determines.
         params: The layers' parameter tree, as NumPy arrays. `LSTMWeights(**params["layer_0"])`
-            suits `jaxlstm.lstm`. The sum of two 16-bit biases is float32, so that it is not rounded
-            before `param_dtype` is known.
+            suits `jaxlstm.lstm`, and `GRUWeights` likewise. The sum of two 16-bit biases is
+            float32, so that it is not rounded before `param_dtype` is known.
+        cell: "lstm" or "gru".
     """
 
     in_features: int
     hidden_features: int
     settings: dict[str, Any]
     params: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
+    cell: str = "lstm"
 
 
-def layer_settings(converted: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def layer_settings(
+    converted: Any, layer: type[Stack], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
     if not isinstance(converted, Converted):
         raise TypeError(
             "`converted` must come from a reader such as `jaxlstm.convert.from_keras`, "
             f"but is a {type(converted).__name__}."
+        )
+    if converted.cell != layer.cell:
+        theirs, ours = converted.cell.upper(), layer.cell.upper()
+        raise ValueError(
+            f"These are the weights of {NAMES[converted.cell]}, and this layer is "
+            f"{NAMES[layer.cell]}. Use `{theirs}` in place of `{ours}`."
         )
     return {**converted.settings, **overrides}
 
@@ -71,5 +73,6 @@ def of_layer(stack: Stack, weights: Weights) -> Converted:
         name: {field: np.asarray(a) for field, a in own._asdict().items() if a is not None}
         for name, own in weights.items()
     }
-    settings = {name: getattr(stack, name) for name in _MODEL}
-    return Converted(len(params["layer_0"]["kernel"]), stack.hidden_features, settings, params)
+    settings = {name: getattr(stack, name) for name in _MODEL + stack.model_settings}
+    in_features = len(params["layer_0"]["kernel"])
+    return Converted(in_features, stack.hidden_features, settings, params, stack.cell)

@@ -16,7 +16,7 @@ _NAMING = _named.Naming(
 
 
 def from_gluon(params: Mapping[str, Any], prefix: str = "") -> Converted:
-    """Reads a Gluon `LSTM` or `LSTMCell`, and infers layers, directions and projection.
+    """Reads a Gluon `LSTM`, `GRU` or cell of either, and infers all its settings.
 
     Args:
         params: Names such as `l0_i2h_weight`, with Gluon parameters, MXNet arrays or NumPy arrays.

@@ -45,7 +45,7 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
     if not own:
         prefixes = sorted({parts[0] for parts in parsed.values()})
         raise ValueError(
-            f"`{argument}` has no LSTM under the prefix {prefix!r}. "
+            f"`{argument}` has no LSTM or GRU under the prefix {prefix!r}. "
             + (
                 f"These prefixes would match: {prefixes}."
                 if prefixes
@@ -73,8 +73,8 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
     layers = [[direction(layer, backward) for backward in directions] for layer in numbers]
     if unread:  # a layer norm's, for example: without them the results would be wrong
         raise ValueError(
-            f"`{argument}` has keys under the prefix {prefix!r} that are no part of an LSTM: "
-            f"{_some(list(unread))}. Remove them if the LSTM does not use them."
+            f"`{argument}` has keys under the prefix {prefix!r} that are no part of an LSTM or "
+            f"GRU: {_some(list(unread))}. Remove them if the layer does not use them."
         )
     return assemble(layers, transposed=True)
 

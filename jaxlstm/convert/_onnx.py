@@ -1,12 +1,12 @@
-"""ONNX's LSTM operator."""
+"""ONNX's LSTM and GRU operators."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlstm._layers import stack
+from jaxlstm._cells import gru, lstm
 from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import Direction, Tensor, assemble, tensor
 from jaxlstm.convert._converted import Converted
@@ -22,31 +22,48 @@ _ACTIVATIONS = {
 _HARD_SIGMOID_ALPHA = 0.2
 _ATTRIBUTES = {
     *("activations", "activation_alpha", "activation_beta", "direction", "hidden_size"),
-    *("input_forget", "layout", "output_sequence"),
+    *("layout", "output_sequence"),
+}
+
+
+class _Operator(NamedTuple):
+    gates: str  # in ONNX's order
+    activations: tuple[str, ...]  # the default, for one direction
+    own_attribute: str
+
+
+_OPERATORS = {
+    "LSTM": _Operator("iofg", lstm.STANDARD, "input_forget"),
+    "GRU": _Operator("zrn", gru.STANDARD, "linear_before_reset"),
 }
 
 
 def from_onnx(model: Any, node: str | int | Sequence[str | int] | None = None) -> Converted:
-    """Reads an `LSTM` node: its weights, peepholes, direction, layout and activations.
+    """Reads an `LSTM` or `GRU` node: its weights, peepholes, direction, layout and activations.
 
     The node's `sequence_lens`, `initial_h` and `initial_c` become arguments of the layer's call.
 
     Args:
         model: An `onnx.ModelProto`, or the path of one.
-        node: A node's name, or its position among the LSTM nodes. A list of them is a stack, in
-            which each node reads the one before with its directions side by side. The default is
-            the model's only LSTM node.
+        node: A node's name or position. Positions count the LSTM nodes and then the GRU nodes. A
+            list of them is a stack, in which each node reads the one before with its directions
+            side by side. The default is the only LSTM node or, if there is none, the only GRU node.
     """
     graph = Graph(model)
-    nodes = graph.lstms(node)
-    settings = [_settings(label, graph.attributes(own)) for label, own in nodes]
+    nodes = graph.recurrent_nodes(node)
+    if len({own.op_type for _, own in nodes}) > 1:
+        kinds = {label: own.op_type for label, own in nodes}
+        raise ValueError(f"The nodes of a stack must have one kind of cell, but are {kinds}.")
+    settings = [
+        _settings(label, _OPERATORS[own.op_type], graph.attributes(own)) for label, own in nodes
+    ]
     for ((before, first), old), ((label, second), new) in itertools.pairwise(
         zip(nodes, settings, strict=True)
     ):
         if not graph.feeds(first, second):
             raise ValueError(f"The nodes are no stack: {label} does not read the Y of {before}.")
-        for name in ("bidirectional", "reverse", "activations"):
-            if old[name] != new[name]:
+        for name in ("bidirectional", "reverse", "activations", "reset_after"):
+            if old.get(name) != new.get(name):
                 raise ValueError(
                     f"The nodes of a stack must agree in `{name}`, but {before} has "
                     f"{old[name]!r} and {label} has {new[name]!r}."
@@ -58,10 +75,11 @@ def from_onnx(model: Any, node: str | int | Sequence[str | int] | None = None) -
         [_direction(label, own, used, i) for i in range(count)]
         for (label, _), own in zip(nodes, arrays, strict=True)
     ]
-    return assemble(layers, transposed=True, gates="iofg", **settings[0])
+    orders = {name.lower(): operator.gates for name, operator in _OPERATORS.items()}
+    return assemble(layers, transposed=True, orders=orders, **settings[0])
 
 
-def _settings(label: str, attributes: dict[str, Any]) -> dict[str, Any]:
+def _settings(label: str, operator: _Operator, attributes: dict[str, Any]) -> dict[str, Any]:
     def refuse(name: str, why: str) -> ValueError:
         return ValueError(f"Cannot honour `{name}={attributes[name]!r}` of {label}: {why}.")
 
@@ -69,7 +87,7 @@ def _settings(label: str, attributes: dict[str, Any]) -> dict[str, Any]:
         raise refuse("clip", "it bounds the gates' inputs, whereas `cell_clip` bounds c")
     if attributes.get("input_forget"):
         raise refuse("input_forget", "our input and forget gates are never coupled")
-    for name in attributes.keys() - _ATTRIBUTES:
+    for name in attributes.keys() - _ATTRIBUTES - {operator.own_attribute}:
         raise refuse(name, "it is no attribute that we know")
     direction = attributes.get("direction", "forward")
     if direction not in ("forward", "reverse", "bidirectional"):
@@ -77,7 +95,8 @@ def _settings(label: str, attributes: dict[str, Any]) -> dict[str, Any]:
     if attributes.get("layout", 0) not in (0, 1):
         raise refuse("layout", "it must be 0 or 1")
 
-    count = 3 * (1 + (direction == "bidirectional"))
+    each = len(operator.activations)
+    count = each * (1 + (direction == "bidirectional"))
     ours = {name.replace("_", ""): name for name in _ACTIVATIONS}
     names = [ours.get(name.lower()) for name in attributes.get("activations", [])]
     if None in names or len(names) not in (0, count):
@@ -95,14 +114,17 @@ def _settings(label: str, attributes: dict[str, Any]) -> dict[str, Any]:
     for name, left in values.items():
         if left:
             raise refuse(f"activation_{name}", "it has more values than the activations take")
-    if activations[3:] not in ([], activations[:3]):
+    if activations[each:] not in ([], activations[:each]):
         raise refuse("activations", f"both directions must have the same, but have {activations}")
-    return {
+    settings = {
         "bidirectional": direction == "bidirectional",
         "reverse": direction == "reverse",
         "time_major": not attributes.get("layout"),
-        "activations": tuple(activations[:3]) or stack.ACTIVATIONS,
+        "activations": tuple(activations[:each]) or operator.activations,
     }
+    if operator.own_attribute == "linear_before_reset":
+        settings["reset_after"] = bool(attributes.get("linear_before_reset"))
+    return settings
 
 
 def _arrays(graph: Graph, label: str, node: Any, directions: int) -> dict[str, np.ndarray]:
@@ -123,10 +145,11 @@ def _arrays(graph: Graph, label: str, node: Any, directions: int) -> dict[str, n
             raise ValueError(f"`{name}` of {label} must be a constant, but is not in the model.")
         arrays[name] = tensor(f"{name} of {label}", value).value
     units = graph.attributes(node).get("hidden_size") or (0, *arrays["R"].shape)[-1]
+    gates = len(_OPERATORS[node.op_type].gates) * units
     shapes = {
-        "W": (4 * units, *arrays["W"].shape[-1:]),
-        "R": (4 * units, units),
-        "B": (8 * units,),
+        "W": (gates, *arrays["W"].shape[-1:]),
+        "R": (gates, units),
+        "B": (2 * gates,),
         "P": (3 * units,),
     }
     why = f"to match its `direction` and a `hidden_size` of {units}"

@@ -1,4 +1,4 @@
-"""Finds LSTM nodes and their constant inputs in an ONNX graph."""
+"""Finds LSTM and GRU nodes and their constant inputs in an ONNX graph."""
 
 import os
 from collections.abc import Sequence
@@ -39,24 +39,26 @@ class Graph:
         self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self._makers = {output: node for node in self._nodes for output in node.output}
 
-    def lstms(self, choice: Any) -> list[tuple[str, Any]]:
+    def recurrent_nodes(self, choice: Any) -> list[tuple[str, Any]]:
         """The chosen nodes, each with a label for errors."""
-        nodes = [n for n in self._nodes if n.op_type == "LSTM" and n.domain in ("", "ai.onnx")]
+        standard = [node for node in self._nodes if node.domain in ("", "ai.onnx")]
+        nodes = [node for kind in ("LSTM", "GRU") for node in standard if node.op_type == kind]
         if not nodes:
             kinds = sorted({node.op_type for node in self._nodes})
-            raise ValueError(f"`model` has no LSTM node in its main graph, only {kinds}.")
+            raise ValueError(f"`model` has no LSTM or GRU node in its main graph, only {kinds}.")
         names = [node.name or i for i, node in enumerate(nodes)]
-        if choice is None and len(nodes) > 1:
+        kind = nodes[0].op_type
+        if choice is None and sum(node.op_type == kind for node in nodes) > 1:
             raise ValueError(
-                f"`model` has several LSTM nodes: {names}. Pass one as `node`, or a list of those "
-                "that form a stack."
+                f"`model` has several {kind} nodes: {names}. Pass one as `node`, or a list of "
+                "those that form a stack."
             )
         is_list = isinstance(choice, Sequence) and not isinstance(choice, str)
         wanted = list(choice) if is_list else [0 if choice is None else choice]
         places = {name: i for i, name in enumerate(names)} | {i: i for i in range(len(nodes))}
         if not wanted or any(not isinstance(w, str | int) or w not in places for w in wanted):
             raise ValueError(
-                f"`node` must give names or positions among the LSTM nodes {names}, "
+                f"`node` must give names or positions among the recurrent nodes {names}, "
                 f"but is {choice!r}."
             )
         return [(f"node {names[places[w]]!r}", nodes[places[w]]) for w in wanted]

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._layers import stack
+from jaxlstm._cells import gru, lstm
 from jaxlstm.convert import _named
 from jaxlstm.convert._converted import Converted
 
@@ -17,10 +17,11 @@ _NAMING = _named.Naming(
     projection="weight_hr",
     templates=("{field}_l{layer}", "{field}_l{layer}_reverse"),
 )
-# The values that `torch.nn.LSTM` can express, with the layers' default first.
+# The values that `torch.nn.LSTM` and `GRU` can express, with the layers' default first.
 _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "use_peepholes": (False,),
-    "activations": (stack.ACTIVATIONS,),
+    "activations": (lstm.STANDARD, gru.STANDARD),
+    "reset_after": (True,),
     "cell_clip": (None,),
     "reverse": (False,),
     "merge": ("concat", "separate"),
@@ -28,7 +29,7 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
 
 
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Converted:
-    """Reads a `torch.nn.LSTM` or `LSTMCell`, and infers layers, directions, bias and projection.
+    """Reads a `torch.nn.LSTM`, `GRU`, `LSTMCell` or `GRUCell`, and infers all its settings.
 
     Args:
         state_dict: Names such as `weight_ih_l0`, with tensors or NumPy arrays.
@@ -38,29 +39,31 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Converted:
 
 
 def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
-    """The state dictionary of an equal `torch.nn.LSTM`, as arrays for `torch.from_numpy`.
+    """The state dictionary of an equal `torch.nn.LSTM` or `GRU`, as arrays for `torch.from_numpy`.
 
-    The whole bias goes to `bias_ih`. bfloat16 becomes float32, since `from_numpy` refuses it.
+    An LSTM's bias goes to `bias_ih`. bfloat16 becomes float32, since `from_numpy` refuses it.
 
     Args:
-        layer: A `jaxlstm.nnx.LSTM`, a `jaxlstm.linen.LSTM` after `bind`, or a `Converted`.
+        layer: An `LSTM` or `GRU` of `jaxlstm.nnx`, one of `jaxlstm.linen` after `bind`, or a
+            `Converted`.
         prefix: What to put before each name.
     """
     converted = layer._as_converted() if hasattr(layer, "_as_converted") else layer
     if not isinstance(converted, Converted):
         raise TypeError(
-            "`layer` must be a jaxlstm.nnx.LSTM, a bound jaxlstm.linen.LSTM or a Converted, "
-            f"but is a {type(layer).__name__}."
+            "`layer` must be a jaxlstm.nnx.LSTM or GRU, a bound one of jaxlstm.linen or a "
+            f"Converted, but is a {type(layer).__name__}."
         )
     settings = converted.settings
     for name, allowed in _EXPRESSIBLE.items():
         if settings.get(name, allowed[0]) not in allowed:
-            raise ValueError(f"PyTorch's LSTM has nothing like `{name}={settings[name]!r}`.")
+            cell = converted.cell.upper()
+            raise ValueError(f"PyTorch's {cell} has nothing like `{name}={settings[name]!r}`.")
     state_dict = {}
     for name, own in converted.params.items():
         fields = {_NAMING.kernel: own["kernel"], _NAMING.recurrent_kernel: own["recurrent_kernel"]}
         if "bias" in own:
-            biases = own["bias"], np.zeros_like(own["bias"])
+            biases = own["bias"], own.get("recurrent_bias", np.zeros_like(own["bias"]))
             fields.update(zip(_NAMING.biases, biases, strict=True))
         if "projection" in own:
             fields[_NAMING.projection] = own["projection"]

@@ -9,18 +9,27 @@ from flax import linen as nn
 from flax.core.scope import in_filter
 from jax.typing import ArrayLike
 
+from jaxlstm._cells.gru import GRUWeights
+from jaxlstm._cells.lstm import LSTMWeights
 from jaxlstm._layers import drop_in
 from jaxlstm._runtime import arguments
 
-# Where both cells keep the kernels, the recurrent kernels and the biases.
-_PATHS = [
-    [(source + gate, leaf) for gate in "ifgo"]
-    for source, leaf in [("i", "kernel"), ("h", "kernel"), ("h", "bias")]
-]
+# The layer and the parameter in which a cell keeps each block of our weights.
+_LSTM_PATHS = LSTMWeights(
+    kernel=[(f"i{gate}", "kernel") for gate in "ifgo"],
+    recurrent_kernel=[(f"h{gate}", "kernel") for gate in "ifgo"],
+    bias=[(f"h{gate}", "bias") for gate in "ifgo"],
+)
+_GRU_PATHS = GRUWeights(
+    kernel=[(f"i{gate}", "kernel") for gate in "rzn"],
+    recurrent_kernel=[(f"h{gate}", "kernel") for gate in "rzn"],
+    bias=[(f"i{gate}", "bias") for gate in "rzn"],
+    recurrent_bias=[("hn", "bias")],  # r and z have none
+)
 
 
 class RNN(nn.RNN):
-    """`flax.linen.RNN` around an `LSTMCell` or `OptimizedLSTMCell`, run by `jaxlstm.lstm`.
+    """`flax.linen.RNN` around an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell`, on our kernels.
 
     The attributes, the parameters and the results are Flax's, except that y is 0 past a row's
     length and that a row of length 0 keeps its carry.
@@ -30,7 +39,7 @@ class RNN(nn.RNN):
         unroll: Has no effect, since the loop is inside the kernel.
         variable_axes: Must be empty: nothing is kept for each step.
         variable_broadcast: Must include "params".
-        variable_carry: Has no effect, since an LSTM cell has no other variables.
+        variable_carry: Has no effect, since these cells have no other variables.
         split_rngs: Must not split "params".
         implementation: As in `jaxlstm.lstm`.
     """
@@ -39,7 +48,7 @@ class RNN(nn.RNN):
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
-        drop_in.check_cell(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell])
+        drop_in.check_cell(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell])
         arguments.implementation(self.implementation)
         splits = any(split and in_filter(key, "params") for key, split in self.split_rngs.items())
         for name, rule, is_broken in [
@@ -70,7 +79,7 @@ class RNN(nn.RNN):
         reverse: bool | None = None,
         keep_order: bool | None = None,
     ) -> Any:
-        """Returns y, or ((c, h), y) if `return_carry`."""
+        """Returns y, or (carry, y) if `return_carry`."""
         cell: Any = self.cell
         options = drop_in.options(
             self,
@@ -83,10 +92,10 @@ class RNN(nn.RNN):
         if initial_carry is None:
             key = jax.random.key(0) if init_key is None else init_key
             initial_carry = cell.initialize_carry(key, shape)
-        carry = drop_in.check_carry(initial_carry)
+        carry = drop_in.check_carry(initial_carry, isinstance(cell, nn.GRUCell))
         return drop_in.run(
             cell,
-            _parameters(cell, shape[-1], carry[1].shape[-1:]),
+            _parameters(cell, shape[-1], carry[-1].shape[-1:]),
             inputs,
             carry,
             seq_lengths,
@@ -96,13 +105,20 @@ class RNN(nn.RNN):
         )
 
 
-def _parameters(cell: Any, width: int, state_shape: tuple[int, ...]) -> list[list[jax.Array]]:
-    """The cell's parameters. If they must be made, H comes from the carry, as in Flax."""
-    saved = cell.variables.get("params", {})
-    if any(leaf not in saved.get(layer, {}) for part in _PATHS for layer, leaf in part):
+def _parameters(cell: Any, width: int, state_shape: tuple[int, ...]) -> LSTMWeights | GRUWeights:
+    """The cell's parameters, in blocks. New ones take H from the carry, as in Flax."""
+    is_gru = isinstance(cell, nn.GRUCell)
+    paths, saved = _GRU_PATHS if is_gru else _LSTM_PATHS, cell.variables.get("params", {})
+    if any(leaf not in saved.get(layer, {}) for part in paths for layer, leaf in part or ()):
         # One step makes them just as Flax's RNN would, or raises Flax's error for what is missing.
         state = jnp.zeros(state_shape, cell.param_dtype)
         with jax.numpy_dtype_promotion("standard"):
-            cell((state, state), jnp.zeros(width, cell.param_dtype))
+            cell(state if is_gru else (state, state), jnp.zeros(width, cell.param_dtype))
         saved = cell.variables["params"]
-    return [[nn.unbox(saved[layer][leaf]) for layer, leaf in part] for part in _PATHS]
+    parts = type(paths)(
+        *(part and [nn.unbox(saved[layer][leaf]) for layer, leaf in part] for part in paths)
+    )
+    if isinstance(parts, GRUWeights):
+        (of_n,) = parts.recurrent_bias
+        return parts._replace(recurrent_bias=[jnp.zeros_like(of_n), jnp.zeros_like(of_n), of_n])
+    return parts

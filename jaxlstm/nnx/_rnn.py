@@ -1,7 +1,7 @@
 """The stand-in for `flax.nnx.RNN`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,28 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
+from jaxlstm._cells.gru import GRUWeights
+from jaxlstm._cells.lstm import LSTMWeights
 from jaxlstm._layers import drop_in
 from jaxlstm._runtime import arguments
 
-# Each cell's layers on the input and on h, in the order of the gates.
+
+class _Linears(NamedTuple):
+    """A cell's layers, or their names, in the order of the gates."""
+
+    on_input: Sequence[Any]
+    on_h: Sequence[Any]
+
+
 _LINEARS = {
-    nnx.LSTMCell: (("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
-    nnx.OptimizedLSTMCell: (("dense_i",), ("dense_h",)),
+    nnx.LSTMCell: _Linears(("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
+    nnx.OptimizedLSTMCell: _Linears(("dense_i",), ("dense_h",)),
+    nnx.GRUCell: _Linears(("dense_i",), ("dense_h",)),
 }
 
 
 class RNN(nnx.RNN):
-    """`flax.nnx.RNN` around an `LSTMCell` or `OptimizedLSTMCell`, run by `jaxlstm.lstm`.
+    """`flax.nnx.RNN` around an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell`, on our kernels.
 
     The arguments, the state and the results are Flax's, except that y is 0 past a row's length and
     that a row of length 0 keeps its carry. A zero initial carry draws no random keys, so the layer
@@ -34,7 +44,7 @@ class RNN(nnx.RNN):
         keep_order: As in Flax.
         unroll: Has no effect, since the loop is inside the kernel.
         state_axes: As in Flax, but no state may be scanned over.
-        broadcast_rngs: Has no effect, since an LSTM step draws no random numbers.
+        broadcast_rngs: Has no effect, since a step draws no random numbers.
         rngs: As in Flax.
         implementation: As in `jaxlstm.lstm`.
     """
@@ -84,7 +94,7 @@ class RNN(nnx.RNN):
         keep_order: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
-        """Returns y, or ((c, h), y) if `return_carry`."""
+        """Returns y, or (carry, y) if `return_carry`."""
         on_input, on_h = _linears(self.cell)  # again, since a module can be edited
         options = drop_in.options(
             self,
@@ -96,16 +106,17 @@ class RNN(nnx.RNN):
         shape = drop_in.step_shape(inputs, options["time_major"])
         if initial_carry is None:
             initial_carry = self._initial_carry(shape, rngs)
-        parts = (
+        is_gru = isinstance(self.cell, nnx.GRUCell)
+        parts = (GRUWeights if is_gru else LSTMWeights)(
             [linear.kernel[...] for linear in on_input],
             [linear.kernel[...] for linear in on_h],
-            [linear.bias[...] for linear in on_h],
+            [linear.bias[...] for linear in (*on_input, *on_h) if linear.use_bias],
         )
         return drop_in.run(
             self.cell,
             parts,
             inputs,
-            drop_in.check_carry(initial_carry),
+            drop_in.check_carry(initial_carry, is_gru),
             seq_lengths,
             dtype=on_h[0].dtype,
             precision=on_h[0].precision,
@@ -118,7 +129,8 @@ class RNN(nnx.RNN):
         is_own = drop_in.overrides(cell, _base(cell), "initialize_carry")
         if not is_own and cell.carry_init in (None, jax.nn.initializers.zeros):
             # Flax would draw keys for these zeros, and a closed-over module cannot count them.
-            return (jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype),) * 2
+            zero = jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype)
+            return zero if isinstance(cell, nnx.GRUCell) else (zero, zero)
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs.carry.fork()
         return cell.initialize_carry(shape, self.rngs if rngs is None else rngs)
@@ -128,18 +140,19 @@ def _base(cell: Any) -> Any:
     return next(kind for kind in _LINEARS if isinstance(cell, kind))
 
 
-def _linears(cell: Any) -> tuple[list[Any], list[Any]]:
+def _linears(cell: Any) -> _Linears:
     """The cell's layers on the input and on h, once it is known that we compute what they do."""
     drop_in.check_cell(cell, list(_LINEARS))
     on_input, on_h = _LINEARS[_base(cell)]
     first = getattr(cell, on_input[0])
-    for name in on_input + on_h:
+    with_bias = on_input if isinstance(cell, nnx.GRUCell) else on_h
+    for name in (*on_input, *on_h):
         linear = getattr(cell, name)
         if not isinstance(linear, nnx.Linear) or drop_in.overrides(linear, nnx.Linear, "__call__"):
             reason = f"its `{name}` is a {type(linear).__name__}, and not a plain nnx.Linear"
             raise TypeError(drop_in.refusal(cell, reason))
         required = {
-            "use_bias": name in on_h,
+            "use_bias": name in with_bias,
             "promote_dtype": promote_dtype,
             "dot_general": jax.lax.dot_general,
             "preferred_element_type": None,
@@ -150,4 +163,6 @@ def _linears(cell: Any) -> tuple[list[Any], list[Any]]:
             if (actual := getattr(linear, field)) != value:
                 reason = f"its `{name}.{field}` is {actual!r}, and not {value!r}"
                 raise ValueError(drop_in.refusal(cell, reason))
-    return [getattr(cell, name) for name in on_input], [getattr(cell, name) for name in on_h]
+    return _Linears(
+        [getattr(cell, name) for name in on_input], [getattr(cell, name) for name in on_h]
+    )

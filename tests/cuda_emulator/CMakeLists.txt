@@ -5,10 +5,11 @@ project(jaxlstm_cuda_emulator LANGUAGES CXX)
 
 include(../../cmake/common.cmake)
 
-set(kernels "${ffi}/cuda/kernels/lstm.cu" "${ffi}/cuda/kernels/softmax.cu")
+write_cuda_cells(cells)
+set(kernels ${cells} "${ffi}/cuda/kernels/softmax.cu")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_module(_cuda emulator.cc instructions.cc ${kernels} "${ffi}/cuda/softmax_handlers.cc"
-  "${ffi}/cuda/lstm_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
+  "${ffi}/cuda/recurrence_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
 target_include_directories(_cuda BEFORE PRIVATE .)
 # Fibers jump between stacks, which a fortified longjmp refuses.
 target_compile_options(_cuda PRIVATE -O2 -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)

@@ -6,7 +6,10 @@
 #define __AVX512BF16__ 1
 #define JAXLSTM_PORTABLE
 #define JAXLSTM_INSTRUCTION_SET avx512
+#include "cpu/simd/gemm/kernels.cc"
 #include "cpu/simd/kernels.cc"
+#include "cpu/simd/rnn/kernels.cc"
+#include "cpu/simd/rows/kernels.cc"
 
 extern "C" __attribute__((visibility("default"))) const void* Table(int bf16) {
   return bf16 ? &jaxlstm::simd::avx512::kBf16Kernels : &jaxlstm::simd::avx512::kKernels;

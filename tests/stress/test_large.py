@@ -33,7 +33,7 @@ def test_softmax():
 
 def test_lstm_output():
     p = oracle.problem(1000, 7, 1, 32, np.float16)
-    expected = oracle.lstm(p.x, p.weights, np.zeros((2, 7, 32)))[1]
+    expected = oracle.layer(p.x, p.weights, np.zeros((2, 7, 32)))[1]
     layer = jax.jit(lambda x: jaxlstm.lstm(x, p.weights, implementation="simd")[1])
     assert_repeats(layer(repeated(p.x, 67_200)), expected, np.float16)
 
@@ -41,7 +41,7 @@ def test_lstm_output():
 def test_lstm_input_and_its_gradient():
     p = oracle.problem(100, 7, 4096, 3, np.float16)
     zero = np.zeros((2, 7, 3))
-    expected = oracle.lstm(p.x, p.weights, zero, (zero, np.ones((7, 100, 3))))[1][0]
+    expected = oracle.layer(p.x, p.weights, zero, (zero, np.ones((7, 100, 3))))[1][0]
 
     def loss(x):
         return jaxlstm.lstm(x, p.weights, implementation="simd")[1].astype(jnp.float32).sum()

@@ -1,4 +1,4 @@
-// Chooses among the builds of kernels.cc at run time.
+// Chooses among the tables of kernels.h at run time.
 #pragma once
 
 #include <string>

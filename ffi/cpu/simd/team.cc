@@ -45,11 +45,11 @@ struct Team::State {
 
   explicit State(int size) : shares(size) { std::fegetenv(&float_mode); }
 
-  // Runs each share of `round` that is still free, starting with the member's own. A claim succeeds
+  // Runs each share of `round` that is still free, starting with the thread's own. A claim succeeds
   // only while that round is open, and that is what makes `function` and `body` safe to read.
-  void Work(int member, int64_t round) {
+  void Work(int thread, int64_t round) {
     for (size_t i = 0; i < shares.size(); ++i) {
-      const int share = (member + i) % shares.size();
+      const int share = (thread + i) % shares.size();
       int64_t free = round - 1;
       std::atomic<int64_t>& claimed = shares[share].claimed;
       if (claimed.load(std::memory_order_relaxed) != free) continue;
@@ -64,7 +64,7 @@ struct Team::State {
     }
   }
 
-  void Help(int member) {
+  void Help(int thread) {
     // Results must not depend on who runs a share, so flush subnormals just if the caller does.
     std::fenv_t own_mode;
     std::fegetenv(&own_mode);
@@ -72,7 +72,7 @@ struct Team::State {
     for (int64_t seen = 0, now = 0;; seen = now) {
       SpinUntil([&] { return (now = round.load(std::memory_order_acquire)) != seen; });
       if (now == kDismissed) break;
-      Work(member, now);
+      Work(thread, now);
     }
     std::fesetenv(&own_mode);
   }
@@ -92,10 +92,10 @@ Team::Team(const ThreadPool& pool, int size) : Team() {
   if (size <= 1) return;
   size_ = size;
   state_ = std::make_shared<State>(size);
-  for (int member = 1; member < size; ++member) {
-    pool.schedule([state = state_, member, caller = std::this_thread::get_id()] {
+  for (int thread = 1; thread < size; ++thread) {
+    pool.schedule([state = state_, thread, caller = std::this_thread::get_id()] {
       // A full pool runs the task at once on the caller's thread, which must not wait for itself.
-      if (std::this_thread::get_id() != caller) state->Help(member);
+      if (std::this_thread::get_id() != caller) state->Help(thread);
     });
   }
 }
@@ -115,10 +115,10 @@ void Team::RunShares(Function function, const void* body) {
   if (state.error) std::rethrow_exception(std::exchange(state.error, nullptr));
 }
 
-Share ShareOf(int64_t parts, int64_t rows, int members, int member) {
-  const int64_t across = std::clamp<int64_t>(parts, 1, members), down = members / across;
-  if (member >= across * down) return {};
-  return {Part(parts, across, member % across), Part(rows, down, member / across)};
+Share ShareOf(int64_t parts, int64_t rows, int threads, int thread) {
+  const int64_t across = std::clamp<int64_t>(parts, 1, threads), down = threads / across;
+  if (thread >= across * down) return {};
+  return {Part(parts, across, thread % across), Part(rows, down, thread / across)};
 }
 
 }  // namespace jaxlstm::simd

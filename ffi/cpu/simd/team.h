@@ -26,7 +26,7 @@ class Team {
 
   int size() const { return size_; }
 
-  // Calls body(share) for each share in [0, size()), and returns when all have finished. A member
+  // Calls body(share) for each share in [0, size()), and returns when all have finished. A thread
   // gets the same share every time unless it is late, so its data stays in its own cache.
   // Rethrows an exception from any share.
   template <class Body>
@@ -55,13 +55,13 @@ inline Range Part(int64_t total, int64_t parts, int64_t index) {
   return {total * index / parts, total * (index + 1) / parts};
 }
 
-// One member's share of a product: some parts of the columns, for some of the rows.
+// One thread's share of a product: some parts of the columns, for some of the rows.
 struct Share {
   Range parts, rows;
 };
 
 // Columns are divided first, so that each core keeps its own weights in its cache. Rows are divided
-// too if the team is larger than that. Members that are left over get nothing.
-Share ShareOf(int64_t parts, int64_t rows, int members, int member);
+// too if the team is larger than that. Threads that are left over get nothing.
+Share ShareOf(int64_t parts, int64_t rows, int threads, int thread);
 
 }  // namespace jaxlstm::simd

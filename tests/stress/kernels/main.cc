@@ -1,6 +1,7 @@
 // Runs the CPU kernels without Python or XLA, for sanitizers and for other architectures. Each
 // array has an allocation of exactly its size. The arguments are an instruction set and a thread
 // count. Each line of output is one result: the bits in its type, and then its values.
+#include <cmath>
 #include <cstdio>
 #include <random>
 #include <string>
@@ -8,8 +9,8 @@
 #include <vector>
 
 #include "cpu/simd/instruction_sets.h"
-#include "cpu/simd/lstm.h"
-#include "cpu/simd/rows.h"
+#include "cpu/simd/rnn/run.h"
+#include "cpu/simd/rows/run.h"
 
 namespace jaxlstm::simd {
 namespace {
@@ -21,7 +22,7 @@ struct Array {
       : type(type), count(count), bytes(count * SizeOf(type)) {
     std::vector<float> values(count);
     for (float& value : values) value = scale * (generator() % 2001 - 1000.f) / 1000;
-    ActiveKernels().narrow(type, values.data(), count, bytes.data());
+    ActiveKernels().gemm.narrow(type, values.data(), count, bytes.data());
   }
 
   void* data() { return bytes.data(); }
@@ -29,8 +30,8 @@ struct Array {
 
   // `precision` is the type of the call.
   void Print(Type precision) const {
-    std::vector<float> values(RoundUp(count, ActiveKernels().lanes));
-    ActiveKernels().widen(type, bytes.data(), count, values.data());
+    std::vector<float> values(RoundUp(count, ActiveKernels().gemm.lanes));
+    ActiveKernels().gemm.widen(type, bytes.data(), count, values.data());
     std::printf("%s", precision == Type::kF32   ? "float32"
                       : precision == Type::kF16 ? "float16"
                                                 : "bfloat16");
@@ -45,33 +46,56 @@ struct Array {
 
 constexpr Type kWide = Type::kF32;
 
-void Lstm(const ThreadPool& pool, const LstmShape& s) {
-  const int64_t slots = s.steps * s.batch, gates = kGates * s.units, state = s.batch * s.units;
-  Array x(s.type, slots * s.inputs, 1), kernel(s.type, s.inputs * gates, 0.3f);
-  Array recurrent(s.type, s.units * gates, 0.1f), vectors(s.type, s.vectors(), 0.5f);
-  Array c(kWide, state, 1), h(s.type, state, 1);
-  std::vector<uint8_t> flags(slots);
+void Recurrence(const ThreadPool& pool, const RecurrenceShape& s) {
+  const int64_t tokens = s.steps * s.batch;
+  Array x(s.type, tokens * s.inputs, 1), kernel(s.type, s.inputs * s.gates(), 0.3f);
+  Array recurrent(s.type, s.outputs * s.gates(), 0.1f), bias(kWide, s.sums(), 0.5f);
+  // An absent weight has no elements, and so its pointer is null.
+  Array peephole(kWide, s.peepholes(), 0.5f);
+  Array projection(s.type, s.projected * s.units * s.outputs, 0.1f);
+  Array c(kWide, s.batch * s.units, 1), h(s.type, s.batch * s.outputs, 1);
+  std::vector<uint8_t> flags(tokens);
   for (uint8_t& flag : flags) flag = generator() % 5 ? kLive : generator() % 4;
   const bool reverse = s.time_major;
-  const LstmInputs in{x.data(),     {kernel.data(), recurrent.data(), vectors.data()},
-                      c.floats(),   h.data(),
-                      flags.data(), &reverse};
+  const Weights weights{kernel.data(), recurrent.data(), bias.floats(), peephole.floats(),
+                        projection.data()};
+  const RecurrenceInputs in{x.data(), weights, c.floats(), h.data(), flags.data(), &reverse};
 
-  Array y(s.type, slots * s.units), final_c = c, final_h = h;
-  Array saved_gates(kWide, slots * gates), saved_c(kWide, slots * s.units);
-  const LstmResiduals saved{saved_gates.floats(), saved_c.floats()};
-  RunLstm(ActiveKernels(), pool, s,
-          {LstmForward{in, y.data(), final_c.floats(), final_h.data(), saved}});
+  Array y(s.type, tokens * s.outputs), final_c = c, final_h = h;
+  Array saved_gates(kWide, tokens * s.sums()), saved_c(kWide, tokens * s.units);
+  const Residuals saved{saved_gates.floats(), saved_c.floats()};
+  RunRecurrence(ActiveKernels(), pool, s,
+                {RecurrenceForward{in, y.data(), final_c.floats(), final_h.data(), saved}});
 
-  Array dy(s.type, y.count, 1), dx = x, dc = c, dh = h;
-  Array dkernel(kWide, kernel.count), drecurrent(kWide, recurrent.count),
-      dvectors(kWide, vectors.count);
-  const LstmWeightGradients dw{dkernel.floats(), drecurrent.floats(), dvectors.floats()};
-  RunLstm(ActiveKernels(), pool, s,
-          {LstmBackward{in, saved, y.data(), dy.data(), c.floats(), h.data(), dx.data(), dw,
-                        dc.floats(), dh.data()}});
-  for (const Array* a : {&y, &final_c, &final_h, &dx, &dkernel, &drecurrent, &dvectors, &dc, &dh})
+  Array dy(s.type, y.count, 1), dx = x, dc = c, dh = h, dbias = bias, dpeephole = peephole;
+  Array dkernel(kWide, kernel.count), drecurrent(kWide, recurrent.count);
+  Array dprojection(kWide, projection.count);
+  const WeightGradients dw{dkernel.floats(), drecurrent.floats(), dbias.floats(),
+                           dpeephole.floats(), dprojection.floats()};
+  RunRecurrence(ActiveKernels(), pool, s,
+                {RecurrenceBackward{in, saved, y.data(), dy.data(), c.floats(), h.data(), dx.data(),
+                                    dw, dc.floats(), dh.data()}});
+  for (const Array* a : {&y, &final_c, &final_h, &dx, &dkernel, &drecurrent, &dbias, &dpeephole,
+                         &dprojection, &dc, &dh}) {
     a->Print(s.type);
+  }
+}
+
+// Every cell, and one with a projection.
+void Recurrences(const ThreadPool& pool, RecurrenceShape s) {
+  const Activation gate{Activation::kSigmoid, 0, 0}, other{Activation::kSoftsign, 0, 0};
+  s.outputs = s.units;
+  for (s.cell = 0; s.cell < AllCells::kCount; ++s.cell) {
+    // In 16 bits, rounding would decide which values are clipped.
+    const float clip = s.type == Type::kF32 ? 0.9f : INFINITY;
+    s.options = {s.kind().peepholes > 0, clip, gate, other, other};
+    Recurrence(pool, s);
+  }
+  s.cell = 0;
+  s.options = {};
+  s.projected = true;
+  s.outputs = s.units / 2 + 2;
+  Recurrence(pool, s);
 }
 
 void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64_t inner) {
@@ -83,8 +107,8 @@ void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64
   for (bool log : {false, true}) {
     const SoftmaxSetup setup{
         1, outer, width, inner, type, type, log, &scale, log ? nullptr : mask.data()};
-    Run(ActiveKernels(), pool, SoftmaxForward{setup, x.data(), y.data()});
-    Run(ActiveKernels(), pool, SoftmaxBackward{setup, y.data(), dy.data(), dx.data()});
+    Run(ActiveKernels().rows, pool, SoftmaxForward{setup, x.data(), y.data()});
+    Run(ActiveKernels().rows, pool, SoftmaxBackward{setup, y.data(), dy.data(), dx.data()});
     y.Print(type), dx.Print(type);
   }
 
@@ -94,15 +118,17 @@ void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64
   std::vector<LogSumExp> saved(rows);
   Array loss(kWide, rows);
   const CrossEntropySetup setup{rows, width, type, 0.1f, x.data(), labels.data()};
-  Run(ActiveKernels(), pool, CrossEntropyForward{setup, loss.floats(), saved.data()});
-  Run(ActiveKernels(), pool, CrossEntropyBackward{setup, saved.data(), loss.floats(), dx.data()});
+  Run(ActiveKernels().rows, pool, CrossEntropyForward{setup, loss.floats(), saved.data()});
+  Run(ActiveKernels().rows, pool,
+      CrossEntropyBackward{setup, saved.data(), loss.floats(), dx.data()});
   loss.Print(type), dx.Print(type);
 
   for (Function f : {Function::kErf, Function::kTanh, Function::kSigmoid, Function::kExp}) {
-    Run(ActiveKernels(), pool, Elementwise{f, false, type, count, x.data(), y.data()});
+    Run(ActiveKernels().rows, pool, Elementwise{f, false, type, count, x.data(), y.data()});
     y.Print(type);
   }
-  Run(ActiveKernels(), pool, Elementwise{Function::kLog, false, type, count, y.data(), dx.data()});
+  Run(ActiveKernels().rows, pool,
+      Elementwise{Function::kLog, false, type, count, y.data(), dx.data()});
   dx.Print(type);
 }
 
@@ -113,12 +139,11 @@ void Everything(int threads) {
       {1, 1, 1, 1}, {5, 3, 7, 9}, {11, 70, 19, 67}, {3, 9, 33, 290}, {2, 300, 259, 17}};
   for (Type type : {Type::kF32, Type::kBF16, Type::kF16}) {
     for (const auto& [steps, batch, inputs, units] : sizes) {
-      CellOptions cell{};
-      if (batch == 70 && type != Type::kBF16) {
-        const Activation gate{Activation::kSigmoid, 0, 0}, other{Activation::kSoftsign, 0, 0};
-        cell = {true, true, 0.9f, gate, other, other};
-      }
-      Lstm(pool, {steps, batch, inputs, units, batch % 2 == 1, type, cell});
+      RecurrenceShape shape{};
+      shape.type = type;
+      shape.steps = steps, shape.batch = batch, shape.inputs = inputs, shape.units = units;
+      shape.time_major = batch % 2 == 1;
+      Recurrences(pool, shape);
     }
     Rows(pool, type, 3, 5, 1), Rows(pool, type, 2, 7, 13), Rows(pool, type, 67, 4099, 1);
     Rows(pool, type, 14001, 10, 1), Rows(pool, type, 67, 19, 1), Rows(pool, type, 1, 263, 531);

@@ -1,0 +1,98 @@
+// One call of a recurrent layer, with any cell, as the kernels see it.
+//
+// Arrays are dense and row-major, no output overlaps another array, and all of them outlive the
+// call. `void*` arrays have the type `RecurrenceShape::type`. In their shapes, G is the cell's
+// gates times H, and Z is its sums times H. cells/cell.h says what those are.
+#pragma once
+
+#include <cstdint>
+
+#include "core/cells/all.h"
+#include "core/types.h"
+
+namespace jaxlstm {
+
+// The bits of `RecurrenceInputs::flags`, as in jaxlstm/_recurrence/types.py.
+constexpr uint8_t kLive = 1;   // the step runs; otherwise its outputs are 0 and the carry is kept
+constexpr uint8_t kReset = 2;  // the carry is zeroed on reaching the step, whether it runs or not
+
+struct RecurrenceShape {
+  int cell;  // its index in AllCells
+  CellOptions options;
+  Type type;
+  int64_t steps;    // T
+  int64_t batch;    // B
+  int64_t inputs;   // D
+  int64_t units;    // H
+  int64_t outputs;  // P, the width of h, which is H unless it is projected
+  bool projected;
+  bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
+
+  constexpr const CellKind& kind() const { return AllCells::kKinds[cell]; }
+  constexpr int64_t gates() const { return kind().gates * units; }  // G
+  constexpr int64_t sums() const { return kind().sums() * units; }  // Z
+  constexpr int64_t peepholes() const { return options.peepholes ? kind().peepholes * units : 0; }
+
+  // The index in S of one row's step.
+  constexpr int64_t Position(int64_t row, int64_t t) const {
+    return time_major ? t * batch + row : row * steps + t;
+  }
+};
+
+struct Weights {
+  const void* kernel;            // [D, G]
+  const void* recurrent_kernel;  // [P, G]
+  const float* bias;             // [Z]
+  const float* peephole;         // [RecurrenceShape::peepholes], or null
+  const void* projection;        // [H, P], or null
+
+  bool operator==(const Weights& other) const {
+    return kernel == other.kernel && recurrent_kernel == other.recurrent_kernel &&
+           bias == other.bias && peephole == other.peephole && projection == other.projection;
+  }
+};
+
+struct RecurrenceInputs {
+  const void* x;  // [S, D]
+  Weights weights;
+  const float* c;        // [B, H]
+  const void* h;         // [B, P]
+  const uint8_t* flags;  // [S]
+  const bool* reverse;   // []: whether t runs from T - 1 down
+};
+
+// What the backward pass needs of each step, besides y; zero at skipped steps. The new c is not
+// here, because it follows from these. Both are null when nothing is saved.
+struct Residuals {
+  float* gates;  // [S, Z], as the cell's Activate left them
+  float* c;      // [S, H], as the step read it
+};
+
+struct RecurrenceForward {
+  RecurrenceInputs in;
+  void* y;   // [S, P]
+  float* c;  // [B, H]
+  void* h;   // [B, P]
+  Residuals saved;
+};
+
+// Each has the shape of its weight, or is null if it is not wanted. Calls that have the same
+// weights may share these, which then get the sum over those calls.
+struct WeightGradients {
+  float *kernel, *recurrent_kernel, *bias, *peephole, *projection;
+};
+
+struct RecurrenceBackward {
+  RecurrenceInputs in;
+  Residuals saved;        // read only
+  const void* y;          // [S, P]; null if nothing was saved
+  const void* dy;         // [S, P]
+  const float* final_dc;  // [B, H]
+  const void* final_dh;   // [B, P]
+  void* dx;               // [S, D], or null if it is not wanted
+  WeightGradients dw;
+  float* dc;  // [B, H]
+  void* dh;   // [B, P]
+};
+
+}  // namespace jaxlstm

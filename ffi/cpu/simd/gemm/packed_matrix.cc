@@ -1,0 +1,116 @@
+#include "cpu/simd/gemm/packed_matrix.h"
+
+#include <algorithm>
+
+namespace jaxlstm::simd {
+
+PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& layout)
+    : gemm_(gemm),
+      type_(type),
+      layout_(layout),
+      per_word_(gemm.PerWord(type)),
+      vectors_(CeilDiv(layout.columns, gemm.lanes)),
+      parts_(std::min<int64_t>(layout.threads, CeilDiv(vectors_, layout.granule))),
+      data_(CeilDiv(layout.depth, per_word_) * vectors_ * gemm.lanes) {
+  // With few rows, only the widest tile has enough sums to keep the multipliers busy.
+  const int widest = layout.rows < gemm.tile_rows ? kMostTileVectors : gemm.tile_vectors;
+  const int64_t words = CeilDiv(layout.depth, per_word_), blocks = CeilDiv(words, kDepthBlock);
+  float* data = data_.data();
+  for (int64_t part = 0; part < parts_; ++part) {
+    first_panel_.push_back(panels_.size());
+    const int64_t first = FirstVector(part), vectors = FirstVector(part + 1) - first;
+    const int64_t across = CeilDiv(vectors, widest);
+    for (int64_t block = 0; block < blocks; ++block) {
+      for (int64_t i = 0; i < across; ++i) {
+        const Range own = Part(vectors, across, i), depth = Part(words, blocks, block);
+        const int64_t begin = (first + own.begin) * gemm.lanes, width = own.size() * gemm.lanes;
+        panels_.push_back({depth, {begin, std::min(begin + width, layout.columns)}, width, data});
+        data += depth.size() * width;
+      }
+    }
+  }
+  first_panel_.push_back(panels_.size());
+}
+
+int64_t PackedMatrix::FirstVector(int64_t part) const {
+  return std::min(CeilDiv(vectors_, layout_.granule) * part / parts_ * layout_.granule, vectors_);
+}
+
+Range PackedMatrix::Columns(Range parts) const {
+  const auto edge = [&](int64_t part) {
+    return std::min(FirstVector(part) * gemm_.lanes, layout_.columns);
+  };
+  return {edge(parts.begin), edge(parts.end)};
+}
+
+// The part of the depth that some words hold.
+Range PackedMatrix::Elements(Range words) const {
+  return {words.begin * per_word_, std::min(words.end * per_word_, layout_.depth)};
+}
+
+void PackedMatrix::Pack(const void* matrix, int groups, int64_t width, Range parts) {
+  const Panel* const end = panels_.data() + first_panel_[parts.end];
+  for (const Panel* first = panels_.data() + first_panel_[parts.begin]; first != end;) {
+    const auto is_deeper = [&](const Panel& p) { return p.words.begin != first->words.begin; };
+    const Panel* const last = std::find_if(first, end, is_deeper);
+    PackBlock({matrix, groups, width}, first, last);
+    first = last;
+  }
+}
+
+// A few rows at a time go to all the panels of one block of depth, so that whole pages are read.
+void PackedMatrix::PackBlock(const Source& source, const Panel* first, const Panel* last) const {
+  const Range words = first->words;
+  for (int64_t word = words.begin; word < words.end; word += kPackRows) {
+    const Range depth = Elements({word, std::min(word + kPackRows, words.end)});
+    const void* rows[2 * kPackRows];
+    for (int64_t k = depth.begin; k < depth.end; ++k) {
+      rows[k - depth.begin] = Offset(source.matrix, type_, k * source.groups * source.width);
+    }
+    for (const Panel* panel = first; panel != last; ++panel) {
+      PackRows(source, rows, depth.size(), *panel,
+               panel->data + (word - words.begin) * panel->width);
+    }
+  }
+}
+
+void PackedMatrix::PackRows(const Source& source, const void* const* rows, int64_t count,
+                            const Panel& panel, float* to) const {
+  const int64_t lanes = gemm_.lanes, first = panel.columns.begin / lanes;
+  int64_t group = first % source.groups, column = first / source.groups * lanes;
+  for (int64_t j = 0; j < panel.width; j += lanes) {
+    gemm_.pack_panel(type_, rows, count, group * source.width + column,
+                     std::min(lanes, source.width - column), to + j, panel.width);
+    if (++group == source.groups) group = 0, column += lanes;
+  }
+}
+
+void PackedMatrix::PackTransposed(const void* matrix, Range parts) {
+  for (int64_t i = first_panel_[parts.begin]; i < first_panel_[parts.end]; ++i) {
+    const Panel& panel = panels_[i];
+    const Range depth = Elements(panel.words);
+    const void* from = Offset(matrix, type_, panel.columns.begin * layout_.depth + depth.begin);
+    gemm_.pack_transposed(type_, from, layout_.depth, panel.columns.size(), depth.size(),
+                          panel.data, panel.width);
+  }
+}
+
+void PackedMatrix::Multiply(const float* const* a, float* const* c, int64_t rows, Range parts,
+                            bool accumulate) const {
+  for (int64_t i = first_panel_[parts.begin]; i < first_panel_[parts.end]; ++i) {
+    const Panel& panel = panels_[i];
+    gemm_.multiply(type_, {rows, panel.words.size(), panel.columns.size(), a, panel.words.begin,
+                           /*a_is_blocked=*/false, panel.data, c, panel.columns.begin,
+                           accumulate || panel.words.begin > 0});
+  }
+}
+
+ScratchMatrix OperandRows(const GemmKernels& gemm, Type type, int64_t rows, int64_t width) {
+  ScratchMatrix matrix(rows, width);
+  if (width % gemm.PerWord(type) != 0) {
+    for (int64_t row = 0; row < rows; ++row) matrix[row][width / 2] = 0;
+  }
+  return matrix;
+}
+
+}  // namespace jaxlstm::simd

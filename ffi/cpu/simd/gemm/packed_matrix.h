@@ -1,0 +1,74 @@
+// The right operand of a product, copied into the order in which the tiles read it.
+//
+// The columns are cut into a *part* for each thread, so that each core keeps its own weights in its
+// cache. Each part is cut into blocks of depth, and each block into *panels* as wide as a tile. A
+// panel is contiguous, and the next one to be used follows it.
+#pragma once
+
+#include <vector>
+
+#include "cpu/simd/gemm/kernels.h"
+#include "cpu/simd/memory.h"
+#include "cpu/simd/team.h"
+
+namespace jaxlstm::simd {
+
+// In vectors. A narrower part would be bound by its loads, so threads divide the rows instead.
+constexpr int kNarrowestPart = 2;
+
+class PackedMatrix {
+ public:
+  struct Layout {
+    int64_t depth, columns;
+    int granule;  // a part's width is a multiple of this many vectors
+    int threads;
+    int64_t rows;  // how many rows are usually multiplied at once
+  };
+
+  PackedMatrix(const GemmKernels& gemm, Type type, const Layout& layout);
+
+  int64_t parts() const { return parts_; }
+  Range Columns(Range parts) const;
+
+  // From [depth, groups, width]. The packed columns take a vector from each group in turn, and each
+  // group is padded with zeros to whole vectors. With one group they are just the matrix's columns.
+  void Pack(const void* matrix, int groups, int64_t width, Range parts);
+  // From [columns, depth].
+  void PackTransposed(const void* matrix, Range parts);
+
+  // c[r][the columns of the parts] = (or +=) a[r] times those parts, for r < rows.
+  void Multiply(const float* const* a, float* const* c, int64_t rows, Range parts,
+                bool accumulate) const;
+
+ private:
+  struct Panel {
+    Range words, columns;
+    int64_t width;  // the columns, rounded up to whole vectors
+    float* data;    // [words, width]
+  };
+
+  struct Source {
+    const void* matrix;
+    int groups;
+    int64_t width;
+  };
+
+  int64_t FirstVector(int64_t part) const;
+  Range Elements(Range words) const;
+  void PackBlock(const Source& source, const Panel* first, const Panel* last) const;
+  void PackRows(const Source& source, const void* const* rows, int64_t count, const Panel& panel,
+                float* to) const;
+
+  const GemmKernels& gemm_;
+  const Type type_;
+  const Layout layout_;
+  const int64_t per_word_, vectors_, parts_;
+  const Scratch data_;
+  std::vector<Panel> panels_;
+  std::vector<int64_t> first_panel_;  // of each part, and then the end
+};
+
+// Scratch rows for a left operand. If an odd width leaves half a word over, that half is zero.
+ScratchMatrix OperandRows(const GemmKernels& gemm, Type type, int64_t rows, int64_t width);
+
+}  // namespace jaxlstm::simd

@@ -1,0 +1,92 @@
+#include "cpu/simd/gemm/weight_gradient.h"
+
+#include <algorithm>
+
+#include "cpu/simd/team.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+int64_t CountBlocks(const std::vector<WeightGradient::Weight>& weights, int lanes) {
+  int64_t blocks = 0;
+  for (const auto& weight : weights) blocks += weight.gradient ? CeilDiv(weight.width, lanes) : 0;
+  return blocks;
+}
+
+}  // namespace
+
+WeightGradient::WeightGradient(const GemmKernels& gemm, Type type,
+                               const std::vector<Weight>& weights, const float* const* cotangents,
+                               int64_t columns, int64_t most_rows, int threads)
+    : gemm_(gemm),
+      type_(type),
+      cotangents_(cotangents),
+      columns_(columns),
+      threads_(threads),
+      ones_(most_rows, &one_),
+      blocks_(CountBlocks(weights, gemm.lanes), most_rows * gemm.lanes),
+      panels_(threads, kDepthBlock * gemm.tile_vectors * gemm.lanes) {
+  const float one = 1;
+  gemm.narrow(type, &one, 1, &one_);
+  int64_t first_block = 0;
+  for (Weight weight : weights) {
+    if (!weight.gradient) continue;
+    if (!weight.inputs) weight.inputs = ones_.data();
+    weights_.push_back(weight);
+    for (int64_t k = 0; k < weight.width; ++k) {
+      left_.push_back(blocks_[first_block + k / gemm.lanes] + k % gemm.lanes);
+      out_.push_back(weight.gradient + k * columns);
+    }
+    first_block += CeilDiv(weight.width, gemm.lanes);
+  }
+}
+
+void WeightGradient::Gather(int64_t rows, int thread) {
+  const int64_t lanes = gemm_.lanes;
+  const Range groups = Part(CeilDiv(rows, kPackRows), threads_, thread);
+  for (int64_t n = groups.begin * kPackRows; n < groups.end * kPackRows; n += kPackRows) {
+    const int64_t offset = n / gemm_.PerWord(type_) * lanes;
+    int64_t block = 0;
+    for (const Weight& weight : weights_) {
+      for (int64_t at = 0; at < weight.width; at += lanes, ++block) {
+        gemm_.pack_panel(type_, weight.inputs + n, std::min(kPackRows, rows - n), at,
+                         std::min(lanes, weight.width - at), blocks_[block] + offset, lanes);
+      }
+    }
+  }
+}
+
+void WeightGradient::Add(int64_t rows, bool accumulate, int thread) {
+  if (out_.empty()) return;
+  const int64_t lanes = gemm_.lanes, width = gemm_.tile_vectors * lanes;
+  const int64_t per_word = gemm_.PerWord(type_), words = CeilDiv(rows, per_word);
+  const int64_t blocks = CeilDiv(words, kDepthBlock);
+  const Share share = ShareOf(CeilDiv(columns_, width), left_.size(), threads_, thread);
+  Product product{};
+  product.rows = share.rows.size();
+  product.a = left_.data() + share.rows.begin;
+  product.a_is_blocked = true;
+  product.panel = panels_[thread];
+  product.c = out_.data() + share.rows.begin;
+  for (int64_t block = 0; block < blocks; ++block) {
+    const Range depth = Part(words, blocks, block);
+    const Range own{depth.begin * per_word, std::min(depth.end * per_word, rows)};
+    const auto* const right = reinterpret_cast<const void* const*>(cotangents_ + own.begin);
+    product.depth = depth.size();
+    product.a_offset = depth.begin;
+    product.accumulate = accumulate || block > 0;
+    for (int64_t at = share.parts.begin * width; at < share.parts.end * width; at += width) {
+      product.columns = std::min(width, columns_ - at);
+      product.c_offset = at;
+      gemm_.pack_panel(gemm_.Operand(type_), right, own.size(), at, product.columns,
+                       panels_[thread], RoundUp(product.columns, lanes));
+      gemm_.multiply(type_, product);
+    }
+  }
+}
+
+void WeightGradient::Zero() {
+  for (float* row : out_) std::fill_n(row, columns_, 0.f);
+}
+
+}  // namespace jaxlstm::simd

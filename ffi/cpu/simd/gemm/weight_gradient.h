@@ -1,0 +1,52 @@
+// The gradients of the weights of a linear map, summed over one batch of rows after another.
+//
+// A weight's gradient is its transposed input times the cotangents of its output. Weights that add
+// to the same output, a bias among them, make one product, so that the cotangents are packed once.
+// The depth of that product is the rows. Each input is first copied in blocks that are a vector
+// wide, which lets the tiles read it as if it were transposed.
+#pragma once
+
+#include <vector>
+
+#include "cpu/simd/gemm/kernels.h"
+#include "cpu/simd/memory.h"
+
+namespace jaxlstm::simd {
+
+class WeightGradient {
+ public:
+  struct Weight {
+    float* gradient;            // [width, columns], or null if it is not wanted
+    int64_t width;              // 1 for a bias
+    const void* const* inputs;  // [most_rows] of [width], or null for a bias
+  };
+
+  // `cotangents` is [most_rows] of operands [columns]. It and each weight's `inputs` must outlive
+  // this object. The caller fills them anew for each batch.
+  WeightGradient(const GemmKernels& gemm, Type type, const std::vector<Weight>& weights,
+                 const float* const* cotangents, int64_t columns, int64_t most_rows, int threads);
+  WeightGradient(const WeightGradient&) = delete;
+
+  // For each batch, all the threads gather, and after that they all add.
+  void Gather(int64_t rows, int thread);
+  void Add(int64_t rows, bool accumulate, int thread);
+
+  // In place of all that, when there are no rows.
+  void Zero();
+
+ private:
+  const GemmKernels& gemm_;
+  const Type type_;
+  std::vector<Weight> weights_;  // those that are wanted
+  const float* const* const cotangents_;
+  const int64_t columns_;
+  const int threads_;
+  float one_;                            // holds a 1 of the inputs' type
+  const std::vector<const void*> ones_;  // the inputs of a bias
+  const ScratchMatrix blocks_;           // each is [rows, lanes], a vector's width of an input
+  const ScratchMatrix panels_;           // one for each thread
+  std::vector<const float*> left_;       // for each row of the gradients, its column of the inputs
+  std::vector<float*> out_;
+};
+
+}  // namespace jaxlstm::simd

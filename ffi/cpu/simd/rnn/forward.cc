@@ -1,0 +1,222 @@
+#include "cpu/simd/rnn/forward.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace jaxlstm::simd {
+namespace {
+
+// x is multiplied by the kernel for this many tokens at a time. That is enough rows to pay for
+// streaming the kernel through the cache, and few enough for the result to stay there.
+constexpr int64_t kChunkTokens = 96;
+
+class ForwardPass {
+ public:
+  ForwardPass(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
+              const std::vector<Row<RecurrenceForward>>& rows, Team& team)
+      : gemm_(kernels.gemm),
+        rnn_(kernels.rnn),
+        shape_(shape),
+        context_(ContextOf(shape, rows)),
+        weights_(weights),
+        rows_(rows),
+        team_(team),
+        schedule_(shape, rows),
+        chunks_(schedule_.Chunks(kChunkTokens)),
+        capacity_(schedule_.MostTokens(chunks_)),
+        adds_products_(shape.kind().separate_gates == 0),
+        x_(capacity_, shape.type == Type::kF32 ? 0 : shape.inputs),
+        from_x_(capacity_, weights.columns),
+        from_h_(adds_products_ ? 0 : rows.size(), weights.columns),
+        c_(rows.size(), shape.units),
+        h_(2 * rows.size(), shape.outputs),
+        unprojected_(OperandRows(gemm_, shape.type, shape.projected * rows.size(), shape.units)),
+        projected_(shape.projected * rows.size(), shape.outputs),
+        zeros_(RoundUp(std::max(shape.units, shape.outputs), gemm_.lanes)),
+        x_rows_(capacity_),
+        h_rows_(capacity_),
+        unprojected_rows_(capacity_),
+        from_x_rows_(capacity_),
+        from_h_rows_(capacity_),
+        projected_rows_(capacity_),
+        tokens_(capacity_) {}
+
+  void Run() {
+    team_.Run([&](int thread) {
+      ReadCarry(Part(rows_.size(), team_.size(), thread));
+      ZeroSkipped(Part(schedule_.skipped().size(), team_.size(), thread));
+    });
+    for (const Range& chunk : chunks_) {
+      const Range tokens = schedule_.Tokens(chunk);
+      first_token_ = tokens.begin;
+      team_.Run([&](int thread) { Gather(chunk, Part(tokens.size(), team_.size(), thread)); });
+      team_.Run([&](int thread) { MultiplyInputs(tokens.size(), thread); });
+      for (int64_t step = chunk.begin; step < chunk.end; ++step) {
+        team_.Run([&](int thread) { Step(step, thread); });
+        if (shape_.projected) team_.Run([&](int thread) { Project(step, thread); });
+      }
+    }
+    team_.Run([&](int thread) { WriteCarry(Part(rows_.size(), team_.size(), thread)); });
+  }
+
+ private:
+  // A row's h before `step`. There are two buffers, as threads read the old h while others write.
+  float* H(int64_t row, int64_t step) const { return h_[step % 2 * rows_.size() + row]; }
+
+  void* Y(const Token& token) const {
+    return Offset(rows_[token.row].call->y, shape_.type, token.position * shape_.outputs);
+  }
+
+  void ReadCarry(Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto [call, index] = rows_[row];
+      gemm_.widen(Type::kF32, call->in.c + index * shape_.units, shape_.units, c_[row]);
+      const void* h = Offset(call->in.h, shape_.type, index * shape_.outputs);
+      for (int64_t step : {0, 1}) {  // the second for its padding
+        gemm_.pack_row(shape_.type, h, shape_.outputs, H(row, step));
+      }
+    }
+  }
+
+  void WriteCarry(Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto [call, index] = rows_[row];
+      const bool is_zero = schedule_.EndsReset(row);
+      const float* c = is_zero ? zeros_.data() : c_[row];
+      const float* h = is_zero ? zeros_.data() : H(row, schedule_.LiveSteps(row));
+      gemm_.narrow(Type::kF32, c, shape_.units, call->c + index * shape_.units);
+      gemm_.unpack_row(shape_.type, h, shape_.outputs,
+                       Offset(call->h, shape_.type, index * shape_.outputs));
+    }
+  }
+
+  void ZeroSkipped(Range skipped) {
+    for (int64_t n = skipped.begin; n < skipped.end; ++n) {
+      const Token& token = schedule_.skipped()[n];
+      std::memset(Y(token), 0, shape_.outputs * SizeOf(shape_.type));
+      const Residuals saved = ResidualsAt(rows_[token.row].call->saved, shape_, token.position);
+      if (!saved.gates) continue;
+      std::fill_n(saved.gates, shape_.sums(), 0.f);
+      std::fill_n(saved.c, shape_.units, 0.f);
+    }
+  }
+
+  // Converts any 16-bit x for part of a chunk, and notes where those tokens read and write.
+  void Gather(Range chunk, Range part) {
+    int64_t step = chunk.begin;
+    for (int64_t n = part.begin; n < part.end; ++n) {
+      while (schedule_.Tokens({step, step + 1}).end <= first_token_ + n) ++step;
+      const Token& token = schedule_[first_token_ + n];
+      const RecurrenceForward& call = *rows_[token.row].call;
+      const void* x = Offset(call.in.x, shape_.type, token.position * shape_.inputs);
+      if (shape_.type != Type::kF32) gemm_.pack_row(shape_.type, x, shape_.inputs, x_[n]);
+      x_rows_[n] = shape_.type == Type::kF32 ? static_cast<const float*>(x) : x_[n];
+      h_rows_[n] = token.fresh ? zeros_.data() : H(token.row, step);
+
+      ForwardToken& own = tokens_[n];
+      own.from_x = from_x_rows_[n] = from_x_[n];
+      own.from_h = from_h_rows_[n] = adds_products_ ? from_x_[n] : from_h_[token.row];
+      own.old_c = token.fresh ? zeros_.data() : c_[token.row];
+      own.c = c_[token.row];
+      own.saved = ResidualsAt(call.saved, shape_, token.position);
+      if (shape_.projected) {
+        unprojected_rows_[n] = own.h = unprojected_[token.row];
+        projected_rows_[n] = projected_[token.row];
+      } else {
+        own.h = H(token.row, step + 1);
+        own.y = Y(token);
+      }
+    }
+  }
+
+  void MultiplyInputs(int64_t tokens, int thread) {
+    const auto [parts, rows] = ShareOf(weights_.kernel.parts(), tokens, team_.size(), thread);
+    weights_.kernel.Multiply(x_rows_.data() + rows.begin, from_x_rows_.data() + rows.begin,
+                             rows.size(), parts, /*accumulate=*/false);
+  }
+
+  // A thread's share of one step's product. Its rows are counted within the chunk.
+  Share ShareOfStep(const PackedMatrix& matrix, int64_t step, int thread) const {
+    const Range all = schedule_.Tokens({step, step + 1});
+    const auto [parts, rows] = ShareOf(matrix.parts(), all.size(), team_.size(), thread);
+    const int64_t first = all.begin - first_token_;
+    return {parts, {first + rows.begin, first + rows.end}};
+  }
+
+  void Step(int64_t step, int thread) {
+    const PackedMatrix& matrix = weights_.recurrent_kernel;
+    const auto [parts, own] = ShareOfStep(matrix, step, thread);
+    matrix.Multiply(h_rows_.data() + own.begin, from_h_rows_.data() + own.begin, own.size(), parts,
+                    /*accumulate=*/adds_products_);
+    const Range columns = matrix.Columns(parts);
+    const int gates = shape_.kind().gates;
+    const Span units{columns.begin / gates, std::min(columns.end / gates, shape_.units),
+                     shape_.units};
+    rnn_.cells[shape_.cell].forward(shape_.type, context_, tokens_.data() + own.begin, own.size(),
+                                    units);
+  }
+
+  void Project(int64_t step, int thread) {
+    const PackedMatrix& matrix = weights_.projection;
+    const auto [parts, own] = ShareOfStep(matrix, step, thread);
+    matrix.Multiply(unprojected_rows_.data() + own.begin, projected_rows_.data() + own.begin,
+                    own.size(), parts, /*accumulate=*/false);
+    const Range columns = matrix.Columns(parts);
+    for (int64_t n = own.begin; n < own.end; ++n) {
+      const Token& token = schedule_[first_token_ + n];
+      rnn_.write_output(shape_.type, projected_rows_[n],
+                        {columns.begin, columns.end, shape_.outputs}, Y(token),
+                        H(token.row, step + 1));
+    }
+  }
+
+  const GemmKernels& gemm_;
+  const RnnKernels& rnn_;
+  const RecurrenceShape& shape_;
+  const CellContext context_;
+  const ForwardWeights& weights_;
+  const std::vector<Row<RecurrenceForward>>& rows_;
+  Team& team_;
+  const Schedule schedule_;
+  const std::vector<Range> chunks_;
+  const int64_t capacity_;          // tokens in a chunk
+  const bool adds_products_;        // whether the product of h goes straight onto that of x
+  const ScratchMatrix x_, from_x_;  // for each token of a chunk
+  const ScratchMatrix from_h_, c_, h_, unprojected_, projected_;  // for each row
+  const std::vector<float> zeros_;
+
+  // For each token of the current chunk, which starts at first_token_.
+  int64_t first_token_ = 0;
+  std::vector<const float*> x_rows_, h_rows_, unprojected_rows_;
+  std::vector<float*> from_x_rows_, from_h_rows_, projected_rows_;
+  std::vector<ForwardToken> tokens_;
+};
+
+}  // namespace
+
+ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads,
+                               int64_t rows)
+    : columns(shape.kind().gates * RoundUp(shape.units, kernels.gemm.lanes)),
+      kernel(kernels.gemm, shape.type,
+             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps}),
+      recurrent_kernel(kernels.gemm, shape.type,
+                       {shape.outputs, columns, shape.kind().gates, threads, rows}),
+      projection(kernels.gemm, shape.type,
+                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows}) {}
+
+void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
+  team.Run([&](int thread) {
+    const Range own = Part(kernel.parts(), team.size(), thread);
+    kernel.Pack(weights.kernel, shape.kind().gates, shape.units, own);
+    recurrent_kernel.Pack(weights.recurrent_kernel, shape.kind().gates, shape.units, own);
+    projection.Pack(weights.projection, /*groups=*/1, shape.outputs,
+                    Part(projection.parts(), team.size(), thread));
+  });
+}
+
+void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
+             const std::vector<Row<RecurrenceForward>>& rows, Team& team) {
+  ForwardPass(kernels, shape, weights, rows, team).Run();
+}
+
+}  // namespace jaxlstm::simd

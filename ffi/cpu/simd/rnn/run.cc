@@ -1,0 +1,253 @@
+// Divides a call among threads: by model, by row or by unit.
+#include "cpu/simd/rnn/run.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <map>
+
+#include "cpu/simd/rnn/backward.h"
+#include "cpu/simd/rnn/forward.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+// A thread is worth waking for this many multiply-adds, about 20 microseconds of them.
+constexpr double kWorkPerThread = 1e6;
+
+// A thread is worth meeting at every step for this many multiply-adds of the recurrent product.
+constexpr int64_t kStepWorkPerThread = 24000;
+
+// Threads that take rows never wait for each other, but each reads all the weights at every step.
+// That pays while the recurrent weights fit a core's cache.
+constexpr int64_t kCachedWeightBytes = 1 << 20;
+
+// Going backward, each of those threads also has weight gradients of its own. This bounds them all.
+constexpr int64_t kMostRowSplitBytes = 256 << 20;
+
+// Rows that share their weights and, going backward, their weight gradients.
+template <class Call>
+using Model = std::vector<Row<Call>>;
+
+enum class Split { kModels, kRows, kUnits };
+
+struct Plan {
+  Split split;
+  int threads;
+};
+
+Plan MakePlan(const Kernels& kernels, const RecurrenceShape& shape, int64_t models, int64_t rows,
+              int64_t pool_threads) {
+  const double recurrent = 1.0 * shape.outputs * (shape.gates() + shape.projected * shape.units);
+  const double weights = recurrent + 1.0 * shape.inputs * shape.gates();
+  const auto at_most = [](double wanted, int64_t limit) -> int {
+    return std::max(1.0, std::min<double>(wanted, limit));
+  };
+  // Packing the weights costs about as much as multiplying 16 rows by them.
+  const int threads =
+      at_most(weights * models * (rows * shape.steps + 16) / kWorkPerThread, pool_threads);
+  if (threads == 1 || models % threads == 0 || models >= 4 * threads) {
+    return {Split::kModels, threads};
+  }
+  const bool cached = recurrent * sizeof(float) <= kCachedWeightBytes &&
+                      weights * sizeof(float) * threads <= kMostRowSplitBytes;
+  if (cached && rows / threads >= std::min(4, kernels.gemm.tile_rows))
+    return {Split::kRows, threads};
+  const int by_unit = at_most(recurrent * rows / kStepWorkPerThread, threads);
+  const int by_row = cached ? at_most(rows, threads) : 1;
+  const int by_model = at_most(models, threads);
+  if (by_model >= std::max(by_unit, by_row)) return {Split::kModels, by_model};
+  return by_row > by_unit ? Plan{Split::kRows, by_row} : Plan{Split::kUnits, by_unit};
+}
+
+void RunWhole(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
+              const Model<RecurrenceForward>& model, Team& team) {
+  RunRows(kernels, shape, weights, model, team);
+}
+
+void RunWhole(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
+              const Model<RecurrenceBackward>& model, Team& team) {
+  RunRows(kernels, shape, weights, model, team, model.front().call->dw);
+}
+
+// Gives the rows out from the longest down, to and fro, so that all get about as many live steps.
+template <class Call>
+std::vector<Model<Call>> BalanceRows(const RecurrenceShape& shape, const Model<Call>& model,
+                                     int threads) {
+  std::vector<std::pair<int64_t, size_t>> order;  // skipped steps, row
+  for (const auto& [call, index] : model) {
+    int64_t skipped = 0;
+    for (int64_t t = 0; t < shape.steps; ++t) {
+      skipped += !(call->in.flags[shape.Position(index, t)] & kLive);
+    }
+    order.push_back({skipped, order.size()});
+  }
+  std::sort(order.begin(), order.end());
+  std::vector<Model<Call>> groups(threads);
+  for (size_t i = 0; i < order.size(); ++i) {
+    const int turn = i % threads;
+    groups[i / threads % 2 ? threads - 1 - turn : turn].push_back(model[order[i].second]);
+  }
+  return groups;
+}
+
+void RunByRow(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
+              const Model<RecurrenceForward>& model, Team& team) {
+  const auto groups = BalanceRows(shape, model, team.size());
+  team.Run([&](int thread) {
+    Team alone;
+    RunRows(kernels, shape, weights, groups[thread], alone);
+  });
+}
+
+struct Gradient {
+  float* WeightGradients::* field;
+  int64_t size;
+};
+
+std::vector<Gradient> WantedGradients(const RecurrenceShape& shape, const WeightGradients& dw) {
+  const Gradient all[] = {{&WeightGradients::kernel, shape.inputs * shape.gates()},
+                          {&WeightGradients::recurrent_kernel, shape.outputs * shape.gates()},
+                          {&WeightGradients::bias, shape.sums()},
+                          {&WeightGradients::peephole, shape.peepholes()},
+                          {&WeightGradients::projection, shape.units * shape.outputs}};
+  std::vector<Gradient> wanted;
+  for (const Gradient& gradient : all) {
+    if (dw.*gradient.field) wanted.push_back(gradient);
+  }
+  return wanted;
+}
+
+// Each thread sums the weight gradients of its own rows, and those sums are added in a fixed order.
+void RunByRow(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
+              const Model<RecurrenceBackward>& model, Team& team) {
+  std::vector<WeightGradients> sums(team.size());
+  sums[0] = model.front().call->dw;
+  const std::vector<Gradient> wanted = WantedGradients(shape, sums[0]);
+  std::vector<ScratchMatrix> storage;
+  for (const auto& [field, size] : wanted) {
+    const ScratchMatrix& partial = storage.emplace_back(team.size() - 1, size);
+    for (int i = 1; i < team.size(); ++i) sums[i].*field = partial[i - 1];
+  }
+  const auto groups = BalanceRows(shape, model, team.size());
+  team.Run([&](int thread) {
+    Team alone;
+    RunRows(kernels, shape, weights, groups[thread], alone, sums[thread]);
+  });
+  team.Run([&](int thread) {
+    for (const auto& [field, size] : wanted) {
+      const auto [begin, end] = Part(size, team.size(), thread);
+      float* const total = sums[0].*field;
+      for (int i = 1; i < team.size(); ++i) {
+        std::transform(total + begin, total + end, sums[i].*field + begin, total + begin,
+                       std::plus<>());
+      }
+    }
+  });
+}
+
+ForwardWeights AllocatePacked(const Kernels& kernels, const RecurrenceShape& shape,
+                              const RecurrenceForward&, int threads, int64_t rows) {
+  return {kernels, shape, threads, rows};
+}
+
+BackwardWeights AllocatePacked(const Kernels& kernels, const RecurrenceShape& shape,
+                               const RecurrenceBackward& call, int threads, int64_t rows) {
+  return {kernels, shape, threads, rows, /*wants_dx=*/call.dx != nullptr};
+}
+
+// Runs some models one after another, each with the whole team.
+template <class Call>
+void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
+               const std::vector<Model<Call>>& models, Range range, Team& team, bool by_row) {
+  if (range.size() == 0) return;
+  const int64_t rows = CeilDiv(models[range.begin].size(), by_row ? team.size() : 1);
+  const Call& first = *models[range.begin].front().call;
+  auto packed = AllocatePacked(kernels, shape, first, by_row ? 1 : team.size(), rows);
+  for (int64_t i = range.begin; i < range.end; ++i) {
+    const Weights& weights = models[i].front().call->in.weights;
+    if (i == range.begin || !(weights == models[i - 1].front().call->in.weights)) {
+      packed.Pack(shape, weights, team);
+    }
+    if (by_row) {
+      RunByRow(kernels, shape, packed, models[i], team);
+    } else {
+      RunWhole(kernels, shape, packed, models[i], team);
+    }
+  }
+}
+
+// The arrays that the calls of one model share.
+using ModelKey = std::array<const void*, 10>;
+
+ModelKey KeyOf(const RecurrenceForward& call) {
+  const Weights& w = call.in.weights;
+  return {w.kernel, w.recurrent_kernel, w.bias, w.peephole, w.projection};
+}
+
+ModelKey KeyOf(const RecurrenceBackward& call) {
+  const Weights& w = call.in.weights;
+  const WeightGradients& dw = call.dw;
+  return {w.kernel,  w.recurrent_kernel,  w.bias,  w.peephole,  w.projection,
+          dw.kernel, dw.recurrent_kernel, dw.bias, dw.peephole, dw.projection};
+}
+
+// Mapped calls of one model are one larger batch. Models keep the order of their first calls.
+template <class Call>
+std::vector<Model<Call>> GroupByModel(const RecurrenceShape& shape,
+                                      const std::vector<Call>& calls) {
+  std::vector<Model<Call>> models;
+  std::map<ModelKey, size_t> places;
+  for (const Call& call : calls) {
+    const auto [place, is_new] = places.try_emplace(KeyOf(call), models.size());
+    if (is_new) models.emplace_back();
+    for (int64_t row = 0; row < shape.batch; ++row) models[place->second].push_back({&call, row});
+  }
+  return models;
+}
+
+template <class Call>
+void Run(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
+         const std::vector<Model<Call>>& models) {
+  const int64_t count = models.size();
+  const Plan plan = MakePlan(kernels, shape, count, models.front().size(), pool.threads);
+  Team team(pool, plan.threads);
+  if (plan.split != Split::kModels) {
+    return RunModels(kernels, shape, models, {0, count}, team, plan.split == Split::kRows);
+  }
+  team.Run([&](int thread) {
+    Team alone;
+    RunModels(kernels, shape, models, Part(count, team.size(), thread), alone, /*by_row=*/false);
+  });
+}
+
+}  // namespace
+
+void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
+                   const std::vector<RecurrenceForward>& calls) {
+  if (calls.empty()) return;
+  // The slices of a mapped result follow each other.
+  const int64_t tokens = calls.size() * shape.steps * shape.batch;
+  const RecurrenceForward& first = calls.front();
+  AdviseHugePages(first.y, tokens * shape.outputs * SizeOf(shape.type));
+  if (first.saved.gates) {
+    AdviseHugePages(first.saved.gates, tokens * shape.sums() * sizeof(float));
+    AdviseHugePages(first.saved.c, tokens * shape.units * sizeof(float));
+  }
+  Run(kernels, pool, shape, GroupByModel(shape, calls));
+}
+
+void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
+                   const std::vector<RecurrenceBackward>& calls) {
+  if (calls.empty()) return;
+  const int64_t tokens = calls.size() * shape.steps * shape.batch;
+  const RecurrenceBackward& first = calls.front();
+  if (first.dx) AdviseHugePages(first.dx, tokens * shape.inputs * SizeOf(shape.type));
+  const auto models = GroupByModel(shape, calls);
+  for (const auto& [field, size] : WantedGradients(shape, first.dw)) {
+    AdviseHugePages(first.dw.*field, models.size() * size * sizeof(float));
+  }
+  Run(kernels, pool, shape, models);
+}
+
+}  // namespace jaxlstm::simd

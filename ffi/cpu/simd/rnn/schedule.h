@@ -1,0 +1,82 @@
+// Turns flags into lists of the steps that run, so that the products never see padding.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/recurrence.h"
+#include "cpu/simd/rnn/kernels.h"
+#include "cpu/simd/team.h"
+
+namespace jaxlstm::simd {
+
+// One sequence: row `index` of a call.
+template <class Call>
+struct Row {
+  const Call* call;
+  int64_t index;
+};
+
+// One step of one row.
+struct Token {
+  int64_t row;       // among the rows of the schedule
+  int64_t position;  // in its call's sequences
+  int64_t previous;  // the position of the row's last live step, or -1
+  bool fresh;        // a reset has come since the row's last live step
+};
+
+// The live tokens of some rows, in the order of the forward pass. Step n of the schedule holds the
+// n-th live step of each row that has so many, so rows with holes in different places, or with
+// different directions, still share full tiles.
+class Schedule {
+ public:
+  template <class Call>
+  Schedule(const RecurrenceShape& shape, const std::vector<Row<Call>>& rows) {
+    std::vector<Sequence> sequences;
+    for (const Row<Call>& row : rows) sequences.push_back({&row.call->in, row.index});
+    Build(shape, sequences);
+  }
+
+  int64_t steps() const { return step_begin_.size() - 1; }
+  const Token& operator[](int64_t token) const { return tokens_[token]; }
+
+  // The tokens of some steps. Within a step they are in order of row.
+  Range Tokens(Range steps) const { return {step_begin_[steps.begin], step_begin_[steps.end]}; }
+  // Those of one step that belong to some rows.
+  Range Tokens(int64_t step, Range rows) const;
+
+  // Cuts the steps into runs of at most about `tokens` tokens, but at least one step.
+  std::vector<Range> Chunks(int64_t tokens) const;
+  int64_t MostTokens(const std::vector<Range>& chunks) const;
+
+  const std::vector<Token>& skipped() const { return skipped_; }
+  int64_t LiveSteps(int64_t row) const { return live_steps_[row]; }
+  // Whether a reset follows the row's last live step, which makes its final carry zero.
+  bool EndsReset(int64_t row) const { return ends_reset_[row]; }
+
+ private:
+  struct Sequence {
+    const RecurrenceInputs* in;
+    int64_t index;
+  };
+
+  void Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences);
+
+  std::vector<Token> tokens_, skipped_;
+  std::vector<int64_t> step_begin_, live_steps_;
+  std::vector<bool> ends_reset_;
+};
+
+// The context of rows that share their weights.
+template <class Call>
+CellContext ContextOf(const RecurrenceShape& shape, const std::vector<Row<Call>>& rows) {
+  const Weights& weights = rows.front().call->in.weights;
+  return {shape.options, weights.bias, weights.peephole};
+}
+
+inline Residuals ResidualsAt(const Residuals& all, const RecurrenceShape& shape, int64_t position) {
+  if (!all.gates) return {};
+  return {all.gates + position * shape.sums(), all.c + position * shape.units};
+}
+
+}  // namespace jaxlstm::simd

@@ -1,0 +1,27 @@
+// Compiled once for each instruction set: see ../kernels.h.
+#include "cpu/simd/kernels.h"
+
+#include "cpu/simd/rows/cross_entropy.h"
+#include "cpu/simd/rows/elementwise.h"
+#include "cpu/simd/rows/softmax.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+constexpr RowKernels RowTable() {
+  RowKernels table{};
+  table.lanes = kLanes;
+  table.softmax_forward = SoftmaxLines;
+  table.softmax_backward = SoftmaxLines;
+  table.cross_entropy_forward = CrossEntropyRows;
+  table.cross_entropy_backward = CrossEntropyRows;
+  table.elementwise = ApplyElementwise;
+  return table;
+}
+
+}  // namespace
+
+// A constant, so that no code of this instruction set runs when the module is loaded.
+constexpr RowKernels JAXLSTM_INSTRUCTION_SET::kRows = RowTable();
+
+}  // namespace jaxlstm::simd

@@ -1,0 +1,217 @@
+// Softmax and log-softmax. A line is read once from memory and then again from the cache, so 16-bit
+// input needs no float copy.
+#pragma once
+
+#include "cpu/simd/rows/columns.h"
+#include "cpu/simd/rows/kernels.h"
+#include "cpu/simd/rows/lines.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+// The gradient of the scaled x. `total` is the sum of dy, or of y * dy if y is not a logarithm.
+JAXLSTM_INLINE Vec SoftmaxGradient(bool log, Vec y, Vec dy, Vec total) {
+  if (!log) return y * (dy - total);
+  // For the likeliest entry, exp(y) - 1 keeps the digits that dy - total would cancel.
+  const Reduced<Vec> e = Reduce(y);
+  const Vec power = PowerOfTwo(e.shifted) * total;
+  return y < Format<Vec>::kExpIsNormal ? dy : (dy - power) - power * e.fraction;
+}
+
+// These take `count` rows from `first` down.
+template <class X, class Y, class Line>
+__attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line first, int count,
+                                     float scale) {
+  const void* const x = call.x;
+  // The largest is subtracted before scaling, where the subtraction is exact.
+  const float sign = scale < 0 ? -1 : 1, size = scale * sign;
+  const auto shifted = [&](Vec largest, int64_t at, int lanes) JAXLSTM_LAMBDA {
+    return (Load<X>(x, at, lanes) * sign - largest) * size;
+  };
+  // Short rows keep their exponentials. Long ones go round and round this, which saves a branch.
+  float powers[kMostTogether + kLanes];
+  const auto place = [&](int64_t at)
+                         JAXLSTM_LAMBDA { return (at - first.start) & (kMostTogether - 1); };
+  Vec by_lane[kLanes];
+  for (int i = 0; i < count; ++i) {
+    const Line line = first.Below(i);
+    by_lane[i] = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Keep(Load<X>(x, at, lanes) * sign, at, lanes, -kInfinity);
+    });
+  }
+  const Vec largest = LargestOfEach(by_lane, count);
+  SumsOfOthers others;
+  for (int i = 0; i < count; ++i) {
+    const Line line = first.Below(i);
+    others.AddRow(
+        line,
+        [&, top = Splat(largest[i])](int64_t at, int lanes)
+            JAXLSTM_LAMBDA { return line.Keep(shifted(top, at, lanes), at, lanes, -kInfinity); },
+        [&](int64_t at, Vec power) JAXLSTM_LAMBDA {
+          Store(power, powers, place(at));
+          Prefetch<X>(x, at + count * line.width);
+        });
+  }
+  const Vec total = call.log ? Log1p(others.Result()) : 1 / (1 + others.Result());
+  for (int i = 0; i < count; ++i) {
+    const Line line = first.Below(i);
+    const Vec top = Splat(largest[i]), log_sum = Splat(total[i]), share = log_sum;
+    if (call.log) {
+      line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+        return line.Keep(shifted(top, at, lanes) - log_sum, at, lanes, -kInfinity);
+      });
+    } else if (count * line.width <= kMostTogether) {
+      line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+        return line.Keep(Load(powers, place(at)) * share, at, lanes, 0);
+      });
+    } else {
+      line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+        return line.Keep(ExpOfNegative(shifted(top, at, lanes)) * share, at, lanes, 0);
+      });
+    }
+  }
+}
+
+template <class X, class Y, class Line>
+__attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line first, int count,
+                                     float scale) {
+  const void *const ys = call.y, *const dys = call.dy;
+  const bool log = call.log;
+  Vec by_lane[kLanes];
+  for (int i = 0; i < count; ++i) {
+    const Line line = first.Below(i);
+    by_lane[i] = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      const Vec dy = Load<Y>(dys, at, lanes);
+      return line.Keep(log ? dy : dy * Load<Y>(ys, at, lanes), at, lanes, 0);
+    });
+  }
+  const Vec totals = SumOfEach(by_lane, count);
+  for (int i = 0; i < count; ++i) {
+    const Line line = first.Below(i);
+    const Vec total = Splat(totals[i]);
+    line.template Write<X>(call.dx, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      const Vec y = Load<Y>(ys, at, lanes), dy = Load<Y>(dys, at, lanes);
+      return line.Keep(SoftmaxGradient(log, y, dy, total) * scale, at, lanes, 0);
+    });
+  }
+}
+
+template <class X, class Y>
+__attribute__((noinline)) void Block(const SoftmaxForward& call, const Columns block, float scale) {
+  const void* const x = call.x;
+  const float sign = scale < 0 ? -1 : 1, size = scale * sign;
+  PerColumn largest, total;
+  const auto shifted = [&](Place p) JAXLSTM_LAMBDA {
+    block.FetchAhead<X>(x, p);
+    return (Load<X>(x, p.at, p.lanes) * sign - largest[p.vector]) * size;
+  };
+  block.Largest(largest, [&](Place p) JAXLSTM_LAMBDA {
+    block.FetchAhead<X>(x, p);
+    return block.Keep(Load<X>(x, p.at, p.lanes) * sign, p, -kInfinity);
+  });
+  // A float32 y can hold the exponentials until their sum is known, which pays while it is cached.
+  const bool keeps_powers =
+      kPerWord<Y> == 1 && !call.log && block.length * block.columns <= 1 << 16;
+  void* const y = call.y;
+  block.SumOfOthers(
+      total, [&](Place p) JAXLSTM_LAMBDA { return block.Keep(shifted(p), p, -kInfinity); },
+      [&](Place p, Vec power) JAXLSTM_LAMBDA {
+        if (keeps_powers) Store(power, y, p.at, p.lanes);
+      });
+  for (int v = 0; v < block.vectors(); ++v) {
+    total[v] = call.log ? Log1p(total[v]) : 1 / (1 + total[v]);
+  }
+  if (call.log) {
+    block.Write<Y>(call.y, [&](Place p) JAXLSTM_LAMBDA {
+      return block.Keep(shifted(p) - total[p.vector], p, -kInfinity);
+    });
+  } else if (keeps_powers) {
+    block.Write<Y>(y, [&](Place p) JAXLSTM_LAMBDA {
+      return block.Keep(Load(y, p.at, p.lanes) * total[p.vector], p, 0);
+    });
+  } else {
+    block.Write<Y>(call.y, [&](Place p) JAXLSTM_LAMBDA {
+      return block.Keep(ExpOfNegative(shifted(p)) * total[p.vector], p, 0);
+    });
+  }
+}
+
+template <class X, class Y>
+__attribute__((noinline)) void Block(const SoftmaxBackward& call, const Columns block,
+                                     float scale) {
+  const void *const ys = call.y, *const dys = call.dy;
+  const bool log = call.log;
+  PerColumn total;
+  block.Sum(total, [&](Place p) JAXLSTM_LAMBDA {
+    const Vec dy = Load<Y>(dys, p.at, p.lanes);
+    return block.Keep(log ? dy : dy * Load<Y>(ys, p.at, p.lanes), p, 0);
+  });
+  block.Write<X>(call.dx, [&](Place p) JAXLSTM_LAMBDA {
+    const Vec y = Load<Y>(ys, p.at, p.lanes), dy = Load<Y>(dys, p.at, p.lanes);
+    return block.Keep(SoftmaxGradient(log, y, dy, total[p.vector]) * scale, p, 0);
+  });
+}
+
+// Both work in place on transposed copies of `count` rows.
+void NarrowRows(const SoftmaxForward& call, int64_t first, int64_t count, float scale) {
+  TransposedRows values(first, count, call.width), mask(first, count, call.width);
+  values.Read(call.x_type, call.x);
+  const Columns block = values.AsColumns(call.mask ? mask.ReadMask(call.mask) : nullptr);
+  Block<F32, F32>(SoftmaxForward{call, values.data(), values.data()}, block, scale);
+  values.Write(call.y_type, call.y);
+}
+
+void NarrowRows(const SoftmaxBackward& call, int64_t first, int64_t count, float scale) {
+  TransposedRows y(first, count, call.width), gradient(first, count, call.width);
+  TransposedRows mask(first, count, call.width);
+  y.Read(call.y_type, call.y);
+  gradient.Read(call.y_type, call.dy);
+  const Columns block = y.AsColumns(call.mask ? mask.ReadMask(call.mask) : nullptr);
+  Block<F32, F32>(SoftmaxBackward{call, y.data(), gradient.data(), gradient.data()}, block, scale);
+  gradient.Write(call.x_type, call.dx);
+}
+
+template <class X, class Y, class Call>
+void SomeRows(const Call& call, int64_t begin, int64_t end) {
+  const int64_t width = call.width;
+  const bool is_narrow = width <= kWidestNarrowRow;
+  const int64_t together = is_narrow ? kNarrowRows : RowsTogether(width);
+  for (int64_t row = begin, count; row < end; row += count) {
+    const int64_t model = row / call.outer;
+    const float scale = call.scale[model];
+    count = Least(together, Least(end, (model + 1) * call.outer) - row);
+    if (is_narrow) {
+      NarrowRows(call, row, count, scale);
+    } else if (call.mask) {
+      Lines<X, Y>(call, Line<true>{row * width, width, call.mask}, count, scale);
+    } else {
+      Lines<X, Y>(call, Line<false>{row * width, width, nullptr}, count, scale);
+    }
+  }
+}
+
+template <class X, class Y, class Call>
+void SomeColumns(const Call& call, int64_t begin, int64_t end) {
+  const int64_t inner = call.inner, across = (inner + kLanes - 1) / kLanes;
+  for (int64_t index = begin, count; index < end; index += count) {
+    const int64_t outer = index / across, vector = index % across, column = vector * kLanes;
+    count = Least<int64_t>(kMostColumnVectors, Least(end - index, across - vector));
+    const Columns block{outer * call.width * inner + column, call.width, inner,
+                        Least(count * kLanes, inner - column), call.mask};
+    Block<X, Y>(call, block, call.scale[outer / call.outer]);
+  }
+}
+
+template <class Call>
+void SoftmaxLines(const Call& call, int64_t begin, int64_t end) {
+  WithType(call.x_type, [&](auto x) {
+    WithType(call.y_type, [&](auto y) {
+      using X = decltype(x);
+      using Y = decltype(y);
+      call.inner == 1 ? SomeRows<X, Y>(call, begin, end) : SomeColumns<X, Y>(call, begin, end);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace jaxlstm::simd

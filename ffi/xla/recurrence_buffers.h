@@ -1,0 +1,38 @@
+// The signatures of the recurrent targets on a CPU. jaxlstm/_recurrence/cpu.py is the other side.
+#pragma once
+
+#include <vector>
+
+#include "core/recurrence.h"
+#include "xla/buffers.h"
+#include "xla/cell_options.h"
+
+namespace jaxlstm {
+
+// One call for each index of the mapped axes.
+template <class Call>
+struct RecurrenceCalls {
+  RecurrenceShape shape;
+  std::vector<Call> calls;
+};
+
+// `cell` is an index in AllCells. Every target has the attributes time_major and projected, and
+// those of cell_options.h.
+
+// x, kernel, recurrent_kernel, bias, c, h, flags, reverse[, peephole][, projection]
+//   -> y, c, h[, residuals]
+RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args,
+                                               ffi::RemainingRets results,
+                                               ffi::Dictionary attributes, bool has_residuals);
+
+// The forward arguments[, residuals, y], dy, dc, dh
+//   -> dc, dh[, dx][, dkernel][, drecurrent_kernel][, dbias][, dpeephole][, dprojection]
+//
+// The attributes wants_x, wants_kernel and so on say which of those there are. The weights'
+// gradients may be summed over mapped axes along which all the weights are shared, and then they
+// all must be.
+RecurrenceCalls<RecurrenceBackward> ReadBackward(int cell, ffi::RemainingArgs args,
+                                                 ffi::RemainingRets results,
+                                                 ffi::Dictionary attributes, bool has_residuals);
+
+}  // namespace jaxlstm

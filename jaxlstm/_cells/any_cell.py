@@ -1,0 +1,72 @@
+"""The public functions that take any cell's weights."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxlstm._cells import gru, lstm
+from jaxlstm._recurrence import dispatch
+from jaxlstm._runtime import arguments
+from jaxlstm._runtime.dispatch import Explanation
+
+# Each module has the functions check_weights, zeros and prepare.
+_MODULES = {lstm.LSTMWeights: lstm, gru.GRUWeights: gru}
+
+
+def zero_carry(
+    weights: lstm.LSTMWeights | gru.GRUWeights,
+    batch_shape: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """A carry of zeros, as `lstm` or `gru` returns it: a `Carry`, or one array.
+
+    Args:
+        weights: The layer's weights, which give the cell and H.
+        batch_shape: The batch axes.
+        dtype: The type of the input x. The default is that of `weights.kernel`.
+    """
+    module = _module_of(weights)
+    weights = module.check_weights(weights)
+    dtype = arguments.float_dtype("dtype", weights.kernel.dtype if dtype is None else dtype)
+    return module.zeros(weights, arguments.shape("batch_shape", batch_shape), dtype)
+
+
+def explain(
+    x: Any,
+    weights: lstm.LSTMWeights | gru.GRUWeights,
+    *,
+    platform: str | None = None,
+    **options: Any,
+) -> Explanation:
+    """Says which implementation `lstm` or `gru` would run, and why. It raises what they would.
+
+    Args:
+        x: As in `lstm`. Any array here may be a `jax.ShapeDtypeStruct`.
+        weights: They say which of the two functions is meant.
+        platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
+        **options: Any other arguments of that function.
+    """
+    platform, prepare = arguments.platform(platform), _module_of(weights).prepare
+    leaves, structure = jax.tree.flatten((x, weights, options))
+    abstract = {i: a for i, a in enumerate(leaves) if isinstance(a, jax.ShapeDtypeStruct)}
+    explanations = []
+
+    def trace(arrays: dict[int, jax.Array]) -> None:
+        filled = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        x, weights, options = jax.tree.unflatten(structure, filled)
+        checked, call = prepare(x, weights, **options)
+        explanations.append(dispatch.explain(checked, call, platform))
+
+    jax.eval_shape(trace, abstract)
+    return explanations[0]
+
+
+def _module_of(weights: Any) -> ModuleType:
+    for container, module in _MODULES.items():
+        if isinstance(weights, container):
+            return module
+    names = " or ".join(f"a jaxlstm.{container.__name__}" for container in _MODULES)
+    raise TypeError(f"`weights` must be {names}, but is a {type(weights).__name__}.")

@@ -1,0 +1,254 @@
+"""The GRU: its weights, its arithmetic and its public functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxlstm._recurrence import activations as activation_functions
+from jaxlstm._recurrence import validation
+from jaxlstm._recurrence.cell import Blocks, Cell, Multiplier, as_blocks
+from jaxlstm._recurrence.run import run
+from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._runtime import arguments
+from jaxlstm._runtime.numerics import accumulator
+
+STANDARD = ("sigmoid", "tanh")
+
+
+@validation.public_container
+class GRUWeights(NamedTuple):
+    """The weights of one layer and direction. The gates lie side by side as r, z, n.
+
+    Attributes:
+        kernel: [D, 3H], applied to the input.
+        recurrent_kernel: [H, 3H], applied to h.
+        bias: [3H], added to the input's product; or None.
+        recurrent_bias: [3H], added to the product of h; or None. The reset gate scales its n block.
+    """
+
+    kernel: Any
+    recurrent_kernel: Any
+    bias: Any = None
+    recurrent_bias: Any = None
+
+
+class GRU(Cell):
+    """The standard cell. ffi/core/cells/gru.h has the kernels' version of this and the next.
+
+    Its memory, c, is its output before that is rounded to the input's type.
+    """
+
+    name, gates, separate_gates = "gru", 3, 1
+    saved_activations = "sigmoid", "sigmoid", None, None
+
+    def forward(
+        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
+    ) -> tuple[jax.Array, jax.Array]:
+        r, z, n_from_x, n_from_h = gates
+        h = (1 - z) * jnp.tanh(n_from_x + r * n_from_h) + z * old_c
+        return h, h
+
+
+class GeneralGRU(Cell):
+    """The cell with any activations."""
+
+    name, gates, separate_gates = "gru_general", 3, 1
+
+    def forward(
+        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
+    ) -> tuple[jax.Array, jax.Array]:
+        gate, candidate = self.activations
+        r, z, n_from_x, n_from_h = gates
+        h = (1 - gate(z)) * candidate(n_from_x + gate(r) * n_from_h) + gate(z) * old_c
+        return h, h
+
+
+class ResetBeforeGRU(Cell):
+    """The older form, in which r scales h before its product. A step then needs two products, one
+    after the other, which the kernels cannot do."""
+
+    name, gates, separate_gates = None, 3, 1
+
+    def make_sums(
+        self, multiplier: Multiplier, recurrent_kernel: jax.Array, bias: jax.Array
+    ) -> Callable[[jax.Array, jax.Array], Blocks]:
+        gate, units = self.activations[0], len(recurrent_kernel)
+        multiply_gates, multiply_n = map(multiplier, jnp.split(recurrent_kernel, [2 * units], -1))
+
+        def sums(from_x: jax.Array, h: jax.Array) -> Blocks:
+            gates_from_x, n_from_x = jnp.split(from_x, [2 * units], -1)
+            r, z = jnp.split(gates_from_x + multiply_gates(h), 2, -1)
+            (n_bias,) = as_blocks(bias[None, 3 * units :], h.ndim)
+            return [r, z, n_from_x, multiply_n(gate(r) * h.astype(r.dtype)) + n_bias]
+
+        return sums
+
+    def forward(
+        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
+    ) -> tuple[jax.Array, jax.Array]:
+        gate, candidate = self.activations
+        _, z, n_from_x, n_from_h = gates
+        h = (1 - gate(z)) * candidate(n_from_x + n_from_h) + gate(z) * old_c
+        return h, h
+
+
+def gru(
+    x: ArrayLike,
+    weights: GRUWeights,
+    carry: ArrayLike | None = None,
+    *,
+    reset_after: bool = True,
+    seq_lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reverse: bool | jax.Array = False,
+    time_major: bool = False,
+    activations: Sequence[Any] = STANDARD,
+    precision: jax.lax.PrecisionLike = None,
+    checkpoint_every: int | None = None,
+    implementation: str = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Runs one GRU layer over a batch of sequences.
+
+    At a skipped step y is 0, the carry is kept, and x has no effect on any value or gradient, even
+    if it is NaN.
+
+    Args:
+        x: [*batch, T, D], or [T, *batch, D] if `time_major`. The weights are cast to its type.
+        weights: The layer's weights.
+        carry: The initial h, [*batch, H]. The default is zero.
+        reset_after: Whether the reset gate scales the product of h, as in PyTorch, Flax and cuDNN.
+            If not, it scales h before the product. That older form runs on `xla` only.
+        seq_lengths: As in `lstm`.
+        mask: As in `lstm`.
+        reset: As in `lstm`. It starts a new segment, and has nothing to do with the reset gate.
+        reverse: As in `lstm`.
+        time_major: As in `lstm`.
+        activations: Those of the gates and the candidate, each as in `lstm`.
+        precision: As in `lstm`.
+        checkpoint_every: As in `lstm`.
+        implementation: "auto", "xla", "simd" or "cuda". A named one runs or raises ValueError.
+
+    Returns:
+        The final h, and y, which has the shape of `x` with H in place of D. With 16-bit input that
+        h is float32, so that a sequence gives the same result in chunks as it does whole.
+
+    Example:
+        >>> weights = jaxlstm.GRUWeights(jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8)))
+        >>> h, y = jaxlstm.gru(jnp.ones((2, 10, 3)), weights, seq_lengths=jnp.array([10, 4]))
+    """
+    options, call = prepare(
+        x,
+        weights,
+        carry,
+        reset_after=reset_after,
+        seq_lengths=seq_lengths,
+        mask=mask,
+        reset=reset,
+        reverse=reverse,
+        time_major=time_major,
+        activations=activations,
+        precision=precision,
+        checkpoint_every=checkpoint_every,
+        implementation=implementation,
+    )
+    results = run(options, call)
+    return results["final_c"], results["y"]
+
+
+def gru_step(
+    x_t: ArrayLike,
+    weights: GRUWeights,
+    carry: ArrayLike,
+    *,
+    reset_after: bool = True,
+    reset: ArrayLike | None = None,
+    activations: Sequence[Any] = STANDARD,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Runs a single step. T calls of this equal one call of `gru`.
+
+    Args:
+        x_t: [*batch, D].
+        weights: The layer's weights.
+        carry: The h before the step, [*batch, H].
+        reset_after: As in `gru`.
+        reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
+        activations: As in `gru`.
+        precision: As in `gru`.
+        implementation: As in `gru`.
+
+    Returns:
+        The new carry, and the output [*batch, H].
+    """
+    x, reset = validation.check_step(x_t, check_weights(weights).kernel, reset)
+    new_carry, y = gru(
+        x,
+        weights,
+        carry,
+        reset_after=reset_after,
+        reset=reset,
+        time_major=True,
+        activations=activations,
+        precision=precision,
+        implementation=implementation,
+    )
+    return new_carry, y[0]
+
+
+def choose_cell(activations: Any, reset_after: Any) -> Cell:
+    """From users' arguments."""
+    own = activation_functions.check(activations, ["the gates", "the candidate"])
+    if not arguments.flag("reset_after", reset_after):
+        return ResetBeforeGRU(own, extras=("reset_after=False",))
+    is_standard = tuple(activation.name for activation in own) == STANDARD
+    return GRU() if is_standard else GeneralGRU(own)
+
+
+def check_weights(weights: Any) -> GRUWeights:
+    """Returns the weights as JAX arrays whose shapes fit each other."""
+    weights = validation.check_container(weights, GRUWeights)
+    units = validation.check_kernels(weights, GRU.gates)
+    validation.check_optional(weights, "bias", 3 * units)
+    validation.check_optional(weights, "recurrent_bias", 3 * units)
+    return weights
+
+
+def zeros(weights: GRUWeights, batch: tuple[int, ...], dtype: Any) -> jax.Array:
+    """The carry for input of this type."""
+    return jnp.zeros((*batch, weights.recurrent_kernel.shape[0]), accumulator(dtype))
+
+
+def prepare(
+    x: Any,
+    weights: Any,
+    carry: Any = None,
+    *,
+    reset_after: Any = True,
+    activations: Any = STANDARD,
+    time_major: Any = False,
+    **options: Any,
+) -> tuple[Options, Operands]:
+    """Checks the arguments of `gru`."""
+    weights = check_weights(weights)
+    x, batch = validation.check_input(x, weights.kernel, time_major)
+    units = weights.recurrent_kernel.shape[0]
+    if isinstance(carry, tuple):
+        raise TypeError(
+            f"`carry` must be one array, h, in a GRU, but is a {type(carry).__name__} of "
+            f"{len(carry)}. The pair (c, h) is an LSTM's."
+        )
+    if carry is None:
+        carry = zeros(weights, batch, x.dtype)
+    h = validation.check_state("carry", carry, batch, units)
+    of_x = validation.per_unit(weights.bias, 3 * units, x.dtype)
+    of_h = validation.per_unit(weights.recurrent_bias, 3 * units, x.dtype)
+    n = 2 * units  # where that gate starts; the two biases of r and z just add
+    bias = jnp.concatenate([of_x[:n] + of_h[:n], of_x[n:], of_h[n:]])
+    call = Operands(x, weights.kernel, weights.recurrent_kernel, bias, c=h, h=h)
+    cell = choose_cell(activations, reset_after)
+    return validation.prepare(cell, call, time_major=time_major, **options)

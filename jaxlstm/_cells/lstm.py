@@ -1,0 +1,275 @@
+"""The LSTM: its weights, its arithmetic and its public functions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxlstm._recurrence import activations as activation_functions
+from jaxlstm._recurrence import validation
+from jaxlstm._recurrence.cell import Blocks, Cell
+from jaxlstm._recurrence.run import run
+from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._runtime.numerics import accumulator
+
+STANDARD = ("sigmoid", "tanh", "tanh")
+
+
+@validation.public_container
+class LSTMWeights(NamedTuple):
+    """The weights of one layer and direction. The gates lie side by side as i, f, g, o.
+
+    Attributes:
+        kernel: [D, 4H], applied to the input.
+        recurrent_kernel: [H, 4H], applied to h; [P, 4H] if there is a projection.
+        bias: [4H], or None.
+        peephole: [3, H], or None: how the i and f gates read the old c, and the o gate the new.
+        projection: [H, P], or None. It is applied to the cell's output to give h.
+    """
+
+    kernel: Any
+    recurrent_kernel: Any
+    bias: Any = None
+    peephole: Any = None
+    projection: Any = None
+
+
+@validation.public_container
+class Carry(NamedTuple):
+    """The state between steps, in Flax's order.
+
+    Attributes:
+        c: [*batch, H], the cell state. It is float32 when the input has 16 bits.
+        h: [*batch, H], the last output, in the input's type; [*batch, P] if it is projected.
+    """
+
+    c: jax.Array
+    h: jax.Array
+
+
+class LSTM(Cell):
+    """The standard cell. ffi/core/cells/lstm.h has the kernels' version of both."""
+
+    name, gates = "lstm", 4
+    saved_activations = "sigmoid", "sigmoid", "tanh", "sigmoid"
+
+    def forward(
+        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
+    ) -> tuple[jax.Array, jax.Array]:
+        i, f, g, o = gates
+        c = f * old_c + i * g
+        return c, o * jnp.tanh(c)
+
+
+class GeneralLSTM(Cell):
+    """The cell with peepholes, clipping and any activations."""
+
+    name, gates = "lstm_general", 4
+
+    def forward(
+        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
+    ) -> tuple[jax.Array, jax.Array]:
+        gate, candidate, output = self.activations
+        i, f, g, o = gates
+        if peepholes:
+            i, f = i + peepholes[0] * old_c, f + peepholes[1] * old_c
+        c = gate(f) * old_c + gate(i) * candidate(g)
+        if self.clip is not None:
+            # Unlike `jnp.clip`, this passes the whole gradient at the bound, where c often is.
+            c = jnp.where(c > self.clip, self.clip, jnp.where(c < -self.clip, -self.clip, c))
+        if peepholes:
+            o = o + peepholes[2] * c
+        return c, gate(o) * output(c)
+
+    def peephole_terms(
+        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks, dsums: Blocks
+    ) -> Blocks:
+        di, df, _, do = dsums
+        c, _ = self.forward(gates, old_c, peepholes)
+        return [di * old_c, df * old_c, do * c]
+
+
+def lstm(
+    x: ArrayLike,
+    weights: LSTMWeights,
+    carry: Sequence[ArrayLike] | None = None,
+    *,
+    seq_lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reverse: bool | jax.Array = False,
+    time_major: bool = False,
+    activations: Sequence[Any] = STANDARD,
+    cell_clip: float | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    checkpoint_every: int | None = None,
+    implementation: str = "auto",
+) -> tuple[Carry, jax.Array]:
+    """Runs one LSTM layer over a batch of sequences.
+
+    At a skipped step y is 0, the carry is kept, and x has no effect on any value or gradient, even
+    if it is NaN.
+
+    Args:
+        x: [*batch, T, D], or [T, *batch, D] if `time_major`. Weights and h are cast to its type.
+        weights: The layer's weights.
+        carry: The initial (c, h), each [*batch, H]. The default is zero.
+        seq_lengths: Integers [*batch], clamped to [0, T]. Steps at or past the length are skipped.
+        mask: Booleans with the shape of `x` without D. Steps where it is false are skipped.
+        reset: Booleans with the shape of `x` without D. Where `reset[t]` is true, a new segment
+            starts from a zero carry: no state crosses between t - 1 and t, in either direction.
+        reverse: Whether to read each row from its last valid step. y stays in input order. It may
+            be a traced scalar, so that one `vmap` runs both directions.
+        time_major: Whether time is the first axis of `x`, `mask`, `reset` and y.
+        activations: Those of the gates, the candidate and the output. Each is a name or
+            (name, alpha[, beta]): "sigmoid", "tanh", "relu", "affine", "leaky_relu",
+            "thresholded_relu", "scaled_tanh", "hard_sigmoid", "elu", "softsign" or "softplus".
+        cell_clip: A bound on the size of the new c. The clipped value is carried.
+        precision: As in `jax.lax.dot`.
+        checkpoint_every: Keep only every so many steps' carry for the backward pass, which then
+            runs the steps between them again.
+        implementation: "auto", "xla", "simd", "onednn" or "cuda". A named one runs or raises
+            ValueError.
+
+    Returns:
+        The final carry, in the type of container that was passed, and y, which has the shape of
+        `x` with H, or P if there is a projection, in place of D.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> (c, h), y = jaxlstm.lstm(jnp.ones((2, 10, 3)), weights, seq_lengths=jnp.array([10, 4]))
+    """
+    options, call = prepare(
+        x,
+        weights,
+        carry,
+        seq_lengths=seq_lengths,
+        mask=mask,
+        reset=reset,
+        reverse=reverse,
+        time_major=time_major,
+        activations=activations,
+        cell_clip=cell_clip,
+        precision=precision,
+        checkpoint_every=checkpoint_every,
+        implementation=implementation,
+    )
+    results = run(options, call)
+    final = results["final_c"], results["final_h"]
+    if carry is None:
+        return Carry(*final), results["y"]
+    rebuild: Any = getattr(carry, "_make", type(carry))
+    return rebuild(final), results["y"]
+
+
+def lstm_step(
+    x_t: ArrayLike,
+    weights: LSTMWeights,
+    carry: Sequence[ArrayLike],
+    *,
+    reset: ArrayLike | None = None,
+    activations: Sequence[Any] = STANDARD,
+    cell_clip: float | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: str = "auto",
+) -> tuple[Carry, jax.Array]:
+    """Runs a single step. T calls of this equal one call of `lstm`.
+
+    Args:
+        x_t: [*batch, D].
+        weights: The layer's weights.
+        carry: The (c, h) before the step, each [*batch, H].
+        reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
+        activations: As in `lstm`.
+        cell_clip: As in `lstm`.
+        precision: As in `lstm`.
+        implementation: As in `lstm`.
+
+    Returns:
+        The new carry, and the output [*batch, H].
+    """
+    x, reset = validation.check_step(x_t, check_weights(weights).kernel, reset)
+    new_carry, y = lstm(
+        x,
+        weights,
+        carry,
+        reset=reset,
+        time_major=True,
+        activations=activations,
+        cell_clip=cell_clip,
+        precision=precision,
+        implementation=implementation,
+    )
+    return new_carry, y[0]
+
+
+def choose_cell(activations: Any, cell_clip: Any, has_peepholes: bool) -> Cell:
+    """From users' arguments."""
+    own = activation_functions.check(activations, ["the gates", "the candidate", "the output"])
+    if cell_clip is not None and not (activation_functions.is_number(cell_clip) and cell_clip > 0):
+        raise ValueError(
+            f"`cell_clip` must be a positive Python number or None, but is {cell_clip!r}."
+        )
+    clip = None if cell_clip in (None, math.inf) else float(cell_clip)
+    is_given = {
+        "weights.peephole": has_peepholes,
+        "cell_clip": clip is not None,
+        "activations": tuple(activation.name for activation in own) != STANDARD,
+    }
+    extras = tuple(filter(is_given.get, is_given))
+    return GeneralLSTM(own, clip, extras) if extras else LSTM()
+
+
+def check_weights(weights: Any) -> LSTMWeights:
+    """Returns the weights as JAX arrays whose shapes fit each other."""
+    weights = validation.check_container(weights, LSTMWeights)
+    units = validation.check_kernels(weights, LSTM.gates, weights.projection)
+    validation.check_optional(weights, "bias", 4 * units)
+    validation.check_optional(weights, "peephole", 3, units)
+    return weights
+
+
+def zeros(weights: LSTMWeights, batch: tuple[int, ...], dtype: Any) -> Carry:
+    """The carry for input of this type."""
+    outputs, gates = weights.recurrent_kernel.shape
+    c = jnp.zeros((*batch, gates // 4), accumulator(dtype))
+    return Carry(c, jnp.zeros((*batch, outputs), dtype))
+
+
+def prepare(
+    x: Any,
+    weights: Any,
+    carry: Any = None,
+    *,
+    activations: Any = STANDARD,
+    cell_clip: Any = None,
+    time_major: Any = False,
+    **options: Any,
+) -> tuple[Options, Operands]:
+    """Checks the arguments of `lstm`."""
+    weights = check_weights(weights)
+    x, batch = validation.check_input(x, weights.kernel, time_major)
+    c, h = zeros(weights, batch, x.dtype) if carry is None else _check_carry(carry, weights, batch)
+    bias = validation.per_unit(weights.bias, weights.kernel.shape[1], x.dtype)
+    call = Operands(
+        x, weights.kernel, weights.recurrent_kernel, bias, c, h, projection=weights.projection
+    )
+    if weights.peephole is not None:
+        call = call._replace(peephole=weights.peephole.astype(x.dtype).astype(bias.dtype))
+    cell = choose_cell(activations, cell_clip, weights.peephole is not None)
+    return validation.prepare(cell, call, time_major=time_major, **options)
+
+
+def _check_carry(carry: Any, weights: LSTMWeights, batch: tuple[int, ...]) -> Carry:
+    if not isinstance(carry, tuple | list) or len(carry) != 2:
+        length = f" of {len(carry)}" if isinstance(carry, tuple | list) else ""
+        raise TypeError(f"`carry` must be a pair (c, h), but is a {type(carry).__name__}{length}.")
+    (c, h), (outputs, gates) = carry, weights.recurrent_kernel.shape
+    letter = "H" if weights.projection is None else "P"
+    return Carry(
+        validation.check_state("carry.c", c, batch, gates // 4),
+        validation.check_state("carry.h", h, batch, outputs, letter),
+    )

@@ -1,0 +1,99 @@
+"""The forward and backward passes as FFI calls of `simd` or `onednn`, on one device's arrays.
+
+gradient.py says what each takes and returns, and ffi/xla/recurrence_buffers.h is the other side.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxlstm._recurrence.types import WEIGHTS, Operands, Options
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, Axes, Types
+from jaxlstm._runtime.dispatch import check_size
+
+# In the handlers' order. A call leaves out those that it lacks.
+_FORWARD_ARGUMENTS = Operands._fields
+_BACKWARD_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dy", "final_dc", "final_dh")
+
+
+def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    call = _Call(implementation, options, operands, results)
+    outputs = ["y", "final_c", "final_h"]
+    if "gates" in results or "old_c" in results:
+        return call.run("forward", _FORWARD_ARGUMENTS, [*outputs, "gates", "old_c"])
+    return call.run("inference", _FORWARD_ARGUMENTS, outputs)
+
+
+def backward(implementation: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    call = _Call(implementation, options, operands, wanted)
+    # oneDNN's primitive cannot leave a gradient out.
+    present = axes.select(operands, "x", *WEIGHTS)
+    wants = {name: name in wanted or implementation == "onednn" for name in present}
+    return call.run(
+        "backward",
+        _BACKWARD_ARGUMENTS,
+        ["c", "h", *filter(wants.get, wants)],
+        **{f"wants_{name}": is_wanted for name, is_wanted in wants.items()},
+    )
+
+
+def model_axes(operands: Arrays, results: Types) -> Axes:
+    """The mapped axes along which the weights, or their gradients, differ."""
+    weights = axes.select(operands, *WEIGHTS).values()
+    return axes.mapped_axes([*weights, *axes.select(results, *WEIGHTS).values()])
+
+
+class _Call:
+    """Brings arrays to the handlers' form: some mapped axes, and then a single axis of rows.
+
+    An array has size 1 on each of those mapped axes along which it is shared or summed. `simd`
+    keeps them all, so nothing is copied, and joins the calls that share their weights by itself.
+    oneDNN would run those calls one by one, so for it such axes are merged into the rows.
+    """
+
+    def __init__(
+        self, implementation: str, options: Options, operands: Arrays, results: Types
+    ) -> None:
+        self.implementation, self.options = implementation, options
+        self.operands = options.with_flags_and_direction(operands)
+        self.sizes = axes.sizes(operands)
+        self.mapped = self.kept = axes.mapped_axes(operands.values())
+        self.models = model_axes(operands, results)
+        if implementation == "onednn":
+            separate = self.models + self.operands["reverse"].axes
+            self.kept = self.models = tuple(axis for axis in self.mapped if axis in separate)
+        self.rows = (*(a for a in self.mapped if a not in self.kept), *options.batch_axes)
+        sides = (*self.rows, "time"), ("inputs",), ("units",)
+        tokens, inputs, units = (axes.count(side, self.sizes) for side in sides)
+        gates = self.sizes["gates"]
+        check_size(implementation, tokens * inputs, *(gates * n for n in (tokens, inputs, units)))
+
+    def run(
+        self, name: str, arguments: Sequence[str], results: Sequence[str], **attributes: Any
+    ) -> Arrays:
+        def merged(name: str) -> jax.Array:
+            array = self.operands[name]
+            return axes.merge(array, self._groups(name, array.axes), self.sizes)
+
+        groups = {n: self._groups(n, self.models if n in WEIGHTS else self.mapped) for n in results}
+        types = [
+            jax.ShapeDtypeStruct(
+                axes.merged_shape(groups[n], self.sizes), self.options.type_of(n, ()).dtype
+            )
+            for n in results
+        ]
+        target = f"jaxlstm_{self.implementation}_{self.options.cell.name}_{name}"
+        values = jax.ffi.ffi_call(target, types)(
+            *map(merged, axes.select(self.operands, *arguments)),
+            projected=self.options.projected,
+            **self.options.attributes(self.operands),
+            **attributes,
+        )
+        pairs = zip(results, values, strict=True)
+        return {n: axes.split(value, groups[n], self.sizes) for n, value in pairs}
+
+    def _groups(self, name: str, own: Axes) -> list[Axes]:
+        mapped = [(axis,) if axis in own else () for axis in self.kept]
+        return mapped + self.options.layout(name, self.rows)

@@ -1,0 +1,65 @@
+"""Joins the passes into one differentiable function. Every implementation has these two:
+
+- The forward pass takes `Operands`, and returns y, final_c and final_h. If they are asked for, it
+  also returns the residuals, gates and old_c.
+- The backward pass takes `Operands`, the residuals, y, and the cotangents dy, final_dc and
+  final_dh. It returns the gradients that are wanted, each under the name of its operand.
+
+oneDNN's workspace is opaque, and cannot be mapped or sharded. So it has no residuals, and its
+backward pass runs the forward pass again.
+"""
+
+from jaxlstm._recurrence import cpu, cuda, dispatch, plain, tangents
+from jaxlstm._recurrence.types import Options
+from jaxlstm._runtime import axes, sharding
+from jaxlstm._runtime.axes import Arrays, Types
+from jaxlstm._runtime.native_function import NativeFunction
+from jaxlstm._runtime.op import Op
+
+_OUTPUTS = ("y", "final_c", "final_h")
+_COTANGENTS = {"y": "dy", "final_c": "final_dc", "final_h": "final_dh"}
+
+
+def forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
+    """Returns the outputs, and all that `backward` needs besides their cotangents."""
+    saves = wanted and options.implementation != "onednn"
+    names = (*_OUTPUTS, "gates", "old_c") if saves else _OUTPUTS
+    mapped = axes.mapped_axes(operands.values())
+    results = _FORWARD(options, operands, {name: options.type_of(name, mapped) for name in names})
+    saved = axes.select(results, "gates", "old_c", "y") if saves else {}
+    return axes.select(results, *_OUTPUTS), operands | saved
+
+
+def backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
+    renamed = {_COTANGENTS[name]: array for name, array in cotangents.items()}
+    return _BACKWARD(options, saved | renamed, wanted)
+
+
+def push_forward(options: Options, saved: Arrays, given: Arrays) -> Arrays:
+    """The tangents of the outputs, from those that are given of the operands."""
+
+    def run(arrays: Arrays) -> Arrays:
+        return tangents.push_forward(options, plain.with_residuals(options, arrays))
+
+    arrays = saved | {f"d{name}": tangent for name, tangent in given.items()}
+    mapped = axes.mapped_axes(saved.values())
+    return sharding.run_automatic(run, arrays, {n: options.type_of(n, mapped) for n in _OUTPUTS})
+
+
+def _native_forward(name: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    if name == "cuda":
+        return cuda.forward(options, operands, results)
+    return cpu.forward(name, options, operands, results)
+
+
+def _native_backward(name: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    if name == "cuda":
+        return cuda.backward(options, operands, wanted)
+    return cpu.backward(name, options, operands, wanted)
+
+
+_FORWARD = NativeFunction("recurrence_forward", dispatch.request, plain.forward, _native_forward)
+_BACKWARD = NativeFunction(
+    "recurrence_backward", dispatch.request, plain.backward, _native_backward
+)
+RECURRENCE = Op("recurrence", forward, backward, push_forward)

@@ -1,0 +1,232 @@
+"""`checkpoint_every`: a sequence in segments, of which the backward pass keeps only the carries."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlstm._recurrence import gradient, reference
+from jaxlstm._recurrence.types import LIVE, WEIGHTS, Operands, Options
+from jaxlstm._runtime import axes, sharding
+from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
+from jaxlstm._runtime.dispatch import is_symbolic
+from jaxlstm._runtime.op import Op
+
+
+def run(options: Options, call: Operands, may_be_native: bool) -> Values:
+    """What `reference.run` returns, computed `options.checkpoint_every` steps at a time."""
+    axis = options.time_axis
+    if (reverse := call.reverse) is not None:
+        # The order of the segments has to be static. Flags are the same in either direction.
+        def orient(a: jax.Array) -> jax.Array:
+            return jnp.where(reverse, jnp.flip(a, axis), a)
+
+        x, flags = jax.tree.map(orient, (call.x, call.flags))
+        in_order = call._replace(x=x, flags=flags, reverse=None)
+        results = run(dataclasses.replace(options, reverse=False), in_order, may_be_native)
+        return results | {"y": orient(results["y"])}
+
+    if is_symbolic(_Division.of(options, call.x.shape[axis]).rest):
+        return _run_padded(options, call, may_be_native)
+    if may_be_native:
+        return axes.values(_IN_PLACE(options, options.named(call.present())))
+    return _run_stacked(options, call)
+
+
+class _Division(NamedTuple):
+    """`whole` segments of `length` steps, and then a short one of `rest` steps, if any."""
+
+    length: int
+    whole: Any
+    rest: Any
+
+    @classmethod
+    def of(cls, options: Options, steps: Any) -> "_Division":
+        length = options.checkpoint_every
+        assert length is not None
+        length = length if is_symbolic(steps) else min(length, steps)
+        return cls(length, *divmod(steps, length))
+
+
+def _run_padded(options: Options, call: Operands, may_be_native: bool) -> Values:
+    """A symbolic T may or may not leave a short segment, so skipped steps fill it up."""
+    if options.implementation == "onednn":
+        raise ValueError(
+            "`implementation='onednn'` cannot run: it does not support `checkpoint_every` with a "
+            "symbolic number of steps."
+        )
+    axis, steps = options.time_axis, call.x.shape[options.time_axis]
+    length = _Division.of(options, steps).length
+    added = (steps + length - 1) // length * length - steps
+
+    def pad(a: jax.Array, count: Any = added) -> jax.Array:
+        widths = [(0, count if i == axis else 0, 0) for i in range(a.ndim)]
+        return jax.lax.pad(a, jnp.zeros((), a.dtype), widths)
+
+    flags = jnp.full_like(call.x[..., 0], LIVE, jnp.uint8) if call.flags is None else call.flags
+    results = run(options, call._replace(x=pad(call.x), flags=pad(flags)), may_be_native)
+    return results | {"y": pad(results["y"], -added)}
+
+
+def _run_stacked(options: Options, call: Operands) -> Values:
+    """For `xla`: scans over a stack of the segments, which copies the sequences."""
+    axis = options.time_axis
+    length, whole, rest = _Division.of(options, call.x.shape[axis])
+    sequences = axes.select(call.present(), "x", "flags")
+    # Narrowed inside the loop, so that their gradients are summed in the wide type.
+    weights = axes.select(call.present(), *WEIGHTS)
+    wide = {name: weight.astype(call.c.dtype) for name, weight in weights.items()}
+
+    def segment(carry: Values, part: Values) -> tuple[Values, jax.Array]:
+        narrow = {name: weight.astype(weights[name].dtype) for name, weight in wide.items()}
+        results = reference.run(options, Operands(**narrow, **carry, **part))
+        return _next_carry(results), results["y"]
+
+    def whole_segments(carry: Values) -> tuple[Values, jax.Array]:
+        def stack(a: jax.Array) -> jax.Array:
+            a = jax.lax.slice_in_dim(a, 0, whole * length, axis=axis)
+            a = a.reshape(*a.shape[:axis], whole, length, *a.shape[axis + 1 :])
+            return jnp.moveaxis(a, axis, 0)
+
+        step, parts = jax.checkpoint(segment, prevent_cse=False), jax.tree.map(stack, sequences)
+        carry, y = jax.lax.scan(step, carry, parts, reverse=bool(options.reverse))
+        return carry, jax.lax.collapse(jnp.moveaxis(y, 0, axis), axis, axis + 2)
+
+    def short_segment(carry: Values) -> tuple[Values, jax.Array]:
+        tail = functools.partial(
+            jax.lax.slice_in_dim, start_index=-rest, limit_index=None, axis=axis
+        )
+        return jax.checkpoint(segment)(carry, jax.tree.map(tail, sequences))
+
+    parts = [whole_segments, short_segment] if rest else [whole_segments]
+    carry, outputs = {"c": call.c, "h": call.h}, {}
+    for part in reversed(parts) if options.reverse else parts:
+        carry, outputs[part] = part(carry)
+    y = jnp.concatenate([outputs[part] for part in parts], axis)
+    return {"y": y, "final_c": carry["c"], "final_h": carry["h"]}
+
+
+class _PerSegment(NamedTuple):
+    """A value for each segment: a stack for the whole ones, and the short one's."""
+
+    whole: Any = None
+    short: Any = None
+
+
+def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Any]:
+    """Reads and writes each segment where it lies, and saves the carry that it starts from."""
+
+    def segment(state: Any, start: Any, size: int, _: Any) -> tuple[Any, Arrays]:
+        carry, y = state
+        results, _ = gradient.forward(options, _window(operands, start, size) | carry, wanted={})
+        return (_next_carry(results), _write(y, results["y"], start)), carry
+
+    state = _initial_state(options, operands, operands)
+    (final, y), carries = _sweep(options, operands, segment, state, _PerSegment())
+    return {"y": y, "final_c": final["c"], "final_h": final["h"]}, (operands, carries)
+
+
+def _backward(options: Options, saved: Any, cotangents: Arrays, wanted: Types) -> Arrays:
+    """Runs both passes of each segment. JAX's own would add up a whole dx for every segment."""
+    operands, carries = saved
+    mapped = axes.mapped_axes(operands.values())
+    per_segment = {name: options.type_of(name, mapped) for name in ("c", "h")}
+    per_segment |= axes.select(wanted, "x")
+    for name, own in axes.select(wanted, *WEIGHTS).items():  # summed in the wide type
+        per_segment[name] = options.type_of(name, axes.mapped_axes([own]))
+
+    def segment(totals: Arrays, start: Any, size: int, carry: Arrays) -> tuple[Arrays, None]:
+        _, residuals = gradient.forward(
+            options, _window(operands, start, size) | carry, per_segment
+        )
+        own = _window(cotangents, start, size) | {"final_c": totals["c"], "final_h": totals["h"]}
+        found = gradient.backward(options, residuals, own, per_segment)
+        for name in axes.select(found, *WEIGHTS):
+            found[name] = jax.tree.map(jnp.add, totals[name], found[name])
+        if "x" in found:
+            found["x"] = _write(totals["x"], found["x"], start)
+        return found, None
+
+    # A second gradient would otherwise store every segment's residuals.
+    segment = jax.checkpoint(segment, prevent_cse=False, static_argnums=2)
+    totals = sharding.zeros(operands, per_segment) | _next_carry(cotangents)
+    totals, _ = _sweep(options, operands, segment, totals, carries, backward=True)
+    return {name: axes.to_type(totals[name], own) for name, own in wanted.items()}
+
+
+def _push_forward(options: Options, saved: Any, tangents: Arrays) -> Arrays:
+    """Runs the forward pass of each segment again, and takes the tangents through it."""
+    operands, carries = saved
+    wanted = {name: tangent.type for name, tangent in tangents.items()}
+
+    def segment(state: Any, start: Any, size: int, carry: Arrays) -> tuple[Any, None]:
+        dcarry, dy = state
+        _, residuals = gradient.forward(options, _window(operands, start, size) | carry, wanted)
+        found = gradient.push_forward(options, residuals, _window(tangents, start, size) | dcarry)
+        return (_next_carry(found), _write(dy, found["y"], start)), None
+
+    state = _initial_state(options, operands, tangents)
+    (final, dy), _ = _sweep(options, operands, segment, state, carries)
+    return {"y": dy, "final_c": final["c"], "final_h": final["h"]}
+
+
+_IN_PLACE = Op("recurrence_in_segments", _forward, _backward, _push_forward)
+
+
+def _initial_state(options: Options, operands: Arrays, given: Arrays) -> tuple[Arrays, NamedArray]:
+    """The given c and h, or zeros, and a y to fill. A loop's state needs every mapped axis."""
+    mapped = axes.mapped_axes(operands.values())
+    state = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "c", "h")})
+    for name, own in axes.select(given, "c", "h").items():
+        full = state[name]
+        lacking = [i for i, axis in enumerate(full.axes) if axis not in own.axes]
+        state[name] = NamedArray(full.value + jnp.expand_dims(own.value, lacking), full.axes)
+    return axes.select(state, "c", "h"), state["y"]
+
+
+def _sweep(
+    options: Options,
+    operands: Arrays,
+    segment: Callable[[Any, Any, int, Any], tuple[Any, Any]],
+    state: Any,
+    inputs: _PerSegment,
+    backward: bool = False,
+) -> tuple[Any, _PerSegment]:
+    """A scan of `segment(state, start, size, input)`, in the call's direction or against it."""
+    length, whole, rest = _Division.of(options, axes.sizes(operands)["time"])
+    reverse, short = bool(options.reverse) != backward, None
+
+    def whole_segment(state: Any, own: Any) -> tuple[Any, Any]:
+        start, given = own
+        return segment(state, start, length, given)
+
+    if rest and reverse:
+        state, short = segment(state, whole * length, rest, inputs.short)
+    starts = jnp.arange(whole) * length
+    state, stack = jax.lax.scan(whole_segment, state, (starts, inputs.whole), reverse=reverse)
+    if rest and not reverse:
+        state, short = segment(state, whole * length, rest, inputs.short)
+    return state, _PerSegment(stack, short)
+
+
+def _next_carry(results: Any) -> Any:
+    return {"c": results["final_c"], "h": results["final_h"]}
+
+
+def _window(arrays: Arrays, start: Any, size: int) -> Arrays:
+    """The arrays, with each sequence cut down to `size` steps."""
+
+    def cut(array: NamedArray) -> NamedArray:
+        time = array.axes.index("time")
+        return NamedArray(jax.lax.dynamic_slice_in_dim(array.value, start, size, time), array.axes)
+
+    return {name: cut(array) if "time" in array.axes else array for name, array in arrays.items()}
+
+
+def _write(sequence: NamedArray, part: NamedArray, start: Any) -> NamedArray:
+    time = sequence.axes.index("time")
+    updated = jax.lax.dynamic_update_slice_in_dim(sequence.value, part.value, start, time)
+    return NamedArray(updated, sequence.axes)

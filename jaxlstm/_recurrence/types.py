@@ -1,0 +1,132 @@
+"""The one form in which every implementation takes a call, with any cell."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlstm._recurrence.cell import Cell
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.numerics import accumulator
+
+# The bits of `Operands.flags`, as in ffi/core/recurrence.h.
+LIVE = 1  # the step runs
+RESET = 2  # the carry is zeroed on reaching the step, whether it runs or not
+
+
+class Operands(NamedTuple):
+    """A checked call. `bias`, `peephole` and `c` have the accumulator's type, and the other floats
+    have that of `x`. The tables below give the axes."""
+
+    x: jax.Array
+    kernel: jax.Array
+    recurrent_kernel: jax.Array
+    bias: jax.Array
+    c: jax.Array
+    h: jax.Array
+    flags: jax.Array | None = None  # a byte for each step of each row; None if all are just LIVE
+    reverse: jax.Array | None = None  # a boolean scalar; None if `Options.reverse` gives it
+    peephole: jax.Array | None = None
+    projection: jax.Array | None = None
+
+    def present(self) -> axes.Values:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+WEIGHTS = ("kernel", "recurrent_kernel", "bias", "peephole", "projection")
+
+# The axes of every array in either pass. A gradient goes by the name of its operand. The axis
+# "gates" has a block of H for each gate, and "sums" has one for each sum.
+_SEQUENCES: dict[str, axes.Axes] = {  # after the batch axes and time
+    "x": ("inputs",),
+    "flags": (),
+    "y": ("outputs",),
+    "dy": ("outputs",),
+    "gates": ("sums",),  # a residual: what `Cell.activate` returns
+    "old_c": ("units",),  # a residual: the c that the step read
+    "old_h": ("outputs",),
+    "from_x": ("gates",),  # x times the kernel, plus the bias
+    "dsums": ("sums",),
+    "d_from_x": ("gates",),
+    "d_from_h": ("gates",),
+    "peephole_terms": ("peepholes", "units"),  # each step's part of the peepholes' gradient
+    "unprojected": ("units",),  # the cell's output, before a projection
+    "d_projected": ("outputs",),  # the whole cotangent of the step's h, after a projection
+}
+_STATES: dict[str, axes.Axes] = {  # after the batch axes
+    "c": ("units",),
+    "h": ("outputs",),
+    "final_c": ("units",),
+    "final_h": ("outputs",),
+    "final_dc": ("units",),
+    "final_dh": ("outputs",),
+}
+_SHARED: dict[str, axes.Axes] = {  # by all the rows
+    "kernel": ("inputs", "gates"),
+    "recurrent_kernel": ("outputs", "gates"),
+    "bias": ("sums",),
+    "separate_bias": ("separate_sums",),  # its part after that of the gates
+    "peephole": ("peepholes", "units"),
+    "projection": ("units", "outputs"),
+    "reverse": (),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is static about a call."""
+
+    implementation: str
+    dtype: np.dtype
+    batch_rank: int
+    time_major: bool
+    reverse: bool | None  # None if it is an operand
+    precision: Any
+    cell: Cell
+    projected: bool
+    checkpoint_every: int | None
+    masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
+    cuda_kernel: str | None  # see `cuda.force`
+
+    @property
+    def time_axis(self) -> int:
+        return 0 if self.time_major else self.batch_rank
+
+    @property
+    def batch_axes(self) -> axes.Axes:
+        return axes.batch_axes(self.batch_rank)
+
+    def layout(self, name: str, rows: axes.Axes) -> list[axes.Axes]:
+        """The axes of the named array in groups, of which `rows` stands for the batch."""
+        if name in _SHARED:
+            return [(axis,) for axis in _SHARED[name]]
+        if name in _STATES:
+            return [rows, _STATES[name]]
+        leading = [("time",), rows] if self.time_major else [rows, ("time",)]
+        return leading + [(axis,) for axis in _SEQUENCES[name]]
+
+    def axes_of(self, name: str) -> axes.Axes:
+        """The axes of the named array, besides any mapped ones."""
+        return tuple(axis for group in self.layout(name, self.batch_axes) for axis in group)
+
+    def type_of(self, name: str, mapped: axes.Axes) -> axes.ArrayType:
+        """The type in which the passes compute the named array."""
+        is_wide = name in ("c", "final_c", "old_c", "gates", *WEIGHTS)
+        dtype = accumulator(self.dtype) if is_wide else self.dtype
+        return axes.ArrayType(mapped + self.axes_of(name), dtype)
+
+    def attributes(self, operands: axes.Arrays) -> dict[str, Any]:
+        """The attributes that every FFI call has."""
+        own = {"time_major": self.time_major, "peepholes": "peephole" in operands}
+        return own | self.cell.attributes()
+
+    def named(self, values: axes.Values) -> axes.Arrays:
+        return axes.named(values, self.axes_of)
+
+    def with_flags_and_direction(self, operands: axes.Arrays) -> axes.Arrays:
+        """Native code takes both as arrays, even if the call has neither."""
+        sizes = axes.sizes(operands)
+        flags = jnp.full([sizes[axis] for axis in self.axes_of("flags")], LIVE, jnp.uint8)
+        return self.named({"flags": flags, "reverse": jnp.asarray(bool(self.reverse))}) | operands

@@ -1,0 +1,226 @@
+"""Checks the arguments that all cells share, and brings a call to the implementations' form."""
+
+from collections import Counter
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlstm._recurrence import cuda
+from jaxlstm._recurrence.cell import Cell
+from jaxlstm._recurrence.types import LIVE, RESET, Operands, Options
+from jaxlstm._runtime import arguments
+from jaxlstm._runtime.dispatch import is_symbolic
+from jaxlstm._runtime.numerics import accumulator
+
+Container = TypeVar("Container")
+
+CELL_WITH_GATES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}  # to say whose weights these are
+
+
+def public_container(container: type[Container]) -> type[Container]:
+    """Makes pickles and `jax.export` know a named tuple by its public name, which never moves."""
+    container.__module__ = "jaxlstm"
+    name = f"jaxlstm.{container.__name__}"
+    return jax.export.register_namedtuple_serialization(container, serialized_name=name)
+
+
+def check_container(weights: Any, container: Any) -> Any:
+    """Returns the weights, which must be this kind of named tuple, as JAX arrays of floats."""
+    if not isinstance(weights, container):
+        raise TypeError(
+            f"`weights` must be a jaxlstm.{container.__name__}, but is a {type(weights).__name__}."
+        )
+    return container._make(
+        None
+        if value is None and name in container._field_defaults
+        else arguments.floats(f"weights.{name}", value)
+        for name, value in weights._asdict().items()
+    )
+
+
+def check_kernels(weights: Any, gates: int, projection: jax.Array | None = None) -> int:
+    """`weights.kernel` and `weights.recurrent_kernel` must have so many gates. Returns H."""
+    kernel, recurrent = weights.kernel, weights.recurrent_kernel
+    if projection is not None:
+        if projection.ndim != 2:
+            raise ValueError(
+                f"`weights.projection` must have shape [H, P], but has {projection.shape}."
+            )
+        why = f"[P, {gates}H] to match `weights.projection` of shape {projection.shape}"
+        shape = projection.shape[1], gates * projection.shape[0]
+        arguments.check_shape("weights.recurrent_kernel", recurrent, shape, why)
+    elif recurrent.ndim != 2 or recurrent.shape[1] != gates * recurrent.shape[0]:
+        raise ValueError(
+            f"`weights.recurrent_kernel` must have shape [H, {gates}H], but has {recurrent.shape}."
+            + _likely_mistake(recurrent.shape, gates)
+        )
+    width = recurrent.shape[1]
+    if kernel.ndim != 2 or kernel.shape[1] != width:
+        raise ValueError(
+            f"`weights.kernel` must have shape [D, {width}], {_to_match(weights)}, "
+            f"but has {kernel.shape}."
+        )
+    return width // gates
+
+
+def check_optional(weights: Any, field: str, *shape: int) -> None:
+    """One field of the weights must have this shape, if it is there."""
+    if (value := getattr(weights, field)) is not None:
+        arguments.check_shape(f"weights.{field}", value, shape, _to_match(weights))
+
+
+def check_input(x: Any, kernel: jax.Array, time_major: Any) -> tuple[jax.Array, tuple[int, ...]]:
+    """Returns x as a JAX array, and the sizes of its batch axes."""
+    time_major, x = arguments.flag("time_major", time_major), arguments.floats("x", x)
+    if x.ndim < 2:
+        layout = "[T, *batch, D]" if time_major else "[*batch, T, D]"
+        raise ValueError(f"`x` must have shape {layout}, but has {x.shape}.")
+    steps = x.shape[0 if time_major else -2]
+    if not is_symbolic(steps) and steps >= 2**31:
+        raise ValueError(f"`x` must have fewer than 2**31 steps, but has {steps}.")
+    _check_width("x", x, kernel)
+    return x, _batch_shape(x, time_major)
+
+
+def check_step(x_t: Any, kernel: jax.Array, reset: Any) -> tuple[jax.Array, jax.Array | None]:
+    """Returns one step's input and resets as time-major sequences."""
+    x_t = arguments.floats("x_t", x_t)
+    _check_width("x_t", x_t, kernel)
+    if reset is None:
+        return x_t[None], None
+    reset = arguments.booleans("reset", reset)
+    arguments.check_shape("reset", reset, x_t.shape[:-1], "that of `x_t` without its last axis")
+    return x_t[None], reset[None]
+
+
+def check_state(
+    name: str, value: Any, batch: tuple[int, ...], width: int, letter: str = "H"
+) -> jax.Array:
+    """Returns one array of the carry. `letter` is what the docs call its width."""
+    state = arguments.floats(name, value)
+    why = f"the batch axes of `x` and then the {letter} of `weights.recurrent_kernel`"
+    arguments.check_shape(name, state, (*batch, width), why)
+    return state
+
+
+def per_unit(weight: jax.Array | None, size: int, dtype: np.dtype) -> jax.Array:
+    """A bias or the like, or zeros. It is cast to x's type as every weight is, and then widened."""
+    wide = accumulator(dtype)
+    return jnp.zeros(size, wide) if weight is None else weight.astype(dtype).astype(wide)
+
+
+def prepare(
+    cell: Cell,
+    call: Operands,
+    *,
+    seq_lengths: Any = None,
+    mask: Any = None,
+    reset: Any = None,
+    reverse: Any = False,
+    time_major: Any = False,
+    precision: Any = None,
+    checkpoint_every: Any = None,
+    implementation: Any = "auto",
+) -> tuple[Options, Operands]:
+    """Completes a call whose shapes are checked: casts its arrays, and checks its options."""
+    if checkpoint_every is not None:
+        checkpoint_every = arguments.count("checkpoint_every", checkpoint_every)
+    reverse, x = _check_reverse(reverse), call.x
+    masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+    options = Options(
+        implementation=arguments.implementation(implementation),
+        dtype=x.dtype,
+        batch_rank=x.ndim - 2,
+        time_major=bool(time_major),
+        reverse=reverse if isinstance(reverse, bool) else None,
+        precision=arguments.precision(precision),
+        cell=cell,
+        projected=call.projection is not None,
+        checkpoint_every=checkpoint_every,
+        cuda_kernel=cuda.forced_kernel.get(),
+        masking=tuple(name for name, value in masking.items() if value is not None),
+    )
+    batch = _batch_shape(x, time_major)
+    return options, call._replace(
+        kernel=call.kernel.astype(x.dtype),
+        recurrent_kernel=call.recurrent_kernel.astype(x.dtype),
+        projection=None if call.projection is None else call.projection.astype(x.dtype),
+        c=call.c.astype(accumulator(x.dtype)),
+        h=call.h.astype(x.dtype),
+        flags=_flags(options, x.shape[:-1], batch, reverse, **masking) if options.masking else None,
+        reverse=reverse if options.reverse is None else None,
+    )
+
+
+def _batch_shape(x: jax.Array, time_major: bool) -> tuple[int, ...]:
+    return x.shape[1:-1] if time_major else x.shape[:-2]
+
+
+def _to_match(weights: Any) -> str:
+    return f"to match `weights.recurrent_kernel` of shape {weights.recurrent_kernel.shape}"
+
+
+def _likely_mistake(shape: tuple[int, ...], gates: int) -> str:
+    if len(shape) != 2:
+        return ""
+    if shape[0] == gates * shape[1]:
+        return " Weights from PyTorch need transposing."
+    for count, other in CELL_WITH_GATES.items():
+        if shape[1] == count * shape[0]:
+            return f" That shape is for {other}, and this is {CELL_WITH_GATES.get(gates, 'not')}."
+    return ""
+
+
+def _check_width(name: str, x: jax.Array, kernel: jax.Array) -> None:
+    if x.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"The last axis of `{name}` must have size {kernel.shape[0]}, to match "
+            f"`weights.kernel` of shape {kernel.shape}, but `{name}` has shape {x.shape}."
+        )
+
+
+def _check_reverse(reverse: Any) -> Any:
+    if not isinstance(reverse, jax.Array | np.ndarray):
+        return arguments.flag("reverse", reverse)
+    if reverse.shape != () or reverse.dtype != bool:
+        raise TypeError(
+            f"`reverse` must be a boolean scalar, but is {reverse.dtype} of shape {reverse.shape}."
+        )
+    return jnp.asarray(reverse)
+
+
+def _flags(
+    options: Options,
+    shape: tuple[int, ...],
+    batch: tuple[int, ...],
+    reverse: Any,
+    seq_lengths: Any,
+    mask: Any,
+    reset: Any,
+) -> jax.Array:
+    """Folds lengths, mask and resets into one byte for each step of each row."""
+    axis = options.time_axis
+
+    def per_step(name: str, value: Any) -> jax.Array:
+        value = arguments.booleans(name, value)
+        swapped = Counter(value.shape) == Counter(shape)
+        hint = f" Check the order of its axes: `time_major` is {options.time_major}." * swapped
+        arguments.check_shape(name, value, shape, "that of `x` without its last axis", hint)
+        return value
+
+    time = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+    inside = jnp.ones(shape, bool)
+    if seq_lengths is not None:
+        lengths = arguments.lengths("seq_lengths", seq_lengths, shape[axis])
+        arguments.check_shape("seq_lengths", lengths, batch, "the batch axes of `x`")
+        inside = time < jnp.expand_dims(lengths, axis)
+    live = inside if mask is None else inside & per_step("mask", mask)
+    flags = live.astype(jnp.uint8) * LIVE
+    if reset is not None:
+        starts = inside & per_step("reset", reset)
+        # Going backward, the boundary between t - 1 and t is met on reaching t - 1.
+        ends = jnp.roll(starts & (time > 0), -1, axis)
+        flags |= jnp.where(reverse, ends, starts).astype(jnp.uint8) * RESET
+    return flags

@@ -1,0 +1,48 @@
+"""The GRU layer for Linen."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxlstm._cells.gru import STANDARD
+from jaxlstm._layers import cells, stack
+from jaxlstm.linen._recurrent import Recurrent
+
+
+class GRU(Recurrent):
+    """A GRU of one or more layers, in one direction or both.
+
+    It has the attributes, methods and parameter tree of `jaxlstm.nnx.GRU`, but for these:
+
+    Attributes:
+        features: H, the number of units in each layer and direction.
+        deterministic: Whether dropout is off, unless a call says otherwise. While it is on, `apply`
+            needs a `dropout` key.
+    """
+
+    _stack_type = cells.GRUStack
+
+    features: int
+    num_layers: int = 1
+    _: dataclasses.KW_ONLY
+    bidirectional: bool = False
+    merge: str = "concat"
+    reverse: bool = False
+    dropout_rate: float = 0.0
+    deterministic: bool = False
+    use_bias: bool = True
+    reset_after: bool = True
+    activations: Sequence[Any] = STANDARD
+    time_major: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: stack.Initializer = stack.KERNEL_INIT
+    recurrent_kernel_init: stack.Initializer = stack.RECURRENT_KERNEL_INIT
+    bias_init: stack.Initializer = stack.BIAS_INIT
+    precision: jax.lax.PrecisionLike = None
+    checkpoint_every: int | None = None
+    implementation: str = "auto"

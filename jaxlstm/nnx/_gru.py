@@ -1,0 +1,59 @@
+"""The GRU layer for NNX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxlstm._cells.gru import STANDARD
+from jaxlstm._layers import cells, stack
+from jaxlstm.nnx._recurrent import Recurrent
+
+
+class GRU(Recurrent):
+    """A GRU of one or more layers, in one direction or both.
+
+    It has the methods of `jaxlstm.nnx.LSTM`, and those of its arguments that apply. The parameters
+    of each layer and direction are fields of `jaxlstm.GRUWeights`, and its carry is one array.
+
+    Args:
+        use_bias: Whether there are `bias` and `recurrent_bias`.
+        reset_after: As in `jaxlstm.gru`. If it is False, there is no `recurrent_bias`.
+        activations: As in `jaxlstm.gru`.
+        bias_init: The initialiser of both [3H] biases.
+
+    Example:
+        >>> layer = jaxlstm.nnx.GRU(3, 8, num_layers=2, rngs=nnx.Rngs(0))
+        >>> y = layer(jnp.ones((2, 10, 3)))
+    """
+
+    _stack_type = cells.GRUStack
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        merge: str = "concat",
+        reverse: bool = False,
+        dropout_rate: float = 0.0,
+        use_bias: bool = True,
+        reset_after: bool = True,
+        activations: Sequence[Any] = STANDARD,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: stack.Initializer = stack.KERNEL_INIT,
+        recurrent_kernel_init: stack.Initializer = stack.RECURRENT_KERNEL_INIT,
+        bias_init: stack.Initializer = stack.BIAS_INIT,
+        precision: jax.lax.PrecisionLike = None,
+        checkpoint_every: int | None = None,
+        implementation: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build(locals())
