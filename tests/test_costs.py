@@ -1,5 +1,6 @@
 """What a transformed program computes and holds. None of these runs it: they read the compiler."""
 
+import functools
 import re
 
 import backends
@@ -130,3 +131,11 @@ def test_auto_holds_little_more_than_xla(transform, every):
     (ours, calls), (plain, _) = cost("auto"), cost("xla")
     assert calls
     assert ours <= 1.2 * plain
+
+
+@pytest.mark.parametrize("shape", [(256, 500), (4, 1, 500), (16, 50, 32)], ids=str)
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_bfloat16_softmax_is_not_copied(shape, axis):
+    x = array(*shape, dtype=jnp.bfloat16)
+    function = functools.partial(jaxlstm.softmax, axis=axis, implementation="simd")
+    assert temporaries(function, x)[0] < x.size

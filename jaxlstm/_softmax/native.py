@@ -16,9 +16,6 @@ from jaxlstm._softmax.types import Options
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.
 _FEWEST_COLUMNS = 8
 
-# Handlers get [models, outer, classes, inner], with a scale for each model.
-_AXIS = 2
-
 
 def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
     call = _Call(implementation, options, operands)
@@ -26,9 +23,9 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
     if not call.needs_help:
         y = call.run("forward", [x], call.scale, options.y_dtype)
     else:
-        wide, scale = x.astype(jnp.float32), call.scale[:, None, None, None]
+        wide, scale = x.astype(jnp.float32), call.scale_like(x)
         wide = jnp.where(scale < 0, -wide, wide)
-        x = (wide - wide.max(_AXIS, keepdims=True)) * jnp.abs(scale)
+        x = (wide - wide.max(call.axis, keepdims=True)) * jnp.abs(scale)
         y = call.run("forward", [x], jnp.ones_like(call.scale), jnp.float32)
     return {"y": axes.split(y, call.groups, call.sizes)}
 
@@ -41,12 +38,16 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
     else:
         wide = [array.astype(jnp.float32) for array in arrays]
         dx = call.run("backward", wide, jnp.ones_like(call.scale), jnp.float32)
-        dx *= call.scale[:, None, None, None]
+        dx *= call.scale_like(dx)
     return {"x": axes.split(dx, call.groups, call.sizes)}
 
 
 class _Call:
-    """Brings arrays to the handlers' form, in which nothing is shared along a mapped axis."""
+    """Brings arrays to the handlers' form, in which nothing is shared along a mapped axis.
+
+    The axes along which the scale differs come first. No axes are joined or added, because XLA on a
+    CPU may copy a bfloat16 array to reshape it.
+    """
 
     def __init__(self, implementation: str, options: Options, operands: Arrays) -> None:
         self.implementation, self.options, self.operands = implementation, options, operands
@@ -57,11 +58,14 @@ class _Call:
         outer, inner = (*mapped, *own[: options.axis]), own[options.axis + 1 :]
         if axes.count(inner, typical_sizes(operands)) < _FEWEST_COLUMNS:
             outer, inner = outer + inner, ()
-        self.groups = [models, outer, ("classes",), inner]
-        self.scale = axes.merge(operands["scale"], [models], self.sizes)
+        self.groups = [(axis,) for axis in (*models, *outer, "classes", *inner)]
+        self.axis, self.scale = len(models + outer), operands["scale"].value
         # oneDNN has no scale and one type, so XLA does the rest around a float32 call.
         is_plain = not options.scaled and options.x_dtype == options.y_dtype
         self.needs_help = implementation == "onednn" and not is_plain
+
+    def scale_like(self, array: jax.Array) -> jax.Array:
+        return jnp.expand_dims(self.scale, range(self.scale.ndim, array.ndim))
 
     def merged(self, name: str) -> jax.Array:
         return axes.merge(self.operands[name], self.groups, self.sizes)
@@ -70,4 +74,4 @@ class _Call:
         mask = [self.merged("mask")] if self.options.masked else []
         result = jax.ShapeDtypeStruct(axes.merged_shape(self.groups, self.sizes), dtype)
         call = jax.ffi.ffi_call(f"jaxlstm_{self.implementation}_softmax_{name}", result)
-        return call(*arrays, scale, *mask, log=self.options.log, axis=np.int64(_AXIS))
+        return call(*arrays, scale, *mask, log=self.options.log, axis=np.int64(self.axis))
