@@ -15,11 +15,13 @@ test: $(VENV)/.test
 stress: $(VENV)/.test
 	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py
 	JAXLSTM_PROGRAMS=100 $(BIN)/pytest -n auto tests/test_programs.py
-	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto tests/test_transforms.py tests/test_row_transforms.py
+	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto tests/test_*transforms.py
 	$(BIN)/pytest tests/stress
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/lstm.py
+	$(BIN)/python benchmarks/lstm.py --cell gru
+	$(BIN)/python benchmarks/lstm.py --cell projected
 	$(BIN)/python benchmarks/lstm_cases.py
 	$(BIN)/python benchmarks/idioms.py
 	$(BIN)/python benchmarks/softmax.py

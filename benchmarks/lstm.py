@@ -1,4 +1,4 @@
-"""Times one LSTM layer, in inference and in training, against other libraries."""
+"""Times one LSTM or GRU layer, in inference and in training, against other libraries."""
 
 import argparse
 import dataclasses
@@ -36,6 +36,13 @@ ODD_SHAPES = [
 ]
 MODES = ("inference", "training")
 
+# For each cell, the pairs of peers of which the faster is also reported.
+PAIRS = {
+    "lstm": [("lax.scan", "Flax"), ("PyTorch", "ONNX Runtime")],
+    "gru": [("lax.scan", "Flax"), ("Flax", "PyTorch")],
+    "projected": [("xla", "PyTorch")],
+}
+
 # The error allowed against float32 `lax.scan`, as a share of an array's norm. The peers sum their
 # weight gradients in 16 bits, hence the room there.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
@@ -45,9 +52,8 @@ Row = dict[str, Any]
 
 def checked_runners(names: Sequence[str], work: lstm_peers.Work) -> dict[str, lstm_peers.Runner]:
     """Those that can do the work and get it right. It is fatal if one of ours goes wrong."""
-    wide = (a.astype(np.float32) for a in (*work.arrays, work.dy))
     with jax.default_matmul_precision("highest"):
-        expected = lstm_peers.scan(lstm_peers.Work(work.training, *wide))()
+        expected = lstm_peers.scan(work.in_float32())()
     # On a GPU, every library multiplies float32 as TF32, which has the digits of float16.
     tolerance = max(TOLERANCES[work.x.dtype.name], TOLERANCES["float16"] * timing.on_gpu())
     runners = {}
@@ -66,15 +72,13 @@ def checked_runners(names: Sequence[str], work: lstm_peers.Work) -> dict[str, ls
 
 
 def measure(shape: Sequence[int], mode: str, args: argparse.Namespace) -> Row:
-    work = lstm_peers.make_work(shape, args.dtype, mode == "training")
+    work = lstm_peers.make_work(shape, args.dtype, mode == "training", args.cell)
     runners = checked_runners(list(dict.fromkeys(["auto", *args.only])), work)
     times = timing.interleave(runners, args.rounds)
-    steps, batch, inputs, units = shape
-    flops = 8 * steps * batch * (inputs + units) * units * (3 if work.training else 1)
     return {
         "shape": list(shape),
         "mode": mode,
-        "auto_gflops": flops / times["auto"].milliseconds / 1e6,
+        "auto_gflops": work.flops / times["auto"].milliseconds / 1e6,
         "times": {name: dataclasses.asdict(time) for name, time in times.items()},
     }
 
@@ -89,7 +93,7 @@ def common_names(rows: Sequence[Row]) -> list[str]:
     return [name for name in rows[0]["times"] if all(name in row["times"] for row in rows)]
 
 
-def print_table(rows: Sequence[Row]) -> None:
+def print_table(rows: Sequence[Row], cell: str) -> None:
     names = common_names(rows)
     print(f"\n{rows[0]['mode'].capitalize()}: median ms ± half the interquartile range\n")
     print("| " + " | ".join(["T, B, D, H", *names, "auto, GFLOP/s"]) + " |")
@@ -101,9 +105,7 @@ def print_table(rows: Sequence[Row]) -> None:
         print("| " + " | ".join([shape, *cells, f"{row['auto_gflops']:.0f}"]) + " |")
     print()
     groups = [(name,) for name in names if name not in lstm_peers.OURS]
-    groups += [
-        g for g in [("lax.scan", "Flax"), ("PyTorch", "ONNX Runtime")] if set(g) <= set(names)
-    ]
+    groups += [pair for pair in PAIRS[cell] if set(pair) <= set(names)]
     for peers in groups:
         ratios = [speedup(row, *peers) for row in rows]
         rival = "the faster of " * (len(peers) > 1) + " and ".join(peers)
@@ -148,6 +150,7 @@ def parse_arguments() -> argparse.Namespace:
         help="may be repeated; the default is the seven standard shapes",
     )
     add("--odd", dest="shape", action="store_const", const=ODD_SHAPES, help="odd shapes near those")
+    add("--cell", choices=PAIRS, default="lstm", help="projected is an LSTM with P = H / 2")
     add("--mode", choices=MODES, help="the default is both")
     add("--dtype", choices=TOLERANCES, default="float32")
     add(
@@ -162,7 +165,7 @@ def parse_arguments() -> argparse.Namespace:
         "--output",
         type=pathlib.Path,
         default=pathlib.Path("runs/benchmarks"),
-        help="the folder for lstm.json and lstm.png",
+        help="the folder for CELL.json and CELL.png",
     )
     args = parser.parse_args()
     if args.rounds < 2 or np.min(args.shape or 1) < 1:
@@ -186,10 +189,12 @@ def main() -> None:
         for shape in args.shape or STANDARD_SHAPES:
             tables[-1].append(measure(shape, mode, args))
             report["results"].append(tables[-1][-1])
-            (args.output / "lstm.json").write_text(json.dumps(report, indent=1) + "\n")
-        print_table(tables[-1])
+            (args.output / f"{args.cell}.json").write_text(json.dumps(report, indent=1) + "\n")
+        print_table(tables[-1], args.cell)
     if "matplotlib" in installed:
-        draw(tables, f"One {args.dtype} LSTM layer on {machine}", args.output / "lstm.png")
+        name = "projected LSTM" if args.cell == "projected" else args.cell.upper()
+        title = f"One {args.dtype} {name} layer on {machine}"
+        draw(tables, title, args.output / f"{args.cell}.png")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
-"""One LSTM layer in each library that the benchmark compares, all with the same weights.
+"""One recurrent layer in each library that the benchmark compares, all with the same weights.
 
 Each builder returns a function that runs the layer and blocks until it is done, or None if the
 library cannot do that work. Inference gives [y]. Training gives the gradients of sum(y * dy) in x,
-the kernel, the recurrent kernel and the bias. Sequences are time-major, which suits the peers best.
+the kernel, the recurrent kernel, the bias and any projection. Sequences are time-major, which suits
+the peers best. The GRU has no recurrent bias, since Flax's has none.
 """
 
 import dataclasses
 import functools
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +20,11 @@ import timing
 from flax import nnx
 
 import jaxlstm
-from jaxlstm._lstm import cuda
+from jaxlstm._recurrence import cuda
 
 Runner = Callable[[], Iterable[Any]]
+
+GATES = {"lstm": 4, "gru": 3, "projected": 4}  # the last is an LSTM with P = H / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +35,32 @@ class Work:
     recurrent_kernel: np.ndarray
     bias: np.ndarray
     dy: np.ndarray
+    projection: np.ndarray | None = None
+    cell: str = "lstm"
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        return self.x, self.kernel, self.recurrent_kernel, self.bias
+        common = self.x, self.kernel, self.recurrent_kernel, self.bias
+        return common if self.projection is None else (*common, self.projection)
+
+    @property
+    def units(self) -> int:
+        return len(self.bias) // GATES[self.cell]
+
+    @property
+    def flops(self) -> int:
+        """Of the matrix products. The backward pass has two for each of the forward pass."""
+        weights = sum(array.size for array in self.arrays[1:] if array.ndim == 2)
+        return 2 * self.x[..., 0].size * weights * (3 if self.training else 1)
+
+    def in_float32(self) -> "Work":
+        arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return dataclasses.replace(self, **{k: v.astype(np.float32) for k, v in arrays.items()})
 
 
-def make_work(shape: Sequence[int], dtype: str, training: bool) -> Work:
+def make_work(shape: Sequence[int], dtype: str, training: bool, cell: str = "lstm") -> Work:
     steps, batch, inputs, units = shape
+    gates, outputs = GATES[cell] * units, max(units // 2, 1) if cell == "projected" else units
     rng = np.random.default_rng(0)
 
     def normal(*size: int, scale: float = 1) -> np.ndarray:
@@ -47,10 +69,12 @@ def make_work(shape: Sequence[int], dtype: str, training: bool) -> Work:
     return Work(
         training,
         x=normal(steps, batch, inputs),
-        kernel=normal(inputs, 4 * units, scale=inputs**-0.5),
-        recurrent_kernel=normal(units, 4 * units, scale=units**-0.5),
-        bias=normal(4 * units, scale=0.1),
-        dy=normal(steps, batch, units),
+        kernel=normal(inputs, gates, scale=inputs**-0.5),
+        recurrent_kernel=normal(outputs, gates, scale=outputs**-0.5),
+        bias=normal(gates, scale=0.1),
+        dy=normal(steps, batch, outputs),
+        projection=normal(units, outputs, scale=units**-0.5) if cell == "projected" else None,
+        cell=cell,
     )
 
 
@@ -63,11 +87,18 @@ def jitted(layer: Callable[..., jax.Array], work: Work, arrays: Any = None) -> R
 
 def ours(implementation: str, work: Work) -> Runner | None:
     options: dict[str, Any] = {"time_major": True, "implementation": implementation}
+    layer: Any = jaxlstm.gru if work.cell == "gru" else jaxlstm.lstm
+
+    def weights(kernel: Any, recurrent: Any, bias: Any, projection: Any = None) -> Any:
+        if work.cell == "gru":
+            return jaxlstm.GRUWeights(kernel, recurrent, bias)
+        return jaxlstm.LSTMWeights(kernel, recurrent, bias, projection=projection)
+
     try:
-        jaxlstm.explain(work.x, jaxlstm.LSTMWeights(*work.arrays[1:]), **options)
+        jaxlstm.explain(work.x, weights(*work.arrays[1:]), **options)
     except ValueError:
         return None
-    return jitted(lambda x, *w: jaxlstm.lstm(x, jaxlstm.LSTMWeights(*w), **options)[1], work)
+    return jitted(lambda x, *w: layer(x, weights(*w), **options)[1], work)
 
 
 def our_cuda_kernel(kernel: str, work: Work) -> Runner | None:
@@ -80,37 +111,49 @@ def our_cuda_kernel(kernel: str, work: Work) -> Runner | None:
 def scan(work: Work) -> Runner:
     """`lax.scan` as an expert writes it, with the input projection outside the loop."""
 
-    def layer(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, bias: jax.Array) -> jax.Array:
-        def step(carry: Any, projected: jax.Array) -> tuple[Any, jax.Array]:
-            i, f, g, o = jnp.split(projected + carry[1] @ recurrent, 4, axis=-1)
+    def layer(x: Any, kernel: Any, recurrent: Any, bias: Any, projection: Any = None) -> jax.Array:
+        def lstm(carry: Any, from_x: jax.Array) -> tuple[Any, jax.Array]:
+            i, f, g, o = jnp.split(from_x + carry[1] @ recurrent, 4, axis=-1)
             c = jax.nn.sigmoid(f) * carry[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
             h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            h = h if projection is None else h @ projection
             return (c, h), h
 
-        zero = jnp.zeros((x.shape[1], len(recurrent)), x.dtype)
-        return jax.lax.scan(step, (zero, zero), x @ kernel + bias[None, None])[1]
+        def gru(h: jax.Array, from_x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            (xr, xz, xn), (hr, hz, hn) = (jnp.split(a, 3, -1) for a in (from_x, h @ recurrent))
+            z = jax.nn.sigmoid(xz + hz)
+            h = (1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h
+            return h, h
+
+        c, h = (jnp.zeros((x.shape[1], size), x.dtype) for size in (work.units, len(recurrent)))
+        step, start = (gru, h) if work.cell == "gru" else (lstm, (c, h))
+        return jax.lax.scan(step, start, x @ kernel + bias[None, None])[1]
 
     return jitted(layer, work)
 
 
-def flax(work: Work) -> Runner:
-    units = len(work.recurrent_kernel)
-    cell = nnx.OptimizedLSTMCell(len(work.kernel), units, dtype=work.x.dtype, rngs=nnx.Rngs(0))
+def flax(work: Work) -> Runner | None:
+    if work.cell == "projected":
+        return None
+    is_gru = work.cell == "gru"
+    kind = nnx.GRUCell if is_gru else nnx.OptimizedLSTMCell
+    cell = kind(len(work.kernel), work.units, dtype=work.x.dtype, rngs=nnx.Rngs(0))
     graph, params, rest = nnx.split(nnx.RNN(cell, time_major=True), nnx.Param, ...)
 
     def layer(x: jax.Array, kernel: jax.Array, recurrent: jax.Array, bias: jax.Array) -> jax.Array:
         rnn = nnx.merge(graph, params, rest, copy=True)
-        weights = {"dense_i": {"kernel": kernel}, "dense_h": {"kernel": recurrent, "bias": bias}}
+        weights = {"dense_i": {"kernel": kernel}, "dense_h": {"kernel": recurrent}}
+        weights["dense_i" if is_gru else "dense_h"]["bias"] = bias
         nnx.update(rnn.cell, weights)
-        zero = jnp.zeros((x.shape[1], units), x.dtype)
-        return rnn(x, initial_carry=(zero, zero))
+        zero = jnp.zeros((x.shape[1], work.units), x.dtype)
+        return rnn(x, initial_carry=zero if is_gru else (zero, zero))
 
     return jitted(layer, work)
 
 
 def jax_cudnn(work: Work) -> Runner | None:
     """`jax.experimental.rnn`, which is float32 and batch-major. Only its own call is timed."""
-    if work.x.dtype != np.float32 or not timing.on_gpu():
+    if work.cell != "lstm" or work.x.dtype != np.float32 or not timing.on_gpu():
         return None
     from jax.experimental import rnn
 
@@ -152,8 +195,14 @@ def pytorch(work: Work) -> Runner | None:
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array.astype(np.float32), **place)
 
-    layer = torch.nn.LSTM(len(work.kernel), len(work.recurrent_kernel), **place)
-    values = work.kernel.T, work.recurrent_kernel.T, work.bias, np.zeros_like(work.bias)
+    values = [work.kernel.T, work.recurrent_kernel.T, work.bias, np.zeros_like(work.bias)]
+    settings = {}
+    if work.projection is not None:
+        values.append(work.projection.T)
+        settings["proj_size"] = len(work.recurrent_kernel)
+        warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
+    kind = torch.nn.GRU if work.cell == "gru" else torch.nn.LSTM
+    layer = kind(len(work.kernel), work.units, **settings, **place)
     layer.load_state_dict(dict(zip(layer.state_dict(), map(tensor, values), strict=True)))
     x, dy = tensor(work.x).requires_grad_(work.training), tensor(work.dy)
 
@@ -162,8 +211,9 @@ def pytorch(work: Work) -> Runner | None:
             y = layer(x)[0]
         results = [y]
         if work.training:
-            dx, dkernel, drecurrent, dbias, _ = torch.autograd.grad(y, [x, *layer.parameters()], dy)
-            results = [dx, dkernel.T, drecurrent.T, dbias]
+            gradients = torch.autograd.grad(y, [x, *layer.parameters()], dy)
+            dx, dkernel, drecurrent, dbias, _, *dprojection = gradients
+            results = [dx, dkernel.T, drecurrent.T, dbias, *(d.T for d in dprojection)]
         wait()
         return results
 
@@ -173,20 +223,24 @@ def pytorch(work: Work) -> Runner | None:
 def onnx_runtime(work: Work) -> Runner | None:
     if work.training or work.x.dtype != np.float32 or timing.on_gpu():
         return None
-    if not importlib.util.find_spec("onnxruntime"):
+    if work.cell == "projected" or not importlib.util.find_spec("onnxruntime"):
         return None
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     def reordered(weights: np.ndarray) -> np.ndarray:
-        i, f, g, o = np.split(weights.T, 4)
-        return np.concatenate([i, o, f, g])[None]
+        ours, theirs = ("rzn", "zrn") if work.cell == "gru" else ("ifgo", "iofg")
+        blocks = dict(zip(ours, np.split(weights.T, len(ours)), strict=True))
+        return np.concatenate([blocks[gate] for gate in theirs])[None]
 
     bias = np.concatenate([reordered(work.bias), np.zeros_like(work.bias)[None]], axis=1)
     weights = {"W": reordered(work.kernel), "R": reordered(work.recurrent_kernel), "B": bias}
+    attributes = {"hidden_size": work.units} | (
+        {"linear_before_reset": 1} if work.cell == "gru" else {}
+    )
     graph = helper.make_graph(
-        [helper.make_node("LSTM", ["X", *weights], ["Y"], hidden_size=len(work.recurrent_kernel))],
-        "lstm",
+        [helper.make_node(work.cell.upper(), ["X", *weights], ["Y"], **attributes)],
+        work.cell,
         [helper.make_tensor_value_info("X", TensorProto.FLOAT, work.x.shape)],
         [helper.make_tensor_value_info("Y", TensorProto.FLOAT, None)],
         [numpy_helper.from_array(value, name) for name, value in weights.items()],

@@ -14,6 +14,7 @@ from flax import nnx
 
 import jaxlstm
 
+CELLS = {"lstm": jaxlstm.nnx.LSTM, "gru": jaxlstm.nnx.GRU}
 DOORS = 4
 DISCOUNT = 0.5
 ENTROPY_BONUS = 0.05
@@ -72,7 +73,7 @@ class Rollout(NamedTuple):
 
 class Policy(nnx.Module):
     def __init__(self, args: argparse.Namespace, rngs: nnx.Rngs) -> None:
-        self.lstm = jaxlstm.nnx.LSTM(
+        self.rnn = CELLS[args.cell](
             DOORS + 1, args.hidden, time_major=True, implementation=args.implementation, rngs=rngs
         )
         self.output = nnx.Linear(args.hidden, DOORS, rngs=rngs)
@@ -84,7 +85,7 @@ class Policy(nnx.Module):
             carry, corridors = state
             action_key, episode_key = jax.random.split(key)
             observation, reset = corridors.observe(), corridors.is_first
-            carry, y = self.lstm.step(carry, observation, reset=reset)
+            carry, y = self.rnn.step(carry, observation, reset=reset)
             action = jax.random.categorical(action_key, self.output(y))
             corridors, reward = corridors.advance(action, Corridors.begin(episode_key, args))
             ends = corridors.is_first
@@ -93,8 +94,8 @@ class Policy(nnx.Module):
         return jax.lax.scan(step, start, keys)
 
     def replay(self, carry: Any, rollout: Rollout) -> jax.Array:
-        """The logits that `act` drew from, in one call of the LSTM."""
-        return self.output(self.lstm(rollout.observations, carry, reset=rollout.resets))
+        """The logits that `act` drew from, in one call of the recurrent layer."""
+        return self.output(self.rnn(rollout.observations, carry, reset=rollout.resets))
 
     def loss(self, carry: Any, rollout: Rollout) -> jax.Array:
         logits, returns = self.replay(carry, rollout), rollout.returns()
@@ -106,11 +107,12 @@ class Policy(nnx.Module):
 def main(argv: list[str] | None = None) -> None:
     sizes = {"seeds": 4, "hidden": 32, "batch": 32, "rollout": 16, "corridor": 6}
     parser = training.make_parser("policy", __doc__, steps=400, learning_rate=1e-2, **sizes)
+    parser.add_argument("--cell", choices=CELLS, default="lstm")
     args = parser.parse_args(argv)
     template = Policy(args, nnx.Rngs(0))
     resets = jnp.zeros((args.batch, args.rollout), bool)
     training.print_implementation(
-        template.lstm, args.batch, args.rollout, reset=resets, implementation=args.implementation
+        template.rnn, args.batch, args.rollout, reset=resets, implementation=args.implementation
     )
     graph, optimizer = nnx.graphdef(template), training.adam(args.learning_rate)
 
@@ -118,7 +120,7 @@ def main(argv: list[str] | None = None) -> None:
     def initial_state(key: jax.Array) -> training.State:
         rngs = nnx.Rngs(key)
         params = nnx.state(Policy(args, rngs))
-        start = template.lstm.initialize_carry(args.batch), Corridors.begin(rngs(), args)
+        start = template.rnn.initialize_carry(args.batch), Corridors.begin(rngs(), args)
         return training.State(params, optimizer.init(params), start)
 
     def loss_of(params: nnx.State, start: tuple, key: jax.Array, index: jax.Array) -> tuple:

@@ -74,18 +74,23 @@ def open_log(folder: str) -> SummaryWriter:
 
 
 def print_implementation(
-    lstm: jaxlstm.nnx.LSTM, batch: int, steps: int, *args: Any, **options: Any
+    rnn: jaxlstm.nnx.LSTM | jaxlstm.nnx.GRU, batch: int, steps: int, *args: Any, **options: Any
 ) -> None:
     """`print_choice` for a model's first layer."""
-    layer = lstm.layer_0  # type: ignore[attr-defined]
-    weights = jaxlstm.LSTMWeights(layer.kernel[...], layer.recurrent_kernel[...])
+    layer = rnn.layer_0  # type: ignore[union-attr]
+    container = jaxlstm.GRUWeights if isinstance(rnn, jaxlstm.nnx.GRU) else jaxlstm.LSTMWeights
+    weights = container(layer.kernel[...], layer.recurrent_kernel[...])
     print_choice(weights, batch, steps, *args, **options)
 
 
 def print_choice(
-    weights: jaxlstm.LSTMWeights, batch: int, steps: int, dtype: Any = jnp.float32, **options: Any
+    weights: jaxlstm.LSTMWeights | jaxlstm.GRUWeights,
+    batch: int,
+    steps: int,
+    dtype: Any = jnp.float32,
+    **options: Any,
 ) -> None:
-    """Prints what will run `jaxlstm.lstm` with these options, or exits with why nothing can."""
+    """Prints what will run a layer with these options, or exits with why nothing can."""
     x = jax.ShapeDtypeStruct((batch, steps, len(weights.kernel)), dtype)
     try:
         print("implementation", jaxlstm.explain(x, weights, **options))

@@ -26,6 +26,15 @@ def test_lstm(tmp_path):
     assert (tmp_path / "lstm.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("cell", "peers"), [("gru", "Flax and PyTorch"), ("projected", "xla and PyTorch")]
+)
+def test_other_cells(tmp_path, cell, peers):
+    flags = "--cell", cell, "--mode", "training", "--only", *peers.split(" and ")
+    output = run("lstm.py", *flags, "--shape", 3, 2, 5, 7, "--output", tmp_path)
+    assert f"auto against the faster of {peers}" in output
+
+
 def test_lstm_cases():
     output = run("lstm_cases.py", "--shape", 3, 2, 5, 7, "--case", "ragged", "mapped", "step")
     assert output.count("| 3, 2, 5, 7 |") == 5

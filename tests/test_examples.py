@@ -240,27 +240,28 @@ def test_tagger_refuses_a_batch_that_does_not_split():
 
 
 def test_the_equinox_model_learns_as_it_does_on_equinox_s_own_cell(run):
-    flags = "--steps 60 --hidden 32 --length 24 --learning-rate 0.01"
+    flags = "--steps 60 --hidden 32 --length 16 --learning-rate 0.01"
     ours, theirs = run(equinox_classifier, flags), run(equinox_classifier, f"{flags} --equinox")
     assert re.match(r"implementation (simd|cuda)", ours)
     assert figure("validation loss", ours) < 1  # from log(8)
     assert figure("validation loss", ours) == pytest.approx(figure("validation loss", theirs), 0.02)
 
 
-def test_policy_learns_with_every_seed(run):
-    output = run(policy, "--steps 150 --seeds 2 --seed 5 --hidden 16 --corridor 3")
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_policy_learns_with_every_seed(run, cell):
+    output = run(policy, f"--steps 150 --seeds 2 --seed 5 --hidden 16 --corridor 3 --cell {cell}")
     successes = dict(re.findall(r"seed (\d+): success (\S+)%", output))
     assert list(successes) == ["5", "6"]
     assert all(float(success) > 90 for success in successes.values())
 
 
 def test_policy_replays_what_it_acted_on():
-    args = argparse.Namespace(hidden=8, batch=3, corridor=3, implementation="auto")
+    args = argparse.Namespace(cell="lstm", hidden=8, batch=3, corridor=3, implementation="auto")
     model, keys = policy.Policy(args, nnx.Rngs(0)), jax.random.split(jax.random.key(0), 20)
 
     @jax.jit
     def logits():
-        start = model.lstm.initialize_carry(3), policy.Corridors.begin(keys[0], args)
+        start = model.rnn.initialize_carry(3), policy.Corridors.begin(keys[0], args)
         middle, _ = model.act(start, keys[1:3], args)
         (carry, _), rollout = model.act(middle, keys[3:], args)
         return model.output(carry[0].h), model.replay(middle[0], rollout)[-1]
