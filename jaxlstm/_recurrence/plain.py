@@ -1,5 +1,6 @@
 """The forward and backward passes in plain JAX. gradient.py says what each takes and returns."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -24,12 +25,23 @@ def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     recurrence = functools.partial(_backward_recurrence, options)
     found = axes.over_mapped_axes(recurrence, operands, options.axes_of)
     cotangents = axes.select(found, "dsums", "d_projected")
-    return found | products.gradients(options, operands | cotangents, wanted)
+    return found | products.gradients(*_time_major(options, operands | cotangents), wanted)
 
 
 def with_residuals(options: Options, saved: Arrays) -> Arrays:
     """Runs the forward pass again after oneDNN's, which saves only the operands."""
     return saved if "gates" in saved else saved | _forward(options, saved, save=True)
+
+
+def _time_major(options: Options, operands: Arrays) -> tuple[Options, Arrays]:
+    """The loop writes dsums with time first. Moving the narrower arrays to match it is cheaper."""
+    options = dataclasses.replace(options, time_major=True)
+
+    def moved(name: str, array: axes.NamedArray) -> axes.NamedArray:
+        order = axes.mapped_axes([array]) + options.axes_of(name)
+        return axes.to_type(array, axes.ArrayType(order, array.value.dtype))
+
+    return options, {name: moved(name, array) for name, array in operands.items()}
 
 
 def _forward(options: Options, operands: Arrays, save: bool) -> Arrays:
@@ -44,26 +56,30 @@ def _backward_recurrence(options: Options, given: Values) -> Values:
     """Returns every step's dsums and any d_projected, and the gradients of the initial c and h."""
     cell, wide = options.cell, accumulator(options.dtype)
     peepholes = as_blocks(given.get("peephole"), given["final_dc"].ndim)
-    transposed = {n: w.T for n, w in axes.select(given, "recurrent_kernel", "projection").items()}
+
+    def times_transposed(rows: jax.Array, name: str) -> jax.Array:
+        """With no transpose of its own, which XLA would copy the whole matrix for."""
+        return jax.lax.dot_general(
+            rows, given[name], (([rows.ndim - 1], [1]), ([], [])), options.precision, wide
+        )
 
     # A second gradient would otherwise store every factor of every step.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(carry: Any, inputs: Values) -> tuple[Any, Values]:
+    def step(carry: Any, inputs: Any) -> tuple[Any, Values]:
         (dc, dh), flags, outputs = carry, inputs.get("flags"), {}
         d_output = dh + inputs["dy"].astype(wide)
         if options.projected:
             outputs["d_projected"] = if_live(flags, d_output).astype(options.dtype)
-            d_output = reference.product(options, outputs["d_projected"], transposed["projection"])
-        gates = cell.split(inputs["gates"])
-        dsums, old_dc = cell.pull_back(gates, inputs["old_c"], peepholes, dc, d_output)
+            d_output = times_transposed(outputs["d_projected"], "projection")
+        dsums, old_dc = cell.pull_back(inputs["gates"], inputs["old_c"], peepholes, dc, d_output)
         outputs["dsums"] = if_live(flags, jnp.concatenate(dsums, -1)).astype(options.dtype)
         d_from_h = cell.recurrent_part(outputs["dsums"])
-        old_dh = reference.product(options, d_from_h, transposed["recurrent_kernel"])
+        old_dh = times_transposed(d_from_h, "recurrent_kernel")
         dc, dh = if_live(flags, old_dc, dc), if_live(flags, old_dh, dh)
         return (unless_reset(flags, dc), unless_reset(flags, dh)), outputs
 
     final = given["final_dc"], given["final_dh"].astype(wide)
-    inputs = axes.select(given, "flags", "gates", "old_c", "dy")
+    inputs = axes.select(given, "flags", "old_c", "dy") | {"gates": cell.split(given["gates"])}
     reverse = given.get("reverse")
     (dc, dh), sequences = reference.scan(options, step, final, inputs, reverse, backward=True)
     return {"c": dc, "h": dh, **sequences}

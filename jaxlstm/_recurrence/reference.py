@@ -29,19 +29,22 @@ def run(options: Options, call: Operands, save: bool = False) -> Values:
     sums_of = cell.make_sums(multiplier, call.recurrent_kernel, call.bias)
     project = (lambda h: h) if call.projection is None else multiplier(call.projection)
 
-    def step(carry: Any, inputs: Any) -> tuple[Any, Values]:
+    def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
         flags, from_x = inputs
         kept_c, kept_h = (unless_reset(flags, state) for state in carry)
         old_c, old_h = if_live(flags, kept_c), if_live(flags, kept_h)
         gates = cell.activate(sums_of(from_x, old_h))
         c, h = cell.forward(gates, old_c, peepholes)
         h = project(h).astype(options.dtype)
-        outputs = {"y": if_live(flags, h)}
+        outputs: dict[str, Any] = {"y": if_live(flags, h)}
         if save:
-            outputs |= {"gates": if_live(flags, jnp.concatenate(gates, -1)), "old_c": old_c}
+            outputs |= {"gates": [if_live(flags, gate) for gate in gates], "old_c": old_c}
         return (if_live(flags, c, kept_c), if_live(flags, h, kept_h)), outputs
 
     (c, h), outputs = scan(options, step, (call.c, call.h), (call.flags, from_x), call.reverse)
+    if save:
+        # Outside the loop, so that XLA can cancel this against the backward pass's split.
+        outputs["gates"] = jnp.concatenate(outputs["gates"], -1)
     return {"final_c": c, "final_h": h, **outputs}
 
 
