@@ -116,6 +116,8 @@ void Team::RunShares(Function function, const void* body) {
 }
 
 Share ShareOf(int64_t parts, int64_t rows, int threads, int thread) {
+  if (threads == 1) return {{0, parts}, {0, rows}};
+  if (threads == parts) return {{thread, thread + 1}, {0, rows}};
   const int64_t across = std::clamp<int64_t>(parts, 1, threads), down = threads / across;
   if (thread >= across * down) return {};
   return {Part(parts, across, thread % across), Part(rows, down, thread / across)};

@@ -52,6 +52,7 @@ struct Range {
 
 // Part `index` of [0, total) cut into `parts` nearly equal ones.
 inline Range Part(int64_t total, int64_t parts, int64_t index) {
+  if (parts == 1) return {0, total};  // a division takes as long as a small layer's whole product
   return {total * index / parts, total * (index + 1) / parts};
 }
 

@@ -18,6 +18,7 @@ PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& lay
   float* data = data_.data();
   for (int64_t part = 0; part < parts_; ++part) {
     first_panel_.push_back(panels_.size());
+    first_column_.push_back(FirstVector(part) * gemm.lanes);
     const int64_t first = FirstVector(part), vectors = FirstVector(part + 1) - first;
     const int64_t across = CeilDiv(vectors, widest);
     for (int64_t block = 0; block < blocks; ++block) {
@@ -30,17 +31,11 @@ PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& lay
     }
   }
   first_panel_.push_back(panels_.size());
+  first_column_.push_back(layout.columns);
 }
 
 int64_t PackedMatrix::FirstVector(int64_t part) const {
   return std::min(CeilDiv(vectors_, layout_.granule) * part / parts_ * layout_.granule, vectors_);
-}
-
-Range PackedMatrix::Columns(Range parts) const {
-  const auto edge = [&](int64_t part) {
-    return std::min(FirstVector(part) * gemm_.lanes, layout_.columns);
-  };
-  return {edge(parts.begin), edge(parts.end)};
 }
 
 // The part of the depth that some words hold.

@@ -28,7 +28,9 @@ class PackedMatrix {
   PackedMatrix(const GemmKernels& gemm, Type type, const Layout& layout);
 
   int64_t parts() const { return parts_; }
-  Range Columns(Range parts) const;
+  Range Columns(Range parts) const {
+    return {first_column_[parts.begin], first_column_[parts.end]};
+  }
 
   // From [depth, groups, width]. The packed columns take a vector from each group in turn, and each
   // group is padded with zeros to whole vectors. With one group they are just the matrix's columns.
@@ -65,7 +67,7 @@ class PackedMatrix {
   const int64_t per_word_, vectors_, parts_;
   const Scratch data_;
   std::vector<Panel> panels_;
-  std::vector<int64_t> first_panel_;  // of each part, and then the end
+  std::vector<int64_t> first_panel_, first_column_;  // of each part, and then the end
 };
 
 // Scratch rows for a left operand. If an odd width leaves half a word over, that half is zero.

@@ -135,6 +135,10 @@ void Tiles(const Product& p) {
   if constexpr (kVectors > 1) {
     if (p.columns <= kWidth - kLanes) return Tiles<Operand, kStep, kVectors - 1>(p);
   }
+  if (p.rows <= MostRows(kVectors)) {  // the same as below, but without its slow divisions
+    const Ahead ahead{p.panel + kWidth * p.depth, Least(kLineFloats, kWidth)};
+    return TileOf<Operand, kStep, kVectors>(p.rows)(p, 0, ahead);
+  }
   // Tiles of nearly equal height, because a last tile of one row would be bound by its loads.
   const int64_t tiles = (p.rows + MostRows(kVectors) - 1) / MostRows(kVectors);
   const int height = p.rows / tiles;

@@ -150,8 +150,10 @@ class ForwardPass {
                     /*accumulate=*/adds_products_);
     const Range columns = matrix.Columns(parts);
     const int gates = shape_.kind().gates;
-    const Span units{columns.begin / gates, std::min(columns.end / gates, shape_.units),
-                     shape_.units};
+    Span units{0, shape_.units, shape_.units};
+    if (columns.size() < weights_.columns) {
+      units = {columns.begin / gates, std::min(columns.end / gates, shape_.units), shape_.units};
+    }
     rnn_.cells[shape_.cell].forward(shape_.type, context_, tokens_.data() + own.begin, own.size(),
                                     units);
   }
