@@ -61,16 +61,16 @@ struct GeneralLstm : CellBase {
     const auto& [peep_i, peep_f, peep_o] = step.peepholes;
     const V d_o = d.h * v.squashed.value * v.o.slope;
     const V dc = v.excess > 0 ? V{} : Peep(d.c + d.h * v.o.value * v.squashed.slope, peep_o, d_o);
-    const V di = dc * v.g.value * v.i.slope;
-    const V df = dc * step.old_c * v.f.slope;
-    const V dg = dc * v.i.value * v.g.slope;
-    const V old_dc = Peep(Peep(dc * v.f.value, peep_i, di), peep_f, df);
+    const V di = dc * v.by_i, df = dc * v.by_f, dg = dc * v.by_g;
+    const V old_dc = Peep(Peep(dc * v.by_old_c, peep_i, di), peep_f, df);
     return {{di, df, dg, d_o}, old_dc, {di * step.old_c, df * step.old_c, d_o * v.c}};
   }
 
  private:
   struct Values {
-    Activated<Math> i, f, g, o, squashed;
+    // The slopes of c. These need fewer of a GPU's registers than their factors would.
+    V by_i, by_f, by_g, by_old_c;
+    Activated<Math> o, squashed;
     V c;
     V excess;  // positive where c was clipped
   };
@@ -78,11 +78,16 @@ struct GeneralLstm : CellBase {
   JAXLSTM_CELL Values ValuesOf(const Step& step) const {
     const auto& [i, f, g, o] = step.gates;
     const auto& [peep_i, peep_f, peep_o] = step.peepholes;
+    const auto input = Math::Apply(options.gate, Peep(i, peep_i, step.old_c));
+    const auto candidate = Math::Apply(options.candidate, g);
     Values v;
-    v.i = Math::Apply(options.gate, Peep(i, peep_i, step.old_c));
-    v.f = Math::Apply(options.gate, Peep(f, peep_f, step.old_c));
-    v.g = Math::Apply(options.candidate, g);
-    const V raw = v.f.value * step.old_c + v.i.value * v.g.value, clip = Math::All(options.clip);
+    v.by_i = candidate.value * input.slope;
+    v.by_g = input.value * candidate.slope;
+    const V added = input.value * candidate.value;
+    const auto forget = Math::Apply(options.gate, Peep(f, peep_f, step.old_c));
+    v.by_f = step.old_c * forget.slope;
+    v.by_old_c = forget.value;
+    const V raw = forget.value * step.old_c + added, clip = Math::All(options.clip);
     v.excess = Math::Abs(raw) - clip;
     v.c = raw > clip ? clip : raw < -clip ? -clip : raw;
     v.o = Math::Apply(options.gate, Peep(o, peep_o, v.c));

@@ -24,9 +24,9 @@ struct Place {
   int model, unit, units;
 
   __device__ int64_t Index() const { return position * units + unit; }
-  // In a sequence that has so many blocks of H.
+  // In a sequence that has so many blocks of H. The parts in 32 bits save registers.
   __device__ int64_t InBlock(int block, int blocks) const {
-    return (position * blocks + block) * units + unit;
+    return position * (blocks * units) + (block * units + unit);
   }
   // In weights that have so many blocks of H.
   __device__ int64_t InModel(int block, int blocks) const {
@@ -66,10 +66,9 @@ template <class Cell>
 __device__ void ReadPeepholes(const Recurrence& call, Place place, typename Cell::Step& step) {
   if constexpr (Cell::kPeepholes > 0) {
     if (!call.options.peepholes) return;
+    const float* const own = call.peephole + place.InModel(0, Cell::kPeepholes);
 #pragma unroll
-    for (int i = 0; i < Cell::kPeepholes; ++i) {
-      step.peepholes[i] = call.peephole[place.InModel(i, Cell::kPeepholes)];
-    }
+    for (int i = 0; i < Cell::kPeepholes; ++i) step.peepholes[i] = own[i * place.units];
   }
 }
 
