@@ -58,8 +58,11 @@ def test_a_dot_algorithm_goes_to_xla():
         assert "HIGHEST" in lowered("tpu")
 
 
-def test_a_single_step_on_the_cpu_goes_to_xla():
-    assert jaxlstm.explain(X[:, :1], W, platform="cpu").implementation == "xla"
+def test_a_single_step_goes_to_xla_on_every_platform():
+    for platform in "cpu", "cuda":
+        assert jaxlstm.explain(X[:, :1], W, platform=platform).implementation == "xla"
+        traced = jax.jit(jaxlstm.lstm).trace(X[:, :1], W)
+        assert not backends.targets(traced.lower(lowering_platforms=(platform,)).as_text())
     assert jaxlstm.explain(X[:1], W, platform="cpu").implementation == "simd"
 
 
@@ -74,7 +77,7 @@ def test_a_single_step_on_the_cpu_goes_to_xla():
         (2, 64, 256, "simd"),
         (50, 4, 1, "xla"),
         (50, 2000, 2, "xla"),
-        (50, 8, 2, "simd"),
+        (50, 8, 3, "simd"),
         (50, 2000, 8, "simd"),
     ],
 )

@@ -36,10 +36,22 @@ def request(options: Options) -> Request:
     return Request(options.implementation, lacks, _simd_loses)
 
 
+def may_be_native(options: Options, call: Operands) -> bool:
+    """Whether the call may run native code on any platform. Raises if a named one is refused."""
+    return request(options).may_be_native() and not _is_one_step(options, call)
+
+
+def _is_one_step(options: Options, call: Operands) -> bool:
+    """`auto` leaves a single step, and its derivatives, to JAX on every platform."""
+    return options.implementation == "auto" and call.x.shape[options.time_axis] == 1
+
+
 def explain(options: Options, call: Operands, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
     operands = options.named(call.present())
     choice = request(options).choose(platform, operands)
+    if choice.implementation != "xla" and _is_one_step(options, call):
+        return Explanation("xla", "one step is too little to repay a native call")
     if choice.implementation == "xla":
         return choice
     module: Any = extension.load(choice.implementation).module
@@ -56,14 +68,13 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     weights = sum(
         axes.count(own.axes[-2:], sizes) for own in axes.select(operands, *_MATRICES).values()
     )
-    if steps == 1:
-        return "one step is too little to repay packing the weights for simd"
     if weights >= _SMALL_WEIGHTS:
-        fewest = 128 if steps == 2 else 32 if weights > _CACHED_WEIGHTS else 16
+        fewest = 128 if steps <= 2 else 32 if weights > _CACHED_WEIGHTS else 16
         if steps * rows < fewest:
             return f"{steps} steps of {rows} row(s) do not repay packing the weights for simd"
-    # simd fills a vector with units, and XLA with rows.
-    if units == 1 or (units <= 4 and rows >= 32 * units):
+    # simd fills a vector with units, and XLA with rows. XLA also compiles the smallest loops whole.
+    is_inference = not axes.select(operands, "gates") and not axes.select(results, "gates")
+    if units <= 2 or (is_inference and rows * units <= 4):
         return f"{units} unit(s) would leave most of simd's lanes idle"
     gradients = axes.select(results, *_MATRICES).values()
     every_model = set(cpu.model_axes(operands, results))

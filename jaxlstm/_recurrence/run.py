@@ -13,7 +13,7 @@ from jaxlstm._runtime import axes, sharding
 @functools.partial(jax.jit, static_argnums=0)
 def run(options: Options, call: Operands) -> axes.Values:
     """Returns y, final_c and final_h."""
-    may_be_native = dispatch.request(options).may_be_native()  # which raises if it is refused
+    may_be_native = dispatch.may_be_native(options, call)
     call = Operands(**axes.values(sharding.align(options.named(call.present()))))
     if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
         y = jnp.zeros_like(
