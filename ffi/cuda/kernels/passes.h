@@ -24,9 +24,9 @@ struct Place {
   int model, unit, units;
 
   __device__ int64_t Index() const { return position * units + unit; }
-  // In a sequence that has so many blocks of H. The parts in 32 bits save registers.
+  // In a sequence that has so many blocks of H. The part in 32 bits saves registers.
   __device__ int64_t InBlock(int block, int blocks) const {
-    return position * (blocks * units) + (block * units + unit);
+    return position * blocks * units + (block * units + unit);
   }
   // In weights that have so many blocks of H.
   __device__ int64_t InModel(int block, int blocks) const {
