@@ -15,7 +15,7 @@ test: $(VENV)/.test
 stress: $(VENV)/.test
 	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py
 	JAXLSTM_PROGRAMS=100 $(BIN)/pytest -n auto tests/test_programs.py
-	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto tests/test_*transforms.py
+	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto --dist worksteal
 	$(BIN)/pytest tests/stress
 
 benchmark: $(VENV)/.benchmarks

@@ -33,6 +33,20 @@ WHOLE_MATRIX = ON_GPU or os.environ.get("JAXLSTM_WHOLE_MATRIX") == "1"
 compiled_programs = {}
 
 
+def sample(everything, *in_ci):
+    """All the cases for `make stress` or a GPU, and otherwise those that CI has time for."""
+    assert set(in_ci) <= set(everything)
+    return list(everything if WHOLE_MATRIX else in_ci)
+
+
+def natives(*in_ci):
+    """Parametrises a test's `native` with a sample of the native implementations."""
+    return pytest.mark.parametrize("native", sample(NATIVE, *in_ci), indirect=True)
+
+
+stress_only = pytest.mark.skipif(not WHOLE_MATRIX, reason="`make stress` runs it")
+
+
 def has_cell(label, cell):
     """`cell` is as in `oracle.problem`."""
     lacks = {"onednn": ("gru", "projected"), "cuda": ("projected",)}
@@ -45,14 +59,14 @@ def with_cells(labels, cells=("lstm", "gru", "projected")):
     return pytest.mark.parametrize(("backend", "cell"), cases, indirect=["backend"])
 
 
-def matrix(names, sample):
-    """Parametrises a test's `native` and `name`. All but `simd` may get only the sampled names."""
-    assert set(sample) <= set(names)
+def matrix(names, others):
+    """Parametrises a test's `native` and `name`. All but `simd` may get only those in `others`."""
+    assert set(others) <= set(names)
     cases = [
         (label, name)
         for label in NATIVE
         for name in names
-        if WHOLE_MATRIX or label == "simd" or name in sample
+        if WHOLE_MATRIX or label == "simd" or name in others
     ]
     return pytest.mark.parametrize(("native", "name"), cases, indirect=["native"])
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import backends
@@ -12,6 +13,9 @@ jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Tracing makes millions of objects, and each full collection walks those of every framework.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_sessionstart():

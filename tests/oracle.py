@@ -187,7 +187,7 @@ class Problem:
     def expected(self):
         return layer(*self.args, self.cotangents, **self.options)
 
-    def solve(self, backend):
+    def solve(self, backend, compares_passes=True):
         """What `expected` returns, from a backend. Inference must give the same as training."""
 
         def function(args, cotangents, masking):
@@ -199,7 +199,8 @@ class Problem:
 
         masking = {k: v for k, v in self.options.items() if isinstance(v, np.ndarray)}
         inference, outputs, gradients = backend.run(function, self.args, self.cotangents, masking)
-        assert_close(inference, outputs, self.x.dtype)
+        if compares_passes:  # which NaN would fail
+            assert_close(inference, outputs, self.x.dtype)
         return outputs, gradients
 
 

@@ -3,14 +3,19 @@
 import json
 
 import pytest
+from backends import sample, stress_only
 from builds import ROOT
 from processes import python
+
+PEERS = "lax.scan", "Flax", "PyTorch", "ONNX Runtime"
+OTHER_CELLS = [("gru", "Flax and PyTorch"), ("projected", "xla and PyTorch")]
 
 
 def run(script, *args):
     return python(ROOT / "benchmarks" / script, *args, "--rounds", 2).stdout
 
 
+@stress_only
 def test_softmax():
     output = run("softmax.py", "--shape", 3, 50, "--dtype", "bfloat16")
     assert "| cross_entropy | bfloat16 | 3 x 50 |" in output
@@ -19,22 +24,21 @@ def test_softmax():
 
 def test_lstm(tmp_path):
     pytest.importorskip("matplotlib")
-    output = run("lstm.py", "--shape", 3, 2, 5, 7, "--output", tmp_path)
+    output = run("lstm.py", "--shape", 3, 2, 5, 7, "--only", *PEERS, "--output", tmp_path)
     assert output.count("auto against the faster of lax.scan and Flax") == 2
     inference, training = json.loads((tmp_path / "lstm.json").read_text())["results"]
-    assert {"auto", "xla", "lax.scan", "Flax"} <= set(inference["times"]) & set(training["times"])
+    assert set(inference["times"]) == {"auto", *PEERS} == {*training["times"], "ONNX Runtime"}
     assert (tmp_path / "lstm.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    ("cell", "peers"), [("gru", "Flax and PyTorch"), ("projected", "xla and PyTorch")]
-)
+@pytest.mark.parametrize(("cell", "peers"), sample(OTHER_CELLS, OTHER_CELLS[0]))
 def test_other_cells(tmp_path, cell, peers):
     flags = "--cell", cell, "--mode", "training", "--only", *peers.split(" and ")
     output = run("lstm.py", *flags, "--shape", 3, 2, 5, 7, "--output", tmp_path)
     assert f"auto against the faster of {peers}" in output
 
 
+@stress_only
 def test_lstm_cases():
     output = run("lstm_cases.py", "--shape", 3, 2, 5, 7, "--case", "ragged", "mapped", "step")
     assert output.count("| 3, 2, 5, 7 |") == 5

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import Backend, targets, use, with_cells
+from backends import Backend, natives, targets, use, with_cells
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracle import assert_close, check, problem
@@ -52,10 +52,12 @@ def test_each_option_alone(exact_backend, one):
     check(exact_backend, problem(5, 3, 4, 21, reverse=True, time_major=True, **one))
 
 
-# Threads divide the rows of the first, and the units of the second.
-@pytest.mark.parametrize("sizes", [(9, 27, 21, 70), (5, 2, 17, 161)], ids=str)
-def test_sizes(masking_backend, sizes):
-    check(masking_backend, whole(*sizes))
+def test_many_rows(masking_backend):
+    check(masking_backend, whole(9, 27, 21, 70))
+
+
+def test_many_units(exact_backend):
+    check(exact_backend, whole(5, 2, 17, 161))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -141,6 +143,7 @@ def transformed(backend):
     return [result for result, _ in sharded], mapped, hessian
 
 
+@natives("simd")
 def test_transforms(native):
     if not native.masks:
         pytest.skip("oneDNN has only the standard cell")

@@ -66,9 +66,9 @@ def on_xla(cell, name):
 @matrix(
     CASES,
     sample=[
-        *(("simd", "gru", name) for name in ("hessian", "segments", "vmap, nested")),
-        *(("simd", "projected", name) for name in ("hessian", "segments", "vmap, nested")),
-        *(("cuda-planned", "gru", name) for name in ("grad of a mapped bias", "vmap, nested")),
+        *(("simd", "gru", name) for name in ("hessian", "segments")),
+        *(("simd", "projected", name) for name in ("segments", "vmap, nested")),
+        ("cuda-planned", "gru", "grad of a mapped bias"),
     ],
 )
 def test_transform(native, cell, name):

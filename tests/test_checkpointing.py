@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from backends import ON_GPU, Backend, targets
+from backends import ON_GPU, Backend, natives, targets
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracle import assert_close, check, problem
@@ -52,6 +52,7 @@ def test_xla_with_the_whole_cell_and_jvp():
     assert_close(tangent(), tangent(checkpoint_every=None))
 
 
+@natives("simd")
 def test_second_derivatives(native):
     p = problem(5, 2, 2, 3)
 

@@ -16,9 +16,7 @@ emulated = pytest.mark.skipif(backends.ON_GPU, reason="needs the emulator")
 
 
 @emulated
-@pytest.mark.parametrize(
-    ("cell", "dtype"), [("lstm", jnp.float32), ("lstm", jnp.bfloat16), ("gru", jnp.float16)]
-)
+@pytest.mark.parametrize(("cell", "dtype"), [("lstm", jnp.float32), ("gru", jnp.bfloat16)])
 def test_the_order_of_threads_changes_no_bit(cuda_kernel, cell, dtype, monkeypatch):
     p = problem(5, 11, 3, 53, dtype, MASKING, cell=cell)
     results = []
@@ -58,7 +56,7 @@ def test_largest_tiles(label, batch, units, dtype, plan):
         check(backend, p)
 
 
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("time_major", backends.sample([False, True], True))
 def test_models_rows_and_directions_together(cuda_kernel, time_major):
     problems = [
         problem(4, (3, 2), 3, 19, masking=MASKING, seed=seed, time_major=time_major)

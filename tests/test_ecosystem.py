@@ -50,7 +50,7 @@ def test_x64_leaves_float32_on_the_kernels(native):
     assert {a.dtype for a in jax.tree.leaves((actual, y, loss))} == {np.dtype(np.float32)}
 
 
-@pytest.mark.parametrize("label", ["xla", "simd"])
+@pytest.mark.parametrize("label", backends.sample(["xla", "simd"], "xla"))
 def test_debug_nans_finds_none_in_a_clean_program_that_runs_op_by_op(label):
     p, on = problem(2, 3, 4, 6, masking=("seq_lengths", "reset")), {"implementation": label}
     labels, keep = np.int32([[0, 1], [2, 3], [0, 0]]), np.tri(2, 6, -1, bool)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -240,14 +241,14 @@ def test_tagger_refuses_a_batch_that_does_not_split():
 
 
 def test_the_equinox_model_learns_as_it_does_on_equinox_s_own_cell(run):
-    flags = "--steps 60 --hidden 32 --length 16 --learning-rate 0.01"
+    flags = "--steps 100 --hidden 32 --length 24 --learning-rate 0.01"
     ours, theirs = run(equinox_classifier, flags), run(equinox_classifier, f"{flags} --equinox")
     assert re.match(r"implementation (simd|cuda)", ours)
     assert figure("validation loss", ours) < 1  # from log(8)
     assert figure("validation loss", ours) == pytest.approx(figure("validation loss", theirs), 0.02)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("cell", backends.sample(["lstm", "gru"], "gru"))
 def test_policy_learns_with_every_seed(run, cell):
     output = run(policy, f"--steps 150 --seeds 2 --seed 5 --hidden 16 --corridor 3 --cell {cell}")
     successes = dict(re.findall(r"seed (\d+): success (\S+)%", output))

@@ -1,5 +1,7 @@
 """`jax.export` with symbolic batch and time axes, and with our containers as arguments."""
 
+import functools
+
 import backends
 import jax
 import jax.numpy as jnp
@@ -80,6 +82,7 @@ FUNCTIONS = {
 }
 
 
+@functools.cache
 def with_gradient(function, implementation):
     def run(x, n):
         results, pull_back = jax.vjp(
@@ -105,8 +108,13 @@ def check(function, implementation):
     return {target.split("_")[0] for target in backends.targets(exported.mlir_module())}
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("label", ["simd", "xla"])
+ON_XLA = backends.sample(FUNCTIONS, "segments", "softmaxes", "losses")
+
+
+@pytest.mark.parametrize(
+    ("label", "name"),
+    [*(("simd", name) for name in FUNCTIONS), *(("xla", name) for name in ON_XLA)],
+)
 def test_symbolic_sizes(label, name):
     with backends.use(label):
         assert check(FUNCTIONS[name], label) == {label} - {"xla"}

@@ -76,8 +76,13 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("make", [ops, layers])
+CASES = [(make, transform) for make in (ops, layers) for transform in TRANSFORMS]
+
+
+# The layers only call the ops, so CI gives them one transform.
+@pytest.mark.parametrize(
+    ("make", "transform"), backends.sample(CASES, *CASES[: len(TRANSFORMS) + 1])
+)
 def test_every_op_and_layer(make, transform):
     def compiled(implementation):
         function = make({"implementation": implementation})

@@ -11,7 +11,7 @@ import numpy as np
 import programs
 import pytest
 
-COUNT = int(os.environ.get("JAXLSTM_PROGRAMS", 8))
+COUNT = int(os.environ.get("JAXLSTM_PROGRAMS", 4))
 
 # Float32 keeps about seven digits, and a second derivative of a whole program about five.
 TOLERANCE = 1e-4
@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 
 def implementation_for(op, seed):
     names = ["auto", "simd", "xla", "cuda-planned", "auto", "simd", "xla", "onednn"]
-    name = names[seed % len(names)]
+    name = names[(seed + 4 * list(programs.OPS).index(op)) % len(names)]
     is_lacking = (name == "onednn" and "cross_entropy" in op) or not backends.has_cell(name, op)
     return "simd" if is_lacking or (op == "vecmath" and name not in ("auto", "xla")) else name
 

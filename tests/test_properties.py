@@ -21,7 +21,7 @@ from oracle import assert_close, assert_equal
 import jaxlstm
 
 SETTINGS = settings(
-    max_examples=int(os.environ.get("JAXLSTM_EXAMPLES", 5)),
+    max_examples=int(os.environ.get("JAXLSTM_EXAMPLES", 3)),
     derandomize=True,
     database=None,
     deadline=None,

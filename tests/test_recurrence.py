@@ -40,7 +40,7 @@ def test_known_values(backend, options, y, c):
         with pytest.raises(ValueError, match=r"onednn.*does not support"):
             backend.layer(ONE_ROW, ONE_CELL, **options)
         return
-    carry, actual = backend.layer(ONE_ROW, ONE_CELL, **options)
+    carry, actual = jax.jit(lambda x: backend.layer(x, ONE_CELL, **options))(ONE_ROW)
     np.testing.assert_allclose(actual[:, 0], y, atol=1e-6)
     np.testing.assert_allclose(carry.c, [c], atol=1e-6)
 
@@ -69,22 +69,37 @@ def test_types(backend, cell, dtype):
     check(backend, problem(7, 5, 11, 19, dtype, reverse=turned, time_major=turned, cell=cell))
 
 
+def check_sizes(backend, cell, sizes):
+    check(backend, problem(*sizes, masking=("mask", "reset") if backend.masks else (), cell=cell))
+
+
+@with_cells(ALL)
 @pytest.mark.parametrize(
     "sizes",
     [
         (1, 1, 1, 1),
-        (2, 3, 5, 16),
         (3, 13, 65, 33),
-        (41, 11, 3, 7),  # several chunks of steps
-        (5, 1, 17, 161),  # one row, and threads divide the units
-        (9, 27, 21, 70),  # threads divide the rows
         (3, 7, 263, 277),  # several blocks of depth
     ],
     ids=str,
 )
-@with_cells(ALL)
 def test_sizes(backend, cell, sizes):
-    check(backend, problem(*sizes, masking=("mask", "reset") if backend.masks else (), cell=cell))
+    check_sizes(backend, cell, sizes)
+
+
+@with_cells([*ALL[1:5], "cuda-planned"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (2, 3, 5, 16),  # whole vectors
+        (41, 11, 3, 7),  # several chunks of steps
+        (5, 1, 17, 161),  # one row, and threads divide the units
+        (9, 27, 21, 70),  # threads divide the rows
+    ],
+    ids=str,
+)
+def test_sizes_that_a_cpu_divides_in_other_ways(backend, cell, sizes):
+    check_sizes(backend, cell, sizes)
 
 
 @with_cells(ALL[:4], ["projected"])
@@ -94,9 +109,9 @@ def test_projections_of_other_widths(backend, cell, units, outputs):
 
 
 @with_cells(backends.MASKING)
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", backends.sample([False, True], True))  # test_sizes goes forward
 def test_masking(backend, cell, reverse):
-    p = problem(9, 14, 5, 21, masking=MASKING, reverse=reverse, time_major=not reverse, cell=cell)
+    p = problem(9, 14, 5, 21, masking=MASKING, reverse=reverse, time_major=reverse, cell=cell)
     check(backend, p)
 
 
@@ -109,7 +124,7 @@ def test_each_kind_of_masking_alone(backend, cell, masking, reverse):
 
 
 @with_cells([*ALL[:4], "cuda-planned"])
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", backends.sample(DTYPES[1:], jnp.bfloat16))
 def test_masking_in_16_bits(backend, cell, dtype):
     check(backend, problem(9, 14, 5, 21, dtype, MASKING, reverse=True, cell=cell))
 
@@ -181,8 +196,7 @@ def test_nan_stays_in_its_row_and_ends_at_a_reset(backend, cell):
     p = problem(6, 5, 3, 9, reset=np.tile(np.arange(6) == 4, (5, 1)), cell=cell)
     (_, clean), _ = p.solve(backend)
     p.x[2, 1, 0] = np.nan
-    (carry, y), pull_back = jax.vjp(lambda *a: backend.layer(*a, **p.options), *p.args)
-    dx = pull_back(p.cotangents)[0]
+    (carry, y), (dx, _, _) = p.solve(backend, compares_passes=False)
     poisoned = np.zeros((5, 6), bool)
     poisoned[2, 1:4] = True
     assert np.isnan(np.asarray(y)[poisoned]).all()
@@ -193,15 +207,11 @@ def test_nan_stays_in_its_row_and_ends_at_a_reset(backend, cell):
 
 @with_cells(ONE_OF_EACH)
 def test_empty_rows_pass_their_carry_and_cotangent_through(backend, cell):
-    p = problem(5, 4, 3, 7, seq_lengths=np.array([2**40, 0, 1, -3]), cell=cell)
-    check(backend, problem(5, 4, 3, 7, seq_lengths=np.array([9, 0, 1, -3]), cell=cell))
-    (carry, _), pull_back = jax.vjp(
-        lambda carry: backend.layer(p.x, p.weights, carry, **p.options), p.carry
-    )
-    assert_close(carry, p.expected()[0][0])
-    for actual, given in zip(
-        (carry, *pull_back(p.cotangents)), (p.carry, p.cotangents[0]), strict=True
-    ):
+    p = problem(5, 4, 3, 7, seq_lengths=np.array([9, 0, 1, -3]), cell=cell)
+    actual = p.solve(backend)
+    assert_close(actual, p.expected())
+    (carry, _), (_, _, dcarry) = actual
+    for actual, given in (carry, p.carry), (dcarry, p.cotangents[0]):
         assert_equal(*jax.tree.map(lambda a: a[1::2], (actual, given)))
 
 

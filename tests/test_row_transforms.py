@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from backends import Backend, matrix, targets
+from backends import Backend, matrix, sample, targets
 from jax import grad
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -42,12 +42,19 @@ def plain(like, linear=False):
     return loss_on(Backend("xla", like), linear)
 
 
-@matrix(USES, sample=["eager grad", "jvp of vjp"])
+# These ops and the LSTM share the code that meets each transform, so CI takes a sample.
+@matrix(
+    sample(USES, "eager grad", "remat", "empty map", "hessian", "jvp of vjp", "pmap"),
+    others=["jvp of vjp"],
+)
 def test_transform(native, name):
     assert_close(USES[name](loss_on(native)), USES[name](plain(native.name)))
 
 
-@matrix([name for name in MAPS if name != "directions"], sample=["nested"])
+@matrix(
+    sample([name for name in MAPS if name != "directions"], "rows", "inner axis", "nested"),
+    others=["nested"],
+)
 def test_vmap(native, name):
     def use(loss):
         return lambda: MAPS[name](jax.value_and_grad(loss, (0, 1)))
@@ -63,7 +70,14 @@ def on_one_device(name, like, linear=False):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@matrix(["grad", "both batch axes", "mapped, by row", "mapped, by model"], sample=["grad"])
+@matrix(
+    sample(
+        ["grad", "both batch axes", "mapped, by row", "mapped, by model"],
+        "both batch axes",
+        "mapped, by model",
+    ),
+    others=[],
+)
 def test_sharded_without_gathering(native, name, kind):
     transform, args, specs = SHARDED[name]
     actual, text = on_mesh(kind, transform(loss_on(native)), args, specs)
@@ -73,7 +87,7 @@ def test_sharded_without_gathering(native, name, kind):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@matrix(["jit", "shard_map"], sample=[])
+@matrix(["jit", "shard_map"], others=[])
 def test_sharded_with_the_fused_projection(native, kind, name):
     for loss in loss_on(native, linear=True), plain(native.name, linear=True):
         if name == "shard_map":

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import Backend, matrix, targets
+from backends import Backend, matrix, sample, targets
 from jax import grad, jit, vmap
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -109,7 +109,14 @@ OP_BY_OP = ("eager", "eager grad", "jit disabled", "pmap", "grad of grad")
 USES = {name: use if name in OP_BY_OP else in_one_program(use) for name, use in USES.items()}
 
 
-@matrix(USES, sample=["eager grad", "empty map", "jvp of vjp"])
+# The drawn programs of test_programs.py also stack scans and second derivatives.
+STACKED = "grad of grad in scan", "hessian in scan"
+
+
+@matrix(
+    sample(USES, *(name for name in USES if name not in STACKED)),
+    others=["eager grad", "empty map"],
+)
 def test_transform(native, name):
     compare(native, USES[name])
 
@@ -124,7 +131,7 @@ def mapped(name, loss):
 
 
 # Each implementation lays out the mapped axes in its own way.
-@matrix(MAPS, sample=["rows", "bias", "nested", "nested inside out", "directions"])
+@matrix(MAPS, others=["rows", "bias", "nested", "directions"])
 def test_vmap_is_one_native_call_for_each_pass(native, name):
     lowered = jit(mapped(name, loss_on(native, native.masks))).lower()
     text = lowered.as_text()
@@ -163,7 +170,7 @@ def some_gradients(wanted, every):
     return lambda f: jit(grad(scanned(partial(f, checkpoint_every=every)), wanted))(W, X, N)
 
 
-@matrix([None, 2], sample=[None])
+@matrix(sample([None, 2], None), others=[])
 def test_the_wanted_gradients_may_change_between_calls(native, name):
     """Each set of them is traced once, and one that comes again is read from JAX's caches."""
     for wanted in (1, 0, (0, 1), 1):
@@ -217,7 +224,7 @@ def on_one_device(name, masks):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@matrix(SHARDED, sample=["both batch axes", "mapped, by model"])
+@matrix(SHARDED, others=["both batch axes", "mapped, by model"])
 def test_sharded_without_gathering(native, name, kind):
     transform, args, specs = SHARDED[name]
     actual, text = on_mesh(kind, transform(loss_on(native, native.masks)), args, specs)
@@ -238,7 +245,7 @@ def test_sharded_arguments_without_a_mesh_context(native, kind):
         assert_close(actual, on_one_device("grad", native.masks))
 
 
-@pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.parametrize("name", sample(SHARDED, "grad", "time major", "mapped, by model"))
 def test_xla_on_an_explicit_mesh(name):
     transform, args, specs = SHARDED[name]
     function = transform(loss_on(Backend("xla"), True))
@@ -246,7 +253,7 @@ def test_xla_on_an_explicit_mesh(name):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@matrix(["2 x 2", "1 x 1"], sample=["1 x 1"])
+@matrix(["2 x 2", "1 x 1"], others=["1 x 1"])
 def test_sharded_weights_and_features(native, kind, name):
     specs = jaxlstm.LSTMWeights(P(None, "e"), P(None, "e"), P("e")), P("d", None, "e"), P("d")
     shape = (2, 2) if name == "2 x 2" else (1, 1)
@@ -272,13 +279,13 @@ def check_shard_map(backend, kind, name):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@matrix(MANUAL, sample=["all axes"])
+@matrix(MANUAL, others=["all axes"])
 def test_shard_map(native, kind, name):
     check_shard_map(native, kind, name)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("name", MANUAL)
+@pytest.mark.parametrize("name", sample(MANUAL, "some axes"))
 def test_xla_under_shard_map(kind, name):
     check_shard_map(Backend("xla"), kind, name)
 

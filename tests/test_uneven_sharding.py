@@ -2,6 +2,7 @@
 
 import re
 
+import backends
 import jax
 import jax.numpy as jnp
 import optax
@@ -21,7 +22,7 @@ def by_row():
     return NamedSharding(jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,)), P("d"))
 
 
-@pytest.mark.parametrize("rows", [6, 7, 1])
+@pytest.mark.parametrize("rows", backends.sample([6, 7, 1], 7, 1))
 def test_weight_gradients_of_a_batch_that_does_not_divide(native, by_row, rows):
     p = problem(5, 8, 3, 4)
 
@@ -81,6 +82,7 @@ def in_halves(implementation, w, x):
 
 
 @pytest.mark.parametrize("shardy", [True, False], ids=["Shardy", "GSPMD"])
+@backends.natives("simd")
 def test_a_batch_that_is_sharded_over_part_of_a_mesh_axis(native, by_row, shardy):
     p = problem(5, 8, 3, 4)
     gradient = jax.jit(jax.value_and_grad(in_halves, (1, 2)), static_argnums=0)
