@@ -7,24 +7,24 @@
 namespace jaxlstm::cuda {
 namespace {
 
-template <class ThePass>
+template <class CellPass>
 struct Job {
   Layout layout;
   Recurrence call;
-  typename ThePass::Arrays arrays;
+  typename CellPass::Arrays arrays;
   int64_t first_phase, last_phase;  // all of them, except in the step kernel
 };
 
 // One thread's view of its block's work.
-template <class ThePass, Kernel kKernel>
+template <class CellPass, Kernel kKernel>
 class Worker {
-  using Math = typename ThePass::Math;
+  using Math = typename CellPass::Math;
   using Element = typename Math::Element;
   static constexpr bool kPersistent = kKernel != Kernel::kStep;
   static constexpr bool kOperandIsShared = kKernel == Kernel::kBlock || kKernel == Kernel::kCluster;
 
  public:
-  __device__ explicit Worker(const Job<ThePass>& job)
+  __device__ explicit Worker(const Job<CellPass>& job)
       : job_(job),
         layout_(job.layout),
         plan_(job.layout.plan),
@@ -84,7 +84,7 @@ class Worker {
     for (int i = 0; i < kUnitsPerThread; ++i) {
       if (!units[i].exists) continue;
       if (kPersistent || job_.last_phase == steps) {
-        ThePass::Finish(job_.arrays, CarryIndex(units[i]), units[i].state);
+        CellPass::Finish(job_.arrays, CarryIndex(units[i]), units[i].state);
       } else {
         *Parked(i) = units[i].state;
       }
@@ -99,7 +99,7 @@ class Worker {
     int unit;     // in the block
     State state;
     int flags;
-    typename ThePass::Inputs inputs;
+    typename CellPass::Inputs inputs;
   };
 
   __device__ float* Sums() const { return reinterpret_cast<float*>(SharedMemory()); }
@@ -119,13 +119,13 @@ class Worker {
   }
 
   __device__ bool HasStep(int64_t phase) const {
-    const int64_t step = ThePass::StepOf(phase, job_.call.steps);
+    const int64_t step = CellPass::StepOf(phase, job_.call.steps);
     return step >= 0 && step < job_.call.steps;
   }
 
   __device__ Place PlaceOf(const OwnUnit& own, int64_t phase) const {
     const int64_t steps = job_.call.steps, batch = job_.call.sizes.batch;
-    const int64_t step = ThePass::StepOf(phase, steps), t = reverse_ ? steps - 1 - step : step;
+    const int64_t step = CellPass::StepOf(phase, steps), t = reverse_ ? steps - 1 - step : step;
     const int64_t row = BatchRow(own.row);
     const int64_t position = job_.call.time_major ? t * batch + row : row * steps + t;
     return {model_ * steps * batch + position, model_, Unit(own.unit), units_};
@@ -134,7 +134,7 @@ class Worker {
   // Copies in the block's slice of the recurrent kernel, with zeros where it runs past an edge.
   __device__ void PackWeights() const {
     using Piece = Vector<Element>;
-    const int64_t model_start = int64_t{model_} * units_ * ThePass::kGates * units_;
+    const int64_t model_start = int64_t{model_} * units_ * CellPass::kGates * units_;
     const int pieces = layout_.chunks * (kChunkBytes / sizeof(Piece));
     for (int i = threadIdx.x; i < layout_.outputs * pieces; i += kThreads) {
       const int output = i % layout_.outputs, at = i / layout_.outputs;
@@ -144,7 +144,7 @@ class Worker {
       for (int j = 0; j < Piece::kSize; ++j) {
         const int k = at * Piece::kSize + j;
         if (unit >= units_ || k >= layout_.depth) continue;
-        const int64_t from = model_start + ThePass::Weight(gate, unit, k, units_);
+        const int64_t from = model_start + CellPass::Weight(gate, unit, k, units_);
         piece.at[j] = Math::Factor(Read<Math>(job_.call.recurrent_kernel, from));
       }
       reinterpret_cast<Piece*>(weights_ + output * layout_.pitch)[at] = piece;
@@ -171,7 +171,7 @@ class Worker {
                  Unit(own.unit) < units_;
     if (!own.exists) return;
     const bool first = kPersistent || job_.first_phase == 0;
-    own.state = first ? ThePass::Start(job_.arrays, CarryIndex(own)) : *Parked(i);
+    own.state = first ? CellPass::Start(job_.arrays, CarryIndex(own)) : *Parked(i);
     Fetch(own, job_.first_phase);
   }
 
@@ -179,13 +179,13 @@ class Worker {
     if (!HasStep(phase)) return;
     const Place place = PlaceOf(own, phase);
     own.flags = job_.call.flags[place.position];
-    own.inputs = ThePass::Fetch(job_.arrays, place);
+    own.inputs = CellPass::Fetch(job_.arrays, place);
   }
 
   __device__ void Advance(OwnUnit& own, int64_t phase) const {
-    float products[ThePass::kOutputs] = {};
+    float products[CellPass::kOutputs] = {};
 #pragma unroll
-    for (int gate = 0; gate < ThePass::kOutputs; ++gate) {
+    for (int gate = 0; gate < CellPass::kOutputs; ++gate) {
       if (phase > 0)
         products[gate] = Total(layout_, Sums(), own.row, gate * plan_.units + own.unit);
     }
@@ -202,11 +202,11 @@ class Worker {
         *reinterpret_cast<Element*>(at) = factor;
       }
     };
-    ThePass::Advance(job_.call, job_.arrays, PlaceOf(own, phase), HasStep(phase), own.flags,
-                     own.inputs, products, own.state, publish);
+    CellPass::Advance(job_.call, job_.arrays, PlaceOf(own, phase), HasStep(phase), own.flags,
+                      own.inputs, products, own.state, publish);
   }
 
-  const Job<ThePass>& job_;
+  const Job<CellPass>& job_;
   const Layout& layout_;
   const Plan& plan_;
   const int units_;  // H
@@ -215,30 +215,30 @@ class Worker {
   char *weights_, *operand_;
 };
 
-template <class ThePass, Kernel kKernel>
-__global__ void __launch_bounds__(kThreads, 1) Recur(const __grid_constant__ Job<ThePass> job) {
-  Worker<ThePass, kKernel>(job).Run();
+template <class CellPass, Kernel kKernel>
+__global__ void __launch_bounds__(kThreads, 1) Recur(const __grid_constant__ Job<CellPass> job) {
+  Worker<CellPass, kKernel>(job).Run();
 }
 
-template <class ThePass>
+template <class CellPass>
 void LaunchPass(void* stream, const Device& device, const Plan& plan, const Recurrence& call,
-                const typename ThePass::Arrays& arrays) {
-  Job<ThePass> job{Layout(call.sizes, plan, ThePass::kPass), call, arrays, 0, call.steps};
+                const typename CellPass::Arrays& arrays) {
+  Job<CellPass> job{Layout(call.sizes, plan, CellPass::kPass), call, arrays, 0, call.steps};
   const Grid grid{job.layout.grid, job.layout.shared_bytes, device.shared_bytes,
                   plan.kernel == Kernel::kCluster ? plan.blocks : 1,
                   plan.kernel == Kernel::kCooperative};
   const auto launch = [&](auto kernel) { LaunchKernel(kernel, stream, grid, job); };
   switch (plan.kernel) {
     case Kernel::kBlock:
-      return launch(Recur<ThePass, Kernel::kBlock>);
+      return launch(Recur<CellPass, Kernel::kBlock>);
     case Kernel::kCluster:
-      return launch(Recur<ThePass, Kernel::kCluster>);
+      return launch(Recur<CellPass, Kernel::kCluster>);
     case Kernel::kCooperative:
-      return launch(Recur<ThePass, Kernel::kCooperative>);
+      return launch(Recur<CellPass, Kernel::kCooperative>);
     case Kernel::kStep:
       for (int64_t phase = 0; phase <= call.steps; ++phase) {
         job.first_phase = job.last_phase = phase;
-        launch(Recur<ThePass, Kernel::kStep>);
+        launch(Recur<CellPass, Kernel::kStep>);
       }
   }
 }
