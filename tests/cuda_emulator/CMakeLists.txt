@@ -1,4 +1,4 @@
-# The real CUDA module, built for the CPU. The headers in this folder take the place of the two in
+# The real CUDA module, built for the CPU. The headers in this folder take the place of those in
 # ffi/ that touch the hardware.
 cmake_minimum_required(VERSION 3.24)
 project(jaxlstm_cuda_emulator LANGUAGES CXX)
@@ -8,7 +8,8 @@ include(../../cmake/common.cmake)
 write_cuda_cells(cells)
 set(kernels ${cells} "${ffi}/cuda/kernels/softmax.cu")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-add_module(_cuda emulator.cc instructions.cc ${kernels} "${ffi}/cuda/softmax_handlers.cc"
+add_module(_cuda barriers.cc emulator.cc instructions.cc mbarriers.cc
+  ${kernels} "${ffi}/cuda/softmax_handlers.cc"
   "${ffi}/cuda/recurrence_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
 target_include_directories(_cuda BEFORE PRIVATE .)
 # Fibers jump between stacks, which a fortified longjmp refuses.

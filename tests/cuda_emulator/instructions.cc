@@ -1,5 +1,5 @@
-// The PTX conversions, shuffle and mma instructions that the kernels use, from their descriptions
-// in the PTX manual. Nothing here is shared with the kernels.
+// The PTX conversions, approximations, shuffle and mma instructions that the kernels use, from
+// their descriptions in the PTX manual. Nothing here is shared with the kernels.
 #include <algorithm>
 #include <cmath>
 
@@ -9,11 +9,21 @@
 namespace jaxlstm::cuda {
 namespace {
 
-uint32_t BitsOf(float value) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return bits;
+// The float that is farthest from `exact` within `bound`, on a side that the argument picks. A
+// power of two, which a card looks up exactly, is left as it is.
+float WithWorstError(float argument, double exact, double bound) {
+  int exponent;
+  if (!std::isfinite(static_cast<float>(exact)) || exact == 0 ||
+      std::fabs(std::frexp(exact, &exponent)) == 0.5) {
+    return exact;
+  }
+  const bool upward = __float_as_uint(argument) * 0x9e3779b1u >> 31;
+  const float result = upward ? exact + bound : exact - bound;
+  return std::fabs(result - exact) > bound ? std::nextafterf(result, exact) : result;
 }
+
+double Ulp(double value) { return std::ldexp(1.0, std::max(std::ilogb(value), -126) - 23); }
+float Flushed(float value) { return std::fabs(value) < 0x1p-126f ? 0 * value : value; }
 
 struct Fragments {
   float* c;
@@ -92,12 +102,29 @@ uint16_t ToF16(float value) {
 }
 
 uint16_t ToBF16(float value) {
-  const uint32_t bits = BitsOf(value);
+  const uint32_t bits = __float_as_uint(value);
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 float RoundToTF32(float value) {
-  return std::isfinite(value) ? __uint_as_float((BitsOf(value) + 0x1000) & ~0x1fffu) : value;
+  return std::isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1fffu)
+                              : value;
+}
+
+float Exp2(float x) {
+  // An argument so small that the result rounds to 1 gives 1.
+  const double exact = std::fabs(x) < 0x1p-25f ? 1 : std::exp2(double{x});
+  return Flushed(WithWorstError(x, exact, 2 * Ulp(exact)));
+}
+
+float Reciprocal(float x) {
+  const double exact = 1 / double{Flushed(x)};
+  return Flushed(WithWorstError(x, exact, Ulp(exact)));
+}
+
+float RoughTanh(float x) {
+  const double exact = std::tanh(double{x});
+  return std::clamp(WithWorstError(x, exact, std::fabs(exact) * 0x1p-11), -1.f, 1.f);
 }
 
 void MmaF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {

@@ -1,8 +1,7 @@
-// Everything that the kernels ask of the hardware and the runtime, beyond thread indices and
-// __syncthreads. The emulator in tests/ has its own version of this file.
+// What the kernels ask of the hardware and the runtime, beyond thread indices and __syncthreads.
+// The emulator in tests/ has its own version of this file.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
@@ -18,20 +17,62 @@ __device__ inline char* SharedMemory() {
   return reinterpret_cast<char*>(shared_memory);
 }
 
-// Like __syncthreads, these two also make earlier writes visible to those that they wait for.
-__device__ inline void SyncGrid() { cooperative_groups::this_grid().sync(); }
+// Like __syncthreads, the barriers below also make earlier writes visible to those who wait.
+__device__ inline void SyncWarp() { __syncwarp(); }
+
+// Ends the kernel, and makes its launch fail.
+__device__ inline void Trap() { __trap(); }
 
 #if __CUDA_ARCH__ >= 900
-__device__ inline void SyncCluster() { cooperative_groups::this_cluster().sync(); }
+// The two halves of a cluster's barrier. Only writes before the first are waited for.
+__device__ inline void ArriveAtCluster() {
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+}
+__device__ inline void WaitForCluster() {
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+}
 
 // The same place in the shared memory of another block of the cluster.
 __device__ inline char* InBlock(char* shared, int rank) {
-  return cooperative_groups::this_cluster().map_shared_rank(shared, rank);
+  return static_cast<char*>(__cluster_map_shared_rank(shared, rank));
 }
 #else  // No plan for such a card has clusters.
-__device__ inline void SyncCluster() { __trap(); }
+__device__ inline void ArriveAtCluster() { Trap(); }
+__device__ inline void WaitForCluster() { Trap(); }
 __device__ inline char* InBlock(char* shared, int) { return shared; }
 #endif
+
+__device__ inline void SyncCluster() {
+  ArriveAtCluster();
+  WaitForCluster();
+}
+
+// Adds one to a counter in global memory. A thread that reads the sum with LoadCounter then sees
+// this thread's earlier writes, and those that a barrier had made visible to it.
+__device__ inline void IncrementCounter(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter))
+               : "memory");
+}
+
+__device__ inline uint32_t LoadCounter(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+               : "=r"(value)
+               : "l"(__cvta_generic_to_global(counter))
+               : "memory");
+  return value;
+}
+
+__device__ inline uint64_t Nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Starts to bring a line of global memory to the L2 cache.
+__device__ inline void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
 
 // The value of the lane whose index differs in the bits of `distance`. The whole warp must call it.
 __device__ inline float ShuffleXor(float value, int distance) {
@@ -56,11 +97,37 @@ __device__ inline uint16_t ToBF16(float value) {
   return bits;
 }
 
+// Two values in one register.
+__device__ inline uint32_t PackF16(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+__device__ inline uint32_t PackBF16(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
 __device__ inline float RoundToTF32(float value) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return __uint_as_float(bits);
 }
+
+// Single instructions, whose errors are at most 2 ulps, 1 ulp and a part in 2^11. The first two
+// take subnormal arguments and results for zero.
+#define JAXLSTM_DEFINE_APPROXIMATION(name, instruction) \
+  __device__ inline float name(float x) {               \
+    float y;                                            \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));     \
+    return y;                                           \
+  }
+JAXLSTM_DEFINE_APPROXIMATION(Exp2, "ex2.approx.ftz.f32")
+JAXLSTM_DEFINE_APPROXIMATION(Reciprocal, "rcp.approx.ftz.f32")
+JAXLSTM_DEFINE_APPROXIMATION(RoughTanh, "tanh.approx.f32")
+#undef JAXLSTM_DEFINE_APPROXIMATION
 
 // c += a b on the tensor cores, with the fragments of the PTX manual. The whole warp must call it.
 #define JAXLSTM_DEFINE_MMA(name, shape, type)                                                  \
@@ -80,13 +147,18 @@ inline void Check(cudaError_t error) {
     throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
+// Queues the zeroing of some global memory.
+inline void Clear(void* stream, void* address, int64_t bytes) {
+  Check(cudaMemsetAsync(address, 0, bytes, static_cast<cudaStream_t>(stream)));
+}
+
 template <class Argument>
 void LaunchKernel(void (*kernel)(Argument), void* stream, const Grid& grid,
                   const Argument& argument) {
   if (grid.blocks > kMostBlocks) throw std::invalid_argument("too many rows for a CUDA grid");
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(grid.blocks);
-  config.blockDim = kThreads;
+  config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
   if (grid.shared_bytes > 48 << 10) {

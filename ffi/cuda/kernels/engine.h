@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/passes.h"
 #include "cuda/kernels/recurrence.h"
+#include "cuda/kernels/waits.h"
 
 namespace jaxlstm::cuda {
 namespace {
@@ -77,7 +78,12 @@ class Worker {
       // after it has no writes still coming.
       if (kKernel == Kernel::kBlock) __syncthreads();
       if (kKernel == Kernel::kCluster) SyncCluster();
-      if (kKernel == Kernel::kCooperative) SyncGrid();
+      if (kKernel == Kernel::kCooperative) {
+        auto* const counter =
+            reinterpret_cast<uint32_t*>(job_.call.workspace + layout_.state_offset) + group_;
+        ArriveAtCounter(counter);
+        WaitForCounter(counter, (phase + 1) * plan_.blocks);
+      }
     }
 
 #pragma unroll
@@ -234,6 +240,7 @@ void LaunchPass(void* stream, const Device& device, const Plan& plan, const Recu
     case Kernel::kCluster:
       return launch(Recur<CellPass, Kernel::kCluster>);
     case Kernel::kCooperative:
+      Clear(stream, call.workspace + job.layout.state_offset, grid.blocks * sizeof(uint32_t));
       return launch(Recur<CellPass, Kernel::kCooperative>);
     case Kernel::kStep:
       for (int64_t phase = 0; phase <= call.steps; ++phase) {

@@ -18,11 +18,22 @@ namespace jaxlstm::cuda {
 struct Index {
   unsigned x;
 };
-extern Index threadIdx, blockIdx;
+extern Index threadIdx, blockIdx, blockDim;
 
 void __syncthreads();
-void SyncCluster();
-void SyncGrid();
+void SyncWarp();
+void ArriveAtCluster();
+void WaitForCluster();
+inline void SyncCluster() {
+  ArriveAtCluster();
+  WaitForCluster();
+}
+void Trap();
+void IncrementCounter(uint32_t* counter);
+uint32_t LoadCounter(const uint32_t* counter);
+uint64_t Nanoseconds();
+inline void Prefetch(const void*) {}
+
 char* SharedMemory();
 char* InBlock(char* shared, int rank);
 
@@ -32,16 +43,34 @@ inline float __uint_as_float(uint32_t bits) {
   return value;
 }
 
+inline uint32_t __float_as_uint(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 float ShuffleXor(float value, int distance);
 
 float FromF16(uint16_t bits);
 uint16_t ToF16(float value);
 uint16_t ToBF16(float value);
+inline uint32_t PackF16(float low, float high) { return ToF16(low) | uint32_t{ToF16(high)} << 16; }
+inline uint32_t PackBF16(float low, float high) {
+  return ToBF16(low) | uint32_t{ToBF16(high)} << 16;
+}
 float RoundToTF32(float value);
+
+float Exp2(float x);
+float Reciprocal(float x);
+float RoughTanh(float x);
 
 void MmaF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 void MmaBF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 void MmaTF32(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+
+inline void Clear(void* /*stream*/, void* address, int64_t bytes) {
+  std::memset(address, 0, bytes);
+}
 
 // Runs `thread` as every thread of the grid. Throws std::runtime_error where a card would fail.
 void Emulate(const Grid& grid, const std::function<void()>& thread);
