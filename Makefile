@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find benchmarks ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+# The cards that a developer's build has code for. An install from source adds the newer ones.
+export CUDAARCHS ?= 80-real;90
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
 
 .PHONY: demo test stress lint benchmark gpu-check

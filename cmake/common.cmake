@@ -38,19 +38,32 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxlstm)
 endfunction()
 
-# Writes a .cu file for each cell of AllCells, so that they compile side by side, and lists them.
+# The parts of the CUDA module that are plain C++.
+set(cuda_host_sources module.cc recurrence_handlers.cc softmax_handlers.cc recurrent/plan.cc
+  recurrent/fast/layout.cc recurrent/general/layout.cc)
+list(TRANSFORM cuda_host_sources PREPEND "${ffi}/cuda/")
+
+# Lists the sources of the recurrent kernels, for the engines that are named after `variable`. It
+# writes a .cu file for each engine and each cell of AllCells, so that they compile side by side.
 function(write_cuda_cells variable)
   set(list "${ffi}/core/cells/all.h")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${list}")
   file(READ "${list}" text)
   string(REGEX MATCH "using AllCells =[ \n]*CellList<([^>]*)>" declaration "${text}")
   string(REGEX MATCHALL "[A-Za-z0-9_]+" cells "${CMAKE_MATCH_1}")
-  foreach(cell IN LISTS cells)
-    file(CONFIGURE OUTPUT "cells/${cell}.cu" CONTENT [[
-#include "cuda/kernels/engine.h"
-template struct jaxlstm::cuda::Engine<jaxlstm::${cell}>;
+  set(files "${ffi}/cuda/recurrent/packing.cu")
+  foreach(engine IN LISTS ARGN)
+    string(TOLOWER ${engine} folder)
+    foreach(cell IN LISTS cells)
+      file(CONFIGURE OUTPUT "${folder}/${cell}.cu" CONTENT [[
+#include "cuda/recurrent/${folder}/engine.h"
+namespace jaxlstm::cuda {
+template void Launch${engine}<${cell}>(void*, const Device&, const Plan&, const Recurrence&, const ForwardArrays&);
+template void Launch${engine}<${cell}>(void*, const Device&, const Plan&, const Recurrence&, const BackwardArrays&);
+}
 ]])
-    list(APPEND files "${CMAKE_CURRENT_BINARY_DIR}/cells/${cell}.cu")
+      list(APPEND files "${CMAKE_CURRENT_BINARY_DIR}/${folder}/${cell}.cu")
+    endforeach()
   endforeach()
   set(${variable} ${files} PARENT_SCOPE)
 endfunction()

@@ -4,10 +4,6 @@ if(NOT JAXLSTM_CUDA)
   return()
 endif()
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second comes with PTX, for newer cards
-endif()
-
 if(JAXLSTM_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
@@ -21,18 +17,30 @@ if(JAXLSTM_CUDA STREQUAL "AUTO")
   endif()
 endif()
 
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(chooses_architectures ON)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second comes with PTX, for newer cards
+endif()
 enable_language(CUDA)
+# A driver takes many seconds to assemble that PTX, so Blackwell gets machine code where nvcc has it.
+if(chooses_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-write_cuda_cells(cells)
+set(engines General)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.4)  # whose libcu++ wraps the mbarriers
+  list(APPEND engines Fast)
+endif()
+write_cuda_cells(cells ${engines})
 add_library(jaxlstm_cuda_kernels OBJECT ffi/cuda/devices.cu ffi/cuda/kernels/softmax.cu ${cells})
 target_include_directories(jaxlstm_cuda_kernels PRIVATE ffi)
 target_compile_options(jaxlstm_cuda_kernels PRIVATE --threads=2)
 
-add_module(_cuda ffi/cuda/recurrence_handlers.cc ffi/cuda/module.cc ffi/cuda/plan.cc
-  ffi/cuda/softmax_handlers.cc $<TARGET_OBJECTS:jaxlstm_cuda_kernels>)
+add_module(_cuda ${cuda_host_sources} $<TARGET_OBJECTS:jaxlstm_cuda_kernels>)
+target_compile_definitions(_cuda PRIVATE "JAXLSTM_FAST_KERNELS=$<IN_LIST:Fast,${engines}>")
 find_package(CUDAToolkit REQUIRED)
 target_link_libraries(_cuda PRIVATE CUDA::cudart_static)
 # Keeps our copy of the runtime apart from JAX's and PyTorch's.

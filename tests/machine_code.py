@@ -1,7 +1,10 @@
 """Reads the machine code that nvcc made, and prices a kernel's time loop from it."""
 
+import bisect
+import collections
 import dataclasses
 import functools
+import graphlib
 import importlib.metadata
 import os
 import re
@@ -13,6 +16,8 @@ import pytest
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;\s*/\* 0x\w{16} \*/\s*/\* 0x(\w{16})")
 SCHEDULE_SHIFT = 41
 SCOREBOARDS, NO_SCOREBOARD = 6, 7
+
+TRIES = "SYNCS.PHASECHK", "LDG.E.STRONG"  # of an mbarrier, and of a counter
 
 # Cycles until a result can be read. Those of the loads are from Luo et al., arXiv 2402.13499.
 LATENCIES = {"LDS": 29, "LDG": 480}
@@ -72,3 +77,68 @@ def kernels(path, architecture="sm_90"):
         ]
         for name, part in zip(names, parts, strict=True)
     }
+
+
+def one_step(code):
+    """The instructions of the longest way round a fast kernel's time loop.
+
+    Every wait succeeds at its first try, so the inner loops that try again are left out.
+    """
+    addresses = [instruction.address for instruction in code]
+
+    def successors(i):
+        own = code[i]
+        if own.opcode == "BRA.DIV":  # taken only by a warp that has diverged
+            return [i + 1]
+        is_certain = not own.is_conditional and "," not in own.text
+        goes_on = not (own.name in ("BRA", "EXIT", "BPT") and is_certain) and i + 1 < len(code)
+        jumps = [] if own.target is None else [bisect.bisect_left(addresses, own.target)]
+        return [i + 1] * goes_on + jumps
+
+    def reachable(first, is_allowed):
+        seen, pending = set(), successors(first)
+        while pending:
+            if (own := pending.pop()) not in seen and is_allowed(own):
+                seen.add(own)
+                pending += successors(own)
+        return seen
+
+    tries = (i for i, own in enumerate(code) if own.opcode.startswith(TRIES))
+    retries = {i for i in tries if i in reachable(i, lambda j: code[j].name != "BAR")}
+
+    # Only the time loop prefetches. It does so on a condition, so cut it at a barrier instead.
+    prefetch = next(i for i, own in enumerate(code) if "PF2" in own.opcode)
+    barriers = (i for i in reachable(prefetch, lambda _: True) if code[i].name == "BAR")
+    start = min(i for i in barriers if prefetch in reachable(i, lambda _: True))
+    before = collections.defaultdict(set)
+    for i in reachable(start, lambda j: j not in retries):
+        for after in successors(i):
+            before[after].add(i)
+    loop, pending = {start}, list(before[start])
+    while pending:
+        if (own := pending.pop()) not in loop:
+            loop.add(own)
+            pending += before[own]
+
+    longest = {}
+    for i in graphlib.TopologicalSorter({i: before[i] for i in loop - {start}}).static_order():
+        longest[i] = (*max((longest[j] for j in before[i] if i != start), key=len, default=()), i)
+    return [code[i] for i in max((longest[j] for j in before[start]), key=len)]
+
+
+def cycles(step):
+    """A model of one warp's time for a step, from the compiler's stall counts and scoreboards.
+
+    Barriers are free, and no other warp is in the way. It prices a second time round the loop, so
+    that waiting for the loads of the step before counts too.
+    """
+    now, ready, ends = 0, [0] * SCOREBOARDS, []
+    for _ in range(3):
+        for own in step:
+            awaited = (ready[k] for k in range(SCOREBOARDS) if own.schedule >> (11 + k) & 1)
+            now = max([now, *awaited])
+            if (written := own.schedule >> 5 & 7) != NO_SCOREBOARD:
+                ready[written] = max(ready[written], now + LATENCIES.get(own.name, OTHER_LATENCY))
+            now += max(own.schedule & 15, 1)
+        ends.append(now)
+    return ends[-1] - ends[-2]

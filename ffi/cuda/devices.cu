@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <future>
 #include <map>
 #include <mutex>
 
@@ -17,9 +18,28 @@ Device Describe(int ordinal) {
     Check(cudaDeviceGetAttribute(&value, attribute, ordinal));
     return value;
   };
-  return {10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
-          get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          get(cudaDevAttrClusterLaunch) ? 16 : 1, get(cudaDevAttrCooperativeLaunch) != 0};
+  return WithNominalClusters(
+      {10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
+       get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+       get(cudaDevAttrClusterLaunch) ? kLargestCluster : 1, get(cudaDevAttrCooperativeLaunch) != 0});
+}
+
+// How many clusters of this size fit on the card at once.
+int CountClusters(const Device& device, unsigned size) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {size, 1, 1};
+  cudaLaunchConfig_t config{};
+  config.gridDim = size;
+  config.blockDim = kThreads;
+  config.dynamicSmemBytes = device.shared_bytes;
+  config.attrs = &attribute;
+  config.numAttrs = 1;
+  int count = 0;
+  const cudaError_t error = cudaOccupancyMaxActiveClusters(&count, WholeMultiprocessor, &config);
+  if (error == cudaErrorInvalidClusterSize) return 0;
+  Check(error);
+  return count;
 }
 
 // A partitioned card holds smaller clusters than its architecture allows.
@@ -44,6 +64,10 @@ Device WithOccupancy(Device device) {
     int largest = 0;
     Check(cudaOccupancyMaxPotentialClusterSize(&largest, WholeMultiprocessor, &config));
     device.cluster_blocks = std::min(device.cluster_blocks, largest);
+  }
+  device.clusters = {};
+  for (int size = 2; size <= device.cluster_blocks; ++size) {
+    device.clusters[size] = CountClusters(device, size);
   }
   return device;
 }
@@ -71,6 +95,15 @@ Device CurrentDevice() {
   const std::lock_guard<std::mutex> lock(mutex);
   if (!known.count(ordinal)) known[ordinal] = WithOccupancy(Describe(ordinal));
   return known[ordinal];
+}
+
+Device MeasureCard(int ordinal) {
+  // On a thread of its own, so that the caller's current context stays as it is.
+  const auto measure = [ordinal] {
+    Check(cudaSetDevice(ordinal));
+    return CurrentDevice();
+  };
+  return std::async(std::launch::async, measure).get();
 }
 
 }  // namespace jaxlstm::cuda

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/plan.h"
+#include "cuda/card.h"
 
 namespace jaxlstm::cuda {
 
@@ -18,7 +18,11 @@ struct Cards {
 Cards FindCards();
 
 // The card of the calling thread's context, with its limits checked against the kernels' needs.
-// Throws std::runtime_error if CUDA fails.
+// Throws std::runtime_error if CUDA fails, as it does when the build has no code that the card and
+// its driver can run.
 Device CurrentDevice();
+
+// What CurrentDevice will say on that card. It creates the card's context if there is none yet.
+Device MeasureCard(int ordinal);
 
 }  // namespace jaxlstm::cuda

@@ -4,12 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <iterator>
-
 #include "cuda/devices.h"
-#include "cuda/plan.h"
+#include "cuda/recurrent/plan.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using namespace jaxlstm;
 using namespace jaxlstm::cuda;
 
@@ -26,8 +25,15 @@ NB_MODULE(_cuda, module) {
       nb::cast(std::vector<std::string>(std::begin(kKernelNames), std::end(kKernelNames)));
 
   nb::class_<Device>(module, "Device")
-      .def(nb::init<int, int, int, int, bool>(), nb::arg("capability"), nb::arg("multiprocessors"),
-           nb::arg("shared_bytes"), nb::arg("cluster_blocks"), nb::arg("cooperative"))
+      .def(
+          "__init__",
+          [](Device* self, int capability, int multiprocessors, int shared_bytes,
+             int cluster_blocks, bool cooperative) {
+            new (self) Device(WithNominalClusters(
+                {capability, multiprocessors, shared_bytes, cluster_blocks, cooperative}));
+          },
+          "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
+          "cluster_blocks"_a, "cooperative"_a)
       .def_ro("capability", &Device::capability);
   nb::class_<Cards>(module, "Cards")
       .def_ro("devices", &Cards::devices)
@@ -37,18 +43,31 @@ NB_MODULE(_cuda, module) {
       .def_prop_ro("kernel", [](const Plan& p) { return kKernelNames[static_cast<int>(p.kernel)]; })
       .def_ro("blocks", &Plan::blocks)
       .def_ro("units", &Plan::units)
-      .def_ro("rows", &Plan::rows);
+      .def_ro("rows", &Plan::rows)
+      .def_ro("width", &Plan::width)
+      .def_ro("groups", &Plan::groups);
   nb::class_<Workspace>(module, "Workspace")
       .def_ro("tile_rows", &Workspace::tile_rows)
       .def_ro("bytes_per_tile", &Workspace::bytes_per_tile)
-      .def_ro("bytes_per_model", &Workspace::bytes_per_model);
+      .def_ro("bytes_per_model", &Workspace::bytes_per_model)
+      .def_ro("fixed_bytes", &Workspace::fixed_bytes);
 
   module.def("find_cards", FindCards);
-  module.def("plan", [](int64_t models, int64_t batch, int64_t units, int gates, int itemsize,
-                        const Device& device, int forced) {
-    return Choose({models, batch, units, gates, TypeOf(itemsize)}, device, KernelAt(forced));
-  });
-  module.def("workspace", [](int64_t units, int gates, int itemsize, bool backward) {
-    return Workspace(units, gates, TypeOf(itemsize), backward ? Pass::kBackward : Pass::kForward);
-  });
+  module.def("measure_card", MeasureCard, nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "plan",
+      [](int64_t models, int64_t batch, int64_t steps, int64_t units, int gates, int itemsize,
+         bool may_be_fast, const Device& device, int forced) {
+        const Sizes sizes{models, batch, steps, units, gates, TypeOf(itemsize), may_be_fast};
+        return Choose(sizes, device, KernelAt(forced));
+      },
+      "models"_a, "batch"_a, "steps"_a, "units"_a, "gates"_a, "itemsize"_a, "may_be_fast"_a,
+      "device"_a, "forced"_a = -1);
+  module.def(
+      "workspace",
+      [](int64_t units, int gates, int itemsize, bool may_be_fast, bool is_backward, int forced) {
+        const Pass pass = is_backward ? Pass::kBackward : Pass::kForward;
+        return Workspace(units, gates, TypeOf(itemsize), may_be_fast, pass, KernelAt(forced));
+      },
+      "units"_a, "gates"_a, "itemsize"_a, "may_be_fast"_a, "is_backward"_a, "forced"_a = -1);
 }

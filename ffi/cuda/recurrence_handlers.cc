@@ -1,6 +1,6 @@
 // The signatures of every cell's CUDA targets. jaxlstm/_recurrence/cuda.py is the other side.
 #include "cuda/devices.h"
-#include "cuda/kernels/recurrence.h"
+#include "cuda/recurrent/call.h"
 #include "cuda/stream.h"
 #include "xla/buffers.h"
 #include "xla/cell_options.h"
@@ -19,13 +19,19 @@ class Reader : public BufferReader {
     const bool time_major = Attribute<bool>(attributes, "time_major");
     const auto flags = SizesOf(0, "flags", 3);
     models_ = flags[0], outer_ = flags[1], inner_ = flags[2];
-    common.steps = time_major ? outer_ : inner_;
-    common.sizes = {models_, time_major ? inner_ : outer_, SizesOf(1, "recurrent_kernel", 3)[1],
-                    kind.gates, TypeOf(1, "recurrent_kernel")};
     common.time_major = time_major;
     common.options = ReadCellOptions(attributes, kind);
     common.tf32 = Attribute<bool>(attributes, "tf32");
-    if (common.steps == 0) throw std::invalid_argument("T must not be 0");
+    forced = cuda::KernelAt(Attribute<int32_t>(attributes, "kernel"));
+    cuda::Sizes& sizes = common.sizes;
+    sizes.models = models_;
+    sizes.batch = time_major ? inner_ : outer_;
+    sizes.steps = time_major ? outer_ : inner_;
+    sizes.units = SizesOf(1, "recurrent_kernel", 3)[1];
+    sizes.gates = kind.gates;
+    sizes.type = TypeOf(1, "recurrent_kernel");
+    sizes.may_be_fast = kind.memory_gate >= 0 && (sizes.type != Type::kF32 || common.tf32);
+    if (sizes.steps == 0) throw std::invalid_argument("T must not be 0");
     const int64_t units = common.sizes.units;
     type = ToXla(common.sizes.type);
     common.flags = Argument("flags", ffi::U8, {models_, outer_, inner_}).Slice<uint8_t>(0);
@@ -47,82 +53,93 @@ class Reader : public BufferReader {
     return (this->*next)(name, element, {models_, outer_, inner_, width}).template Slice<T>(0);
   }
 
-  // [M, B, H]
+  // [M, B, blocks * H]
   template <class T = void>
-  T* State(Next next, const char* name, ffi::DataType element) {
+  T* State(Next next, const char* name, ffi::DataType element, int blocks = 1) {
     const cuda::Sizes& s = common.sizes;
-    return (this->*next)(name, element, {models_, s.batch, s.units}).template Slice<T>(0);
+    return (this->*next)(name, element, {models_, s.batch, blocks * s.units}).template Slice<T>(0);
+  }
+
+  cuda::StoredTypes stored() const { return {common.sizes.type, kind.memory_gate}; }
+
+  // An array for each sum, and then the old c.
+  cuda::Saved Saved(Next next) {
+    cuda::Saved saved{};
+    for (int i = 0; i < kind.sums(); ++i) {
+      saved.gates[i] = Sequence(next, "a saved gate", ToXla(stored().Gate(i)));
+    }
+    saved.old_c = Sequence(next, "saved c", ToXla(stored().old_c));
+    return saved;
   }
 
   // The last result. XLA allocates it, since a handler that may be captured in a graph cannot.
   void ReadWorkspace(cuda::Pass pass) {
     const cuda::Sizes& s = common.sizes;
-    const int64_t bytes = cuda::Workspace(s.units, s.gates, s.type, pass).Bytes(s.models, s.batch);
-    common.workspace = Result("workspace", ffi::U8, {bytes}).data;
+    const cuda::Workspace workspace(s.units, s.gates, s.type, s.may_be_fast, pass, forced);
+    common.workspace = Result("workspace", ffi::U8, {workspace.Bytes(s.models, s.batch)}).data;
     Finish();
   }
 
   const CellKind& kind;
   cuda::Recurrence common{};
   ffi::DataType type;
+  std::optional<cuda::Kernel> forced;  // from the attribute `kernel`, an index in kKernelNames
 
  private:
   int64_t models_, outer_, inner_;
 };
 
-// ...[, separate_bias], from_x, c, h -> y, c, h[, residuals], workspace
+// ..., bias, from_x, c, h -> y, c, h[, saved arrays], workspace
 template <bool kSave>
 cuda::ForwardArrays ReadForward(Reader& r) {
   cuda::ForwardArrays a{};
-  if (r.kind.separate_gates > 0) {
-    const cuda::Sizes& s = r.common.sizes;
-    const int64_t width = r.kind.separate_gates * s.units;
-    a.separate_bias = r.Argument("separate_bias", ffi::F32, {s.models, width}).Slice<float>(0);
-  }
-  a.from_x = r.Sequence<float>(kArgument, "from_x", ffi::F32, r.kind.gates);
+  const cuda::Sizes& s = r.common.sizes;
+  a.bias = r.Argument("bias", ffi::F32, {s.models, r.kind.sums() * s.units}).Slice<float>(0);
+  a.from_x = r.Sequence(kArgument, "from_x", ToXla(r.stored().from_x), r.kind.gates);
   a.c = r.State<float>(kArgument, "c", ffi::F32);
   a.h = r.State(kArgument, "h", r.type);
   a.y = r.Sequence(kResult, "y", r.type);
   a.final_c = r.State<float>(kResult, "final c", ffi::F32);
   a.final_h = r.State(kResult, "final h", r.type);
-  if (kSave) {
-    a.saved.gates = r.Sequence<float>(kResult, "saved gates", ffi::F32, r.kind.sums());
-    a.saved.c = r.Sequence<float>(kResult, "saved c", ffi::F32);
-  }
+  if (kSave) a.saved = r.Saved(kResult);
   r.ReadWorkspace(cuda::Pass::kForward);
   return a;
 }
 
-// ..., saved gates, saved c, dy, dc, dh -> dsums, dc, dh, workspace
+// ..., saved arrays, dy, dc, dh -> d_from_x[, d_from_h], row_dbias, dc, dh, workspace
 cuda::BackwardArrays ReadBackward(Reader& r) {
   cuda::BackwardArrays a{};
-  a.gates = r.Sequence<float>(kArgument, "saved gates", ffi::F32, r.kind.sums());
-  a.old_c = r.Sequence<float>(kArgument, "saved c", ffi::F32);
+  a.saved = r.Saved(kArgument);
   a.dy = r.Sequence(kArgument, "dy", r.type);
   a.final_dc = r.State<float>(kArgument, "final dc", ffi::F32);
   a.final_dh = r.State(kArgument, "final dh", r.type);
-  a.dsums = r.Sequence(kResult, "dsums", r.type, r.kind.sums());
+  a.d_from_x = r.Sequence(kResult, "d_from_x", r.type, r.kind.gates);
+  if (r.kind.separate_gates > 0) a.d_from_h = r.Sequence(kResult, "d_from_h", r.type, r.kind.gates);
+  a.row_dbias = r.State<float>(kResult, "row_dbias", ffi::F32, r.kind.sums());
   a.dc = r.State<float>(kResult, "dc", ffi::F32);
   a.dh = r.State(kResult, "dh", r.type);
   r.ReadWorkspace(cuda::Pass::kBackward);
   return a;
 }
 
-// The attribute `kernel` is an index in kKernelNames to force one, or -1.
 template <template <class> class Cell, auto kRead, bool kMayCooperate>
 ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
                ffi::Dictionary attributes) {
   return Guarded([&] {
     Reader reader(kKindOf<Cell>, args, results, attributes);
-    const auto kernel = Attribute<int32_t>(attributes, "kernel");
     const auto arrays = kRead(reader);
     const cuda::Sizes& sizes = reader.common.sizes;
     if (sizes.models == 0 || sizes.batch == 0) return;
     cuda::Device device = cuda::CurrentDevice();
     device.cooperative = device.cooperative && kMayCooperate;
-    const auto plan = cuda::Choose(sizes, device, cuda::KernelAt(kernel));
+    const auto plan = cuda::Choose(sizes, device, reader.forced);
     if (!plan) throw std::invalid_argument("the forced kernel does not fit this card");
-    cuda::Engine<Cell>::Launch(stream, device, *plan, reader.common, arrays);
+    if constexpr (JAXLSTM_FAST_KERNELS) {
+      if (cuda::IsFast(plan->kernel)) {
+        return cuda::LaunchFast<Cell>(stream, device, *plan, reader.common, arrays);
+      }
+    }
+    cuda::LaunchGeneral<Cell>(stream, device, *plan, reader.common, arrays);
   });
 }
 

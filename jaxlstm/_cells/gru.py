@@ -41,7 +41,7 @@ class GRU(Cell):
     Its memory, c, is its output before that is rounded to the input's type.
     """
 
-    name, gates, separate_gates = "gru", 3, 1
+    name, gates, separate_gates, memory_gate = "gru", 3, 1, 1
     saved_activations = "sigmoid", "sigmoid", None, None
 
     def forward(

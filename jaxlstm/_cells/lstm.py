@@ -53,7 +53,7 @@ class Carry(NamedTuple):
 class LSTM(Cell):
     """The standard cell. ffi/core/cells/lstm.h has the kernels' version of both."""
 
-    name, gates = "lstm", 4
+    name, gates, memory_gate = "lstm", 4, 1
     saved_activations = "sigmoid", "sigmoid", "tanh", "sigmoid"
 
     def forward(

@@ -36,6 +36,7 @@ class Cell(abc.ABC):
         separate_gates: How many of the last gates keep h's product as a sum of its own.
         saved_activations: For each sum, "sigmoid", "tanh" or None: what `Activate` applies to it in
             C++. `forward` gets the results. If this is empty, it gets the sums.
+        memory_gate: `kMemoryGate` in C++, or None if the cell leaves that out.
         activations: The call's own, for a general cell.
         clip: The call's bound on c, for a general cell.
         extras: The arguments of the call that ruled out the standard cell, for errors.
@@ -45,6 +46,7 @@ class Cell(abc.ABC):
     gates: ClassVar[int]
     separate_gates: ClassVar[int] = 0
     saved_activations: ClassVar[tuple[str | None, ...]] = ()
+    memory_gate: ClassVar[int | None] = None
 
     activations: tuple[Activation, ...] = ()
     clip: float | None = None
@@ -93,6 +95,13 @@ class Cell(abc.ABC):
         units = sums.shape[-1] // self.sums
         shared = (self.gates - self.separate_gates) * units
         return jnp.concatenate([sums[..., :shared], sums[..., self.gates * units :]], -1)
+
+    def join_parts(self, of_x: jax.Array, of_h: jax.Array | None) -> jax.Array:
+        """Undoes those two. `of_h` is None if the cell has no separate gates."""
+        if of_h is None:
+            return of_x
+        shared = of_h.shape[-1] // self.gates * (self.gates - self.separate_gates)
+        return jnp.concatenate([of_x, of_h[..., shared:]], -1)
 
     @property
     def sums(self) -> int:

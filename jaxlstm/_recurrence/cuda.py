@@ -6,17 +6,20 @@ gradient.py says what each takes and returns, and ffi/cuda/recurrence_handlers.c
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxlstm._recurrence import products, reference
+from jaxlstm._recurrence import products
 from jaxlstm._recurrence.types import Options
 from jaxlstm._runtime import axes, cards, extension
-from jaxlstm._runtime.axes import Arrays, Types
+from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
 from jaxlstm._runtime.dispatch import is_symbolic
+
+_COOPERATIVE = "cooperative", "fast-staged"  # the kernels that need a cooperative launch
 
 forced_kernel: contextvars.ContextVar[str | None] = contextvars.ContextVar("kernel", default=None)
 
@@ -45,35 +48,58 @@ def describe(options: Options, operands: Arrays) -> str:
 
 
 def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
-    # Skipped steps need no masking here, since the kernel does not use their product.
-    from_x = axes.over_mapped_axes(
-        lambda given: {"from_x": reference.input_product(options, **given)},
-        axes.select(operands, "x", "kernel", "bias"),
-        options.axes_of,
-    )
-    call = _Call(options, operands | from_x | _separate_bias(options, operands))
-    arguments, outputs = ["from_x", "c", "h"], ["y", "final_c", "final_h"]
-    if "gates" in results or "old_c" in results:
-        return call.run("forward", arguments, [*outputs, "gates", "old_c"])
-    return call.run("inference", arguments, outputs)
+    stored = _StoredTypes.of(options)
+
+    def multiply(given: Values) -> Values:
+        # Skipped steps need no masking here, since the kernel does not use their product.
+        x, kernel, precision = given["x"], given["kernel"], options.precision
+        from_x = jnp.matmul(x, kernel, precision=precision, preferred_element_type=stored.from_x)
+        return {"from_x": from_x}
+
+    from_x = axes.over_mapped_axes(multiply, axes.select(operands, "x", "kernel"), options.axes_of)
+    call, outputs = _Call(options, operands), ["y", "final_c", "final_h"]
+    arguments = [call.merged(name, operands | from_x) for name in ("bias", "from_x", "c", "h")]
+    types = [call.result_type(name) for name in outputs]
+    if "gates" not in results and "old_c" not in results:
+        return call.named(outputs, call.run("inference", arguments, types))
+
+    types += [call.result_type("old_c", dtype) for dtype in (*stored.gates, stored.old_c)]
+    y, c, h, *gates, old_c = call.run("forward", arguments, types)
+    # Every implementation's residuals have one form, since the other pass may be another's. Where
+    # the passes are in one program, XLA cancels this against the `backward` below.
+    *wide_gates, wide_c = (call.split("old_c", a.astype(jnp.float32)) for a in (*gates, old_c))
+    joined = jnp.concatenate([gate.value for gate in wide_gates], -1)
+    saved = {"gates": NamedArray(joined, (*wide_c.axes[:-1], "sums")), "old_c": wide_c}
+    return call.named(outputs, [y, c, h]) | saved
 
 
 def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
-    arguments = ["gates", "old_c", "dy", "final_dc", "final_dh"]
-    found = _Call(options, operands).run("backward", arguments, ["dsums", "c", "h"])
-    return found | products.gradients(options, operands | axes.select(found, "dsums"), wanted)
+    stored, call, gates = _StoredTypes.of(options), _Call(options, operands), operands["gates"]
+    blocks = [NamedArray(own, (*gates.axes[:-1], "units")) for own in options.cell.split(gates.value)]
+    pairs = zip([*blocks, operands["old_c"]], [*stored.gates, stored.old_c], strict=True)
+    arguments = [call.merged("old_c", {"old_c": array}).astype(dtype) for array, dtype in pairs]
+    arguments += [call.merged(name, operands) for name in ("dy", "final_dc", "final_dh")]
+
+    cotangents = ["d_from_x", "d_from_h"] if options.cell.separate_gates else ["d_from_x"]
+    names = [*cotangents, "row_dbias", "c", "h"]
+    found = call.named(names, call.run("backward", arguments, [*map(call.result_type, names)]))
+    sums = axes.select(found, *cotangents, "row_dbias")
+    return axes.select(found, "c", "h") | products.gradients(options, operands | sums, wanted)
 
 
-def _separate_bias(options: Options, operands: Arrays) -> Arrays:
-    """The bias of the sums that only h feeds, if the cell has any. The kernel adds it."""
-    if not options.cell.separate_gates:
-        return {}
-    gates = axes.sizes(operands)["gates"]
-    return axes.over_mapped_axes(
-        lambda given: {"separate_bias": given["bias"][gates:]},
-        axes.select(operands, "bias"),
-        options.axes_of,
-    )
+class _StoredTypes(NamedTuple):
+    """As in ffi/cuda/recurrent/call.h, which gives the reasons."""
+
+    from_x: DTypeLike
+    gates: list[DTypeLike]
+    old_c: DTypeLike
+
+    @classmethod
+    def of(cls, options: Options) -> "_StoredTypes":
+        cell, wide = options.cell, jnp.dtype(jnp.float32)
+        own = wide if cell.memory_gate is None else options.dtype
+        gates: list[DTypeLike] = [wide if i == cell.memory_gate else own for i in range(cell.sums)]
+        return cls(own, gates, own if own == jnp.bfloat16 else wide)
 
 
 class _Call:
@@ -88,61 +114,80 @@ class _Call:
         self.operands = options.with_flags_and_direction(operands)
         self.units = axes.sizes(operands)["units"]
         self.sizes = axes.sizes(self.operands)
-        self.per_model = axes.select(
-            self.operands, "recurrent_kernel", "reverse", "peephole", "separate_bias"
-        )
-        self.models = axes.mapped_axes(self.per_model.values())
+        self.weights = axes.select(self.operands, "recurrent_kernel", "reverse", "peephole")
+        # The backward pass does not read the bias, but both passes are to have the same plan.
+        self.models = axes.mapped_axes([*self.weights.values(), operands["bias"]])
         shared = (axis for axis in axes.mapped_axes(operands.values()) if axis not in self.models)
         self.rows = (*shared, *options.batch_axes)
         self.model_count = axes.count(self.models, self.sizes)
         self.row_count = axes.count(self.rows, self.sizes)
+        self.tf32 = jax.lax.Precision.HIGHEST not in options.precision
 
-    def run(self, name: str, arguments: Sequence[str], results: Sequence[str]) -> Arrays:
-        """Calls a handler. All of them start with the flags and what each model has."""
+    def merged(self, name: str, arrays: Arrays) -> jax.Array:
+        return axes.merge(arrays[name], self._groups(name), self.sizes)
+
+    def split(self, name: str, value: jax.Array) -> NamedArray:
+        return axes.split(value, self._groups(name), self.sizes)
+
+    def named(self, names: Sequence[str], values: Sequence[jax.Array]) -> Arrays:
+        return {name: self.split(name, value) for name, value in zip(names, values, strict=True)}
+
+    def result_type(self, name: str, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:
+        shape = axes.merged_shape(self._groups(name), self.sizes)
+        own = self.options.type_of(name, ()).dtype
+        return jax.ShapeDtypeStruct(shape, own if dtype is None else dtype)
+
+    def run(
+        self, name: str, arguments: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> list[jax.Array]:
+        """Calls a handler. All of them start with the flags and the recurrence's weights."""
         options, plan = self.options, self.plan()
-        types = [
-            jax.ShapeDtypeStruct(
-                axes.merged_shape(self._groups(n), self.sizes), options.type_of(n, ()).dtype
-            )
-            for n in results
-        ]
         target = f"jaxlstm_cuda_{options.cell.name}_{name}"
-        if plan is None or plan.kernel == "cooperative":
+        if plan is None or plan.kernel in _COOPERATIVE:
             target += "_cooperative"  # which may launch any of the kernels
-        *values, _ = jax.ffi.ffi_call(target, [*types, self._workspace(name == "backward")])(
-            *(
-                axes.merge(self.operands[n], self._groups(n), self.sizes)
-                for n in ("flags", *self.per_model, *arguments)
-            ),
-            tf32=jax.lax.Precision.HIGHEST not in options.precision,
+        *values, _ = jax.ffi.ffi_call(target, [*results, self._workspace(name == "backward")])(
+            *(self.merged(own, self.operands) for own in ("flags", *self.weights)),
+            *arguments,
+            tf32=self.tf32,
             kernel=np.int32(_forced_index(options)),
             **options.attributes(self.operands),
         )
-        pairs = zip(results, values, strict=True)
-        return {n: axes.split(value, self._groups(n), self.sizes) for n, value in pairs}
+        return values
 
     def plan(self) -> Any:
         """The kernel and its tiles, or None if that depends on a symbolic size."""
-        if is_symbolic(self.model_count, self.row_count):
+        models, batch, steps = self.model_count, self.row_count, self.sizes["time"]
+        if is_symbolic(models, batch):
             return None
-        options, (card, device) = self.options, cards.planning_device(_module())
-        sizes = self.model_count, self.row_count, self.units, options.cell.gates
-        plan = _module().plan(*sizes, options.dtype.itemsize, device, _forced_index(options))
+        card, device = cards.planning_device(_module())
+        steps = 1 if is_symbolic(steps) else steps  # only a billion of them change a plan
+        plan = _module().plan(models, batch, steps, device=device, **self._kind())
         if plan is None:
             raise ValueError(
-                f"The {options.cuda_kernel} kernel does not fit H = {self.units} on {card}."
+                f"The {self.options.cuda_kernel} kernel does not fit this cell and precision, with "
+                f"H = {self.units} in {self.options.dtype}, on {card}."
             )
         return plan
 
     def _groups(self, name: str) -> list[axes.Axes]:
         return [self.models, *self.options.layout(name, self.rows)]
 
+    def _kind(self) -> dict[str, int]:
+        """What both the plan and the workspace depend on."""
+        cell, itemsize = self.options.cell, self.options.dtype.itemsize
+        return {
+            "units": self.units,
+            "gates": cell.gates,
+            "itemsize": itemsize,
+            "may_be_fast": cell.memory_gate is not None and (itemsize == 2 or self.tf32),
+            "forced": _forced_index(self.options),
+        }
+
     def _workspace(self, is_backward: bool) -> jax.ShapeDtypeStruct:
-        gates, itemsize = self.options.cell.gates, self.options.dtype.itemsize
-        space = _module().workspace(self.units, gates, itemsize, is_backward)
+        space = _module().workspace(is_backward=is_backward, **self._kind())
         tiles = (self.row_count + space.tile_rows - 1) // space.tile_rows
-        size = self.model_count * (space.bytes_per_model + tiles * space.bytes_per_tile)
-        return jax.ShapeDtypeStruct((size,), jnp.uint8)
+        of_models = self.model_count * (space.bytes_per_model + tiles * space.bytes_per_tile)
+        return jax.ShapeDtypeStruct((space.fixed_bytes + of_models,), jnp.uint8)
 
 
 def _module() -> Any:

@@ -17,8 +17,9 @@ from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
 
 
 def gradients(options: Options, operands: Arrays, wanted: Types) -> Arrays:
-    """Those that are wanted. `operands` are those of the backward pass, with the residuals, dsums
-    and any d_projected."""
+    """Those that are wanted. `operands` are those of the backward pass, with the residuals, any
+    d_projected, and either dsums or what CUDA gives in its place: d_from_x, row_dbias and, if the
+    cell has separate gates, d_from_h."""
     found, contract = {}, functools.partial(axes.contract, precision=options.precision)
 
     def derive(function: Callable[[Options, Values], Values], *names: str) -> NamedArray:
@@ -27,18 +28,21 @@ def gradients(options: Options, operands: Arrays, wanted: Types) -> Arrays:
         (result,) = mapped.values()
         return result
 
-    d_from_x = derive(_d_from_x, "dsums")
+    if "dsums" in operands:
+        d_from_x, d_from_h = derive(_d_from_x, "dsums"), derive(_d_from_h, "dsums")
+    else:
+        d_from_x, d_from_h = operands["d_from_x"], operands.get("d_from_h", operands["d_from_x"])
     if "x" in wanted:
         found["x"] = contract(d_from_x, operands["kernel"], wanted["x"])
     if "kernel" in wanted:
         found["kernel"] = contract(derive(_live_x, "x", "flags"), d_from_x, wanted["kernel"])
     if "recurrent_kernel" in wanted:
-        read, d_from_h = derive(old_h, "y", "h", "flags", "reverse"), derive(_d_from_h, "dsums")
+        read = derive(old_h, "y", "h", "flags", "reverse")
         found["recurrent_kernel"] = contract(read, d_from_h, wanted["recurrent_kernel"])
     if "bias" in wanted:
-        found["bias"] = axes.to_type(operands["dsums"], wanted["bias"])
+        found["bias"] = axes.to_type(operands.get("row_dbias") or operands["dsums"], wanted["bias"])
     if "peephole" in wanted:
-        terms = derive(_peephole_terms, "dsums", "gates", "old_c", "peephole")
+        terms = derive(_peephole_terms, "dsums", "d_from_x", "d_from_h", "gates", "old_c", "peephole")
         found["peephole"] = axes.to_type(terms, wanted["peephole"])
     if "projection" in wanted:
         read = derive(unprojected, "gates", "old_c", "peephole")
@@ -60,7 +64,10 @@ def _live_x(options: Options, given: Values) -> Values:
 
 def _peephole_terms(options: Options, given: Values) -> Values:
     cell, old_c = options.cell, given["old_c"]
-    gates, dsums = cell.split(given["gates"]), cell.split(given["dsums"].astype(old_c.dtype))
+    joined = given.get("dsums")
+    if joined is None:
+        joined = cell.join_parts(given["d_from_x"], given.get("d_from_h"))
+    gates, dsums = cell.split(given["gates"]), cell.split(joined.astype(old_c.dtype))
     terms = cell.peephole_terms(gates, old_c, as_blocks(given["peephole"], old_c.ndim), dsums)
     return {"peephole_terms": jnp.stack(terms, -2)}
 

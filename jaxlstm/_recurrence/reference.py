@@ -18,7 +18,7 @@ def run(options: Options, call: Operands, save: bool = False) -> Values:
     With `save` it also returns the residuals, gates and old_c. Those of a skipped step are zero.
     """
     cell = options.cell
-    from_x = input_product(options, if_live(call.flags, call.x), call.kernel, call.bias)
+    from_x = _input_product(options, if_live(call.flags, call.x), call.kernel, call.bias)
     peepholes = as_blocks(call.peephole, call.c.ndim)
 
     def multiplier(matrix: jax.Array) -> Callable[[jax.Array], jax.Array]:
@@ -48,7 +48,7 @@ def run(options: Options, call: Operands, save: bool = False) -> Values:
     return {"final_c": c, "final_h": h, **outputs}
 
 
-def input_product(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+def _input_product(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
     """x's part of every step's sums, with its bias, in the accumulator's type."""
     own_bias = jnp.expand_dims(options.cell.input_part(bias), range(x.ndim - 1))
     return product(options, x, kernel) + own_bias

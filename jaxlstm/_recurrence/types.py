@@ -47,7 +47,7 @@ _SEQUENCES: dict[str, axes.Axes] = {  # after the batch axes and time
     "gates": ("sums",),  # a residual: what `Cell.activate` returns
     "old_c": ("units",),  # a residual: the c that the step read
     "old_h": ("outputs",),
-    "from_x": ("gates",),  # x times the kernel, plus the bias
+    "from_x": ("gates",),  # x times the kernel, as CUDA takes it
     "dsums": ("sums",),
     "d_from_x": ("gates",),
     "d_from_h": ("gates",),
@@ -62,12 +62,12 @@ _STATES: dict[str, axes.Axes] = {  # after the batch axes
     "final_h": ("outputs",),
     "final_dc": ("units",),
     "final_dh": ("outputs",),
+    "row_dbias": ("sums",),  # each row's part of the bias's gradient
 }
 _SHARED: dict[str, axes.Axes] = {  # by all the rows
     "kernel": ("inputs", "gates"),
     "recurrent_kernel": ("outputs", "gates"),
     "bias": ("sums",),
-    "separate_bias": ("separate_sums",),  # its part after that of the gates
     "peephole": ("peepholes", "units"),
     "projection": ("units", "outputs"),
     "reverse": (),
@@ -113,7 +113,7 @@ class Options:
 
     def type_of(self, name: str, mapped: axes.Axes) -> axes.ArrayType:
         """The type in which the passes compute the named array."""
-        is_wide = name in ("c", "final_c", "old_c", "gates", *WEIGHTS)
+        is_wide = name in ("c", "final_c", "old_c", "gates", "row_dbias", *WEIGHTS)
         dtype = accumulator(self.dtype) if is_wide else self.dtype
         return axes.ArrayType(mapped + self.axes_of(name), dtype)
 

@@ -14,6 +14,24 @@ def _find(module: ModuleType) -> Any:
     return module.find_cards()
 
 
+@functools.cache
+def _measure(module: ModuleType) -> Any:
+    """The limits of this process's first card, as its handlers will find them.
+
+    It is None if JAX is not using a card, and a string if the build has no code that runs on it.
+    """
+    if not _find(module).devices:
+        return None
+    try:
+        card = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    try:
+        return module.measure_card(card.local_hardware_id)
+    except RuntimeError as error:
+        return f"this build has no code that the GPU and its driver can run ({error})"
+
+
 def too_old(module: ModuleType) -> str | None:
     """Why the card or driver that is present cannot run the kernels. Absence is no reason."""
     cards = _find(module)
@@ -22,7 +40,8 @@ def too_old(module: ModuleType) -> str | None:
     oldest = min((device.capability for device in cards.devices), default=_OLDEST_CAPABILITY)
     if oldest < _OLDEST_CAPABILITY:
         return f"it needs sm_{_OLDEST_CAPABILITY} or later, but this GPU is sm_{oldest}"
-    return None
+    measured = _measure(module)
+    return measured if isinstance(measured, str) else None
 
 
 def why_unusable(module: ModuleType) -> str | None:
@@ -41,7 +60,9 @@ def why_unusable(module: ModuleType) -> str | None:
 def planning_device(module: ModuleType) -> tuple[str, Any]:
     """A description and the limits of the first card, or of an H100 if there is none."""
     if devices := _find(module).devices:
-        return f"an sm_{devices[0].capability} GPU", devices[0]
+        measured = _measure(module)
+        device = measured if isinstance(measured, module.Device) else devices[0]
+        return f"an sm_{device.capability} GPU", device
     h100 = module.Device(
         capability=90,
         multiprocessors=132,

@@ -5,12 +5,12 @@ project(jaxlstm_cuda_emulator LANGUAGES CXX)
 
 include(../../cmake/common.cmake)
 
-write_cuda_cells(cells)
+write_cuda_cells(cells General Fast)
 set(kernels ${cells} "${ffi}/cuda/kernels/softmax.cu")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_module(_cuda barriers.cc emulator.cc instructions.cc mbarriers.cc
-  ${kernels} "${ffi}/cuda/softmax_handlers.cc"
-  "${ffi}/cuda/recurrence_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
+  ${kernels} ${cuda_host_sources})
+target_compile_definitions(_cuda PRIVATE JAXLSTM_FAST_KERNELS=1)
 target_include_directories(_cuda BEFORE PRIVATE .)
 # Fibers jump between stacks, which a fortified longjmp refuses.
 target_compile_options(_cuda PRIVATE -O2 -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)

@@ -38,7 +38,7 @@ struct Fiber {
 
 namespace {
 
-constexpr Device kH100{90, 132, 227 << 10, 16, true};
+constexpr Device kH100 = WithNominalClusters({90, 132, 227 << 10, 16, true});
 constexpr size_t kGuardBytes = 4096;  // on each side of a block's shared memory
 
 const std::map<std::string, Fault> kFaults = {{"", Fault::kNone},
@@ -211,5 +211,6 @@ void Emulate(const Grid& grid, const std::function<void()>& thread) {
 
 Cards FindCards() { return {{kH100}, ""}; }
 Device CurrentDevice() { return kH100; }
+Device MeasureCard(int) { return kH100; }
 
 }  // namespace jaxlstm::cuda

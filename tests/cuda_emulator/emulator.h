@@ -54,7 +54,7 @@ struct Block {
   Warp warps[32];
   std::map<uint32_t, Mbarrier> mbarriers;  // by their offsets
   int started = 0, finished = 0;           // threads
-  const uint32_t* polled = nullptr;  // the counter that thread 0 has read since its last barrier
+  const uint32_t* polled = nullptr;  // the counter that the block has read since its last barrier
   uint32_t polled_value = 0;
 
   char* Shared();

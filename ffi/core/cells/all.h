@@ -11,7 +11,7 @@ namespace jaxlstm {
 // A cell's description, for code that is not compiled for each cell.
 struct CellKind {
   const char* name;
-  int gates, separate_gates, peepholes;
+  int gates, separate_gates, peepholes, memory_gate;
 
   constexpr int sums() const { return gates + separate_gates; }
 };
@@ -23,7 +23,7 @@ struct NoMath {
 
 template <template <class> class Cell>
 constexpr CellKind kKindOf{Cell<NoMath>::kName, Cell<NoMath>::kGates, Cell<NoMath>::kSeparateGates,
-                           Cell<NoMath>::kPeepholes};
+                           Cell<NoMath>::kPeepholes, Cell<NoMath>::kMemoryGate};
 
 template <template <class> class... Cells>
 struct CellList {

@@ -54,6 +54,11 @@ struct CellBase {
   static constexpr int kSeparateGates = 0;
   static constexpr int kPeepholes = 0;  // weights of which each unit has its own
 
+  // The gate that scales the old c, in a cell whose saved gates are otherwise good enough in the
+  // call's type. CUDA then keeps only this one in float32, since .999 is 1 in bfloat16, and builds
+  // its fast kernels for the cell.
+  static constexpr int kMemoryGate = -1;
+
   // Replaces the sums with what the forward pass saves, so that the backward pass need not redo it.
   template <class Step>
   JAXLSTM_CELL void Activate(Step&) const {}

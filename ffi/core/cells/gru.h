@@ -34,7 +34,7 @@ struct GruGates {
 template <class Math>
 struct Gru : CellBase {
   static constexpr const char* kName = "gru";
-  static constexpr int kGates = 3, kSeparateGates = 1;
+  static constexpr int kGates = 3, kSeparateGates = 1, kMemoryGate = 1;
   using V = typename Math::V;
   using Step = CellStep<Math, 4>;
 

@@ -9,7 +9,7 @@ namespace jaxlstm {
 template <class Math>
 struct Lstm : CellBase {
   static constexpr const char* kName = "lstm";
-  static constexpr int kGates = 4;
+  static constexpr int kGates = 4, kMemoryGate = 1;
   using V = typename Math::V;
   using Step = CellStep<Math, 4>;
 

@@ -74,9 +74,44 @@ __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+// Reads 16 aligned bytes that another block has written, which this block will not read again.
+__device__ inline void LoadFromL2(uint32_t (&words)[4], const void* address) {
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(__cvta_generic_to_global(address))
+               : "memory");
+}
+
+// Adds to a float in global memory without waiting for it. One thread's additions keep their order.
+__device__ inline void AddTo(float* address, float value) { atomicAdd(address, value); }
+
 // The value of the lane whose index differs in the bits of `distance`. The whole warp must call it.
 __device__ inline float ShuffleXor(float value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
+}
+
+// These return their argument, which then stays in a register. The assembler would otherwise work
+// it out again at every turn of a loop, and it cannot see through a shuffle. The whole warp must
+// call them.
+__device__ inline uint32_t Pinned(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
+
+template <class T>
+__device__ T* PinnedShared(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(Pinned(__cvta_generic_to_shared(pointer))));
+}
+
+__device__ inline char* PinnedGlobal(char* pointer) {
+  const unsigned long long address = __cvta_generic_to_global(pointer);
+  return static_cast<char*>(__cvta_global_to_generic(__shfl_xor_sync(~0u, address, 0)));
+}
+
+// start + count * pitch in global memory, as one instruction, which the compiler would make several.
+__device__ inline char* Advanced(const void* start, uint32_t count, uint32_t pitch) {
+  size_t address;
+  asm("mad.wide.u32 %0, %1, %2, %3;"
+      : "=l"(address)
+      : "r"(count), "r"(pitch), "l"(__cvta_generic_to_global(start)));
+  return static_cast<char*>(__cvta_global_to_generic(address));
 }
 
 __device__ inline float FromF16(uint16_t bits) {

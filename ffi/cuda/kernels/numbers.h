@@ -10,6 +10,7 @@ namespace jaxlstm::cuda {
 // a product.
 struct F32 {
   using Element = float;
+  static constexpr Type kType = Type::kF32;
   static constexpr bool kTensorCores = false;
   static __device__ float Widen(float value) { return value; }
   static __device__ float Narrow(float value) { return value; }
@@ -26,6 +27,7 @@ struct TF32 : F32 {
 
 struct BF16 {
   using Element = uint16_t;
+  static constexpr Type kType = Type::kBF16;
   static constexpr bool kTensorCores = true;
   static __device__ float Widen(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
   static __device__ uint16_t Narrow(float value) { return ToBF16(value); }
@@ -37,6 +39,7 @@ struct BF16 {
 
 struct F16 {
   using Element = uint16_t;
+  static constexpr Type kType = Type::kF16;
   static constexpr bool kTensorCores = true;
   static __device__ float Widen(uint16_t bits) { return FromF16(bits); }
   static __device__ uint16_t Narrow(float value) { return ToF16(value); }

@@ -28,13 +28,14 @@ __device__ __forceinline__ void WaitUntil(Condition holds) {
 
 // A barrier in two halves for the blocks of a group, which a cooperative launch has put on the card
 // together. The counter starts at zero and counts every arrival. Whole blocks call both halves.
+// The last thread acts for the block, since it is the least likely to have other work.
 __device__ inline void ArriveAtCounter(uint32_t* counter) {
   __syncthreads();
-  if (threadIdx.x == 0) IncrementCounter(counter);
+  if (threadIdx.x == blockDim.x - 1) IncrementCounter(counter);
 }
 
 __device__ inline void WaitForCounter(const uint32_t* counter, uint32_t arrivals) {
-  if (threadIdx.x == 0) {
+  if (threadIdx.x == blockDim.x - 1) {
     // The difference stays right when the counter wraps around.
     WaitUntil([&] { return static_cast<int32_t>(LoadCounter(counter) - arrivals) >= 0; });
   }

@@ -32,7 +32,11 @@ void Trap();
 void IncrementCounter(uint32_t* counter);
 uint32_t LoadCounter(const uint32_t* counter);
 uint64_t Nanoseconds();
-inline void Prefetch(const void*) {}
+inline void Prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+inline void LoadFromL2(uint32_t (&words)[4], const void* address) {
+  std::memcpy(words, address, sizeof words);
+}
+inline void AddTo(float* address, float value) { *address += value; }
 
 char* SharedMemory();
 char* InBlock(char* shared, int rank);
@@ -50,6 +54,19 @@ inline uint32_t __float_as_uint(float value) {
 }
 
 float ShuffleXor(float value, int distance);
+
+inline uint32_t Pinned(uint32_t value) {
+  SyncWarp();  // which shows up a call by only part of a warp
+  return value;
+}
+template <class T>
+T* PinnedShared(T* pointer) {
+  return pointer + Pinned(0);
+}
+inline char* PinnedGlobal(char* pointer) { return pointer + Pinned(0); }
+inline char* Advanced(const void* start, uint32_t count, uint32_t pitch) {
+  return const_cast<char*>(static_cast<const char*>(start)) + uint64_t{count} * pitch;
+}
 
 float FromF16(uint16_t bits);
 uint16_t ToF16(float value);

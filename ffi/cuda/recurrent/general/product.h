@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/kernels/numbers.h"
-#include "cuda/plan.h"
+#include "cuda/recurrent/general/layout.h"
 
-namespace jaxlstm::cuda {
+namespace jaxlstm::cuda::general {
 
 // Adds one chunk of depth to a warp's sums of 16 outputs by up to kMmasPerLoad tiles of 8 rows. As
 // in an mma, lane 4g + q holds outputs g and g + 8 of rows 2q and 2q + 1.
@@ -17,14 +17,20 @@ __device__ void MultiplyChunk(float (&sums)[kMmasPerLoad][4], const char* weight
     // lane takes 16 adjacent bytes of its rows, where the manual's order would take four loads.
     const auto upper = LoadVector<uint32_t>(weights + g * pitch + 16 * q);
     const auto lower = LoadVector<uint32_t>(weights + (g + 8) * pitch + 16 * q);
+    // All the loads come before the first mma, so that they are waited for together.
+    Vector<uint32_t> rows[kMmasPerLoad] = {};
 #pragma unroll
     for (int tile = 0; tile < kMmasPerLoad; ++tile) {
-      if (tile >= tiles) break;
-      const auto row = LoadVector<uint32_t>(operand + (tile * kMmaRows + g) * pitch + 16 * q);
+      if (tile >= tiles) continue;
+      rows[tile] = LoadVector<uint32_t>(operand + (tile * kMmaRows + g) * pitch + 16 * q);
+    }
+#pragma unroll
+    for (int tile = 0; tile < kMmasPerLoad; ++tile) {
+      if (tile >= tiles) continue;
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         Math::Mma(sums[tile], {upper.at[i], lower.at[i], upper.at[i + 1], lower.at[i + 1]},
-                  {row.at[i], row.at[i + 1]});
+                  {rows[tile].at[i], rows[tile].at[i + 1]});
       }
     }
   } else {
@@ -55,12 +61,10 @@ __device__ void MultiplyChunk(float (&sums)[kMmasPerLoad][4], const char* weight
 template <class Math>
 __device__ void Multiply(const Layout& layout, const char* weights, const char* operand,
                          float* sums) {
-  constexpr int kBandRows = kMmaRows * kMmasPerLoad;
-  const int rows = layout.plan.rows, pitch = layout.pitch;
-  const int across = layout.outputs / kMmaOutputs, bands = (rows + kBandRows - 1) / kBandRows;
-  for (int piece = threadIdx.x / 32; piece < across * bands * layout.splits; piece += kWarps) {
-    const int output = piece % across * kMmaOutputs, row = piece / across % bands * kBandRows;
-    const int split = piece / (across * bands), tiles = (rows - row) / kMmaRows;
+  const auto [first_output, row, split] = layout.parts[threadIdx.x / 32];
+  if (split >= layout.splits) return;
+  const int rows = layout.plan.rows, pitch = layout.pitch, tiles = (rows - row) / kMmaRows;
+  for (int output = first_output; output < layout.packing.outputs; output += layout.output_stride) {
     float own[kMmasPerLoad][4] = {};
 #pragma unroll 2
     for (int chunk = split; chunk < layout.chunks; chunk += layout.splits) {
@@ -89,4 +93,4 @@ __device__ inline float Total(const Layout& layout, const float* sums, int row, 
   return total;
 }
 
-}  // namespace jaxlstm::cuda
+}  // namespace jaxlstm::cuda::general

@@ -1,0 +1,61 @@
+// One thread's addresses in the arrays that a pass reads and writes at every step.
+#pragma once
+
+#include "cuda/recurrent/passes.h"
+
+namespace jaxlstm::cuda::fast {
+
+// It keeps the thread's address at position 0 of each, so an access costs one multiply-add more.
+template <class Shape>
+class Streams {
+  using CellPass = typename Shape::CellPass;
+  using Arrays = typename CellPass::Arrays;
+  static constexpr int kCount = CellPass::kLoads + CellPass::kStores;
+
+ public:
+  // `first_unit` is this thread's. If that is padding, it repeats the last unit's loads.
+  __device__ __forceinline__ Streams(const Recurrence& call, const Arrays& arrays,
+                                     uint32_t first_unit)
+      : arrays_(arrays), units_(call.sizes.units) {
+    const auto start = [&](Stream stream, uint32_t unit) {
+      return PinnedGlobal(stream.At({0, unit < units_ ? unit : units_ - 1, units_}));
+    };
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) starts_[i] = start(CellPass::StreamOf(arrays, i), first_unit);
+
+    // The 16 lanes on a row each prefetch from another array, so one instruction serves them all.
+    static_assert(CellPass::kLoads < 16);
+    const int index = Shape::Lane() % 16;
+    const bool takes_flags = index >= CellPass::kLoads;
+    const Stream own = takes_flags ? Stream{call.flags, 0, 0, 0} : CellPass::StreamOf(arrays, index);
+    prefetch_pitch_ = Pinned(takes_flags ? 1 : Pitch(own));
+#pragma unroll
+    for (int i = 0; i < Shape::kThreadUnits; ++i) prefetched_[i] = start(own, first_unit + 32 * i);
+  }
+
+  // For Fetch and Store, with the thread's i-th unit.
+  __device__ __forceinline__ auto At(uint32_t position, int i) const {
+    return [this, position, i](int index) {
+      const Stream stream = CellPass::StreamOf(arrays_, index);
+      return Advanced(starts_[index], position, Pitch(stream)) + 32 * i * stream.element_bytes;
+    };
+  }
+
+  __device__ __forceinline__ void PrefetchAt(uint32_t position) const {
+#pragma unroll
+    for (char* const start : prefetched_) Prefetch(Advanced(start, position, prefetch_pitch_));
+  }
+
+ private:
+  __device__ uint32_t Pitch(Stream stream) const {
+    return stream.blocks * units_ * stream.element_bytes;
+  }
+
+  const Arrays& arrays_;
+  const uint32_t units_;
+  char* starts_[kCount];
+  char* prefetched_[Shape::kThreadUnits];
+  uint32_t prefetch_pitch_;
+};
+
+}  // namespace jaxlstm::cuda::fast
