@@ -63,8 +63,8 @@ ClusterAddress AddressInBlock(const void* shared, int rank) {
   return (rank << kRankShift) + OffsetOf(shared);
 }
 
-void StoreAsync(bool sends, ClusterAddress to, const uint32_t (&words)[4], ClusterAddress mbarrier) {
-  if (!sends || (residents->fault == Fault::kLostStore && threadIdx.x == 0)) return;
+void StoreAsync(ClusterAddress to, const uint32_t (&words)[4], ClusterAddress mbarrier) {
+  if (residents->fault == Fault::kLostStore && threadIdx.x == 0) return;
   const int rank = to >> kRankShift;
   const uint32_t offset = to & kOffsetMask;
   Require(rank < residents->grid.cluster && to >> kRankShift == mbarrier >> kRankShift,

@@ -42,16 +42,14 @@ __device__ inline ClusterAddress AddressInBlock(const void* shared, int rank) {
   return address;
 }
 
-// If `sends`, sends 16 aligned bytes, which an mbarrier of the same block counts when they land.
-__device__ inline void StoreAsync(bool sends, ClusterAddress to, const uint32_t (&words)[4],
+// Sends 16 aligned bytes, which an mbarrier of the same block counts when they land.
+__device__ inline void StoreAsync(ClusterAddress to, const uint32_t (&words)[4],
                                   ClusterAddress mbarrier) {
-  // The wrapper in libcu++ takes generic pointers, and a condition around it becomes a branch.
+  // The wrapper in libcu++ takes generic pointers, which would each need a second register.
   asm volatile(
-      "{ .reg .pred sends; setp.ne.u32 sends, %6, 0;\n"
-      "@sends st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], "
-      "{%1, %2, %3, %4}, [%5]; }" ::"r"(to),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(mbarrier),
-      "r"(static_cast<uint32_t>(sends))
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(mbarrier)
       : "memory");
 }
 #else  // No plan for such a card has clusters.
@@ -59,7 +57,7 @@ __device__ inline void InitMbarrier(uint64_t*) { Trap(); }
 __device__ inline void ExpectBytes(uint64_t*, uint32_t) {}
 __device__ inline bool PhaseHasEnded(uint64_t*, uint32_t) { return true; }
 __device__ inline ClusterAddress AddressInBlock(const void*, int) { return 0; }
-__device__ inline void StoreAsync(bool, ClusterAddress, const uint32_t (&)[4], ClusterAddress) {}
+__device__ inline void StoreAsync(ClusterAddress, const uint32_t (&)[4], ClusterAddress) {}
 #endif
 
 }  // namespace jaxlstm::cuda

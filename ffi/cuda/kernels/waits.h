@@ -17,12 +17,14 @@ __device__ __forceinline__ void WaitUntil(Condition holds) {
   constexpr int kTickShift = 20, kMostTicksAtOnce = 64;  // a tick is about a millisecond
   uint32_t last = 0, waited = 0;
 #pragma unroll 1
-  for (uint32_t tries = 1; !holds(); ++tries) {
-    if (tries % kTriesBetweenClockReads != 0) continue;
-    const uint32_t now = Nanoseconds() >> kTickShift;
-    waited += now - last < kMostTicksAtOnce ? now - last : kMostTicksAtOnce;
-    last = now;
-    if (waited > kPatienceInNanoseconds >> kTickShift) Trap();
+  for (uint32_t tries = 1;; ++tries) {
+    if (tries % kTriesBetweenClockReads == 0) {
+      const uint32_t now = Nanoseconds() >> kTickShift;
+      waited += now - last < kMostTicksAtOnce ? now - last : kMostTicksAtOnce;
+      last = now;
+      if (waited > kPatienceInNanoseconds >> kTickShift) Trap();
+    }
+    if (holds()) return;
   }
 }
 

@@ -9,7 +9,8 @@
 //   LoadWeights            Reads the unit's bias and peepholes.
 //   Start, Finish          Read the first state, and write the last.
 //   Fetch                  Loads a step's inputs. It does not widen them, which would wait.
-//   Advance                Makes the step. It writes no memory, so that an engine can publish first.
+//   Prepare                Does all that it can of the step before the products are known.
+//   Advance                Does the rest. It writes no memory, so that an engine can publish first.
 //   Store                  Writes what the step made.
 //   Idle                   Stands for a step before the forward pass, or after the backward one.
 //   StreamOf               Describes the kLoads arrays that Fetch reads, and then the kStores that
@@ -17,6 +18,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "cuda/kernels/numbers.h"
 #include "cuda/recurrent/call.h"
@@ -141,6 +143,8 @@ struct Forward : PassBase<Math, Cell> {
     uint32_t from_x[kGates];
   };
 
+  using Prepared = typename Cell::Step;  // with all but h's part of the sums
+
   struct Outputs {
     float published[kPublished], y, gates[kBlocks], old_c;
   };
@@ -173,18 +177,23 @@ struct Forward : PassBase<Math, Cell> {
     return {{state.h}, 0, {}, 0};
   }
 
-  // A skipped step is computed too, and then dropped, so that there is no branch.
-  static __device__ Outputs Advance(const CellOptions& options, const Weights& weights, int flags,
-                                    const Inputs& in, const float (&products)[kProducts],
-                                    State& state) {
-    const bool is_live = flags & kLive, is_reset = flags & kReset;
-    if (is_reset) state = {};
-    auto step = Base::NewStep(weights, state.c);
+  static __device__ Prepared Prepare(const CellOptions&, const Weights& weights, const Inputs& in) {
+    auto step = Base::NewStep(weights, 0);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) step.gates[i] = weights.bias[i];
 #pragma unroll
+    for (int i = 0; i < kGates; ++i) step.gates[i] += WidenBits<StoredSum>(in.from_x[i]);
+    return step;
+  }
+
+  // A skipped step is computed too, and then dropped, so that there is no branch.
+  static __device__ Outputs Advance(const CellOptions& options, bool is_live, bool is_reset,
+                                    Prepared step, const float (&products)[kProducts],
+                                    State& state) {
+    if (is_reset) state = {};
+    step.old_c = state.c;
+#pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
-      step.gates[gate] += WidenBits<StoredSum>(in.from_x[gate]);
       // The product used the h from before any reset.
       if (!is_reset) step.gates[RecurrentSum<Cell>(gate)] += products[gate];
     }
@@ -199,9 +208,9 @@ struct Forward : PassBase<Math, Cell> {
   }
 
   template <class Addresses>
-  static __device__ void Store(const Arrays& a, Addresses at, const Outputs& out) {
+  static __device__ void Store(Addresses at, const Outputs& out, bool saves) {
     Write<Math>(at(kLoads), 0, out.y);
-    if (!a.saved.old_c) return;
+    if (!saves) return;
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       if (i == Cell::kMemoryGate) {
@@ -231,6 +240,12 @@ struct Backward : PassBase<Math, Cell> {
 
   struct Inputs {
     uint32_t gates[kBlocks], old_c, dy;
+  };
+
+  struct Prepared {
+    typename Cell::Step step;
+    decltype(std::declval<Cell>().Squash(step)) squashed;
+    float dy;
   };
 
   struct Outputs {
@@ -269,19 +284,22 @@ struct Backward : PassBase<Math, Cell> {
     return {};
   }
 
-  static __device__ Outputs Advance(const CellOptions& options, const Weights& weights, int flags,
-                                    const Inputs& in, const float (&products)[kProducts],
-                                    State& state) {
-    const bool is_live = flags & kLive, is_reset = flags & kReset;
+  static __device__ Prepared Prepare(const CellOptions& options, const Weights& weights,
+ const Inputs& in) {
     auto step = Base::NewStep(weights, WidenBits<StoredC>(in.old_c));
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const uint32_t bits = in.gates[i];
       step.gates[i] = i == Cell::kMemoryGate ? WidenBits<F32>(bits) : WidenBits<StoredSum>(bits);
     }
-    const Cell cell{{options}};
+    return {step, Cell{{options}}.Squash(step), WidenBits<Math>(in.dy)};
+  }
+
+  static __device__ Outputs Advance(const CellOptions& options, bool is_live, bool is_reset,
+                                    const Prepared& in, const float (&products)[kProducts],
+                                    State& state) {
     const float dh = state.h + products[0];
-    const auto d = cell.Backward(step, cell.Squash(step), {state.c, dh + WidenBits<Math>(in.dy)});
+    const auto d = Cell{{options}}.Backward(in.step, in.squashed, {state.c, dh + in.dy});
     state = {is_live ? d.old_c : state.c, is_live ? 0 : dh};  // the next product brings dh
     if (is_reset) state = {};
     Outputs out;
@@ -295,7 +313,7 @@ struct Backward : PassBase<Math, Cell> {
   }
 
   template <class Addresses>
-  static __device__ void Store(const Arrays&, Addresses at, const Outputs& out) {
+  static __device__ void Store(Addresses at, const Outputs& out, bool /*saves*/) {
 #pragma unroll
     for (int i = 0; i < kStores; ++i) {
       Write<Math>(at(kLoads + i), 0, out.dsums[i < kGates ? i : RecurrentSum<Cell>(i - kGates)]);

@@ -15,10 +15,13 @@ class AllGather {
   static constexpr int kGates = Shape::CellPass::kGates;
   static constexpr int kInVector = Vector<Element>::kSize;
 
+  static constexpr int kOperandBytes = Shape::kChunks * kOperandChunkBytes;
+
   struct Message {
-    alignas(16) char operand[Shape::kChunks * kOperandChunkBytes];
+    // What is meant for a cluster's absent blocks goes to the second, and is never read.
+    alignas(16) char operands[kInCluster ? 2 : 1][kOperandBytes];
   };
-  using Link = LinkOf<Shape::kKernel, Message, Shape::kUnits * kMmaRows * sizeof(Element)>;
+  using Link = LinkOf<Shape::kKernel, Message, kOperandBytes>;
 
  public:
   struct Shared {
@@ -36,7 +39,6 @@ class AllGather {
         fragment_(PinnedShared(
             &shared.sums[0][Shape::Split()][Shape::Tile(0)].fragments[SumsTile::OwnFragment()])),
         sum_(OwnSum<Shape>(shared.sums[0][0])) {
-    const uint32_t first_unit = group.rank * Shape::kUnits;
     if constexpr (kInCluster) {
       // The warp's 32 values make a few vectors, and each lane sends one of those to a block or two.
       constexpr int kVectors = 32 / kInVector;
@@ -44,20 +46,23 @@ class AllGather {
       own_h_ = PinnedShared(&shared.outgoing[Shape::Warp()][Shape::Lane()]);
       vector_ = PinnedShared(&shared.outgoing[Shape::Warp()][first_lane]);
       const uint32_t row = Shape::Warp() % 4 * 2 + first_lane / 16;
-      const uint32_t unit = first_unit + Shape::UnitTile(0) * kMmaOutputs + first_lane % 16;
+      const uint32_t unit = Shape::UnitTile(0) * kMmaOutputs + first_lane % 16;
 #pragma unroll
       for (int i = 0; i < kSends; ++i) {
         const uint32_t rank = (32 * i + Shape::Lane()) / kVectors;
-        destinations_[i] = link.DestinationIn(rank, OperandOffset<Element>(row, unit));
+        const auto offset = [&](uint32_t sender) {
+          return OperandOffset<Element>(row, sender * Shape::kUnits + unit);
+        };
+        destinations_[i] = link.DestinationIn(rank, offset(group.rank), kOperandBytes + offset(rank));
       }
     } else {
-      const uint32_t offset = OperandOffset<Element>(Shape::Row(), first_unit + Shape::Unit(0));
+      const uint32_t offset = OperandOffset<Element>(Shape::Row(), group.rank * Shape::kUnits + Shape::Unit(0));
       own_h_ = reinterpret_cast<Element*>(PlaceInFirstSlot(link, offset));
     }
   }
 
   __device__ __forceinline__ void Receive(uint32_t message,
-                                          float (&products)[Shape::kThreadUnits][kGates]) const {
+                                          float (&products)[Shape::kThreadUnits][kGates]) {
     link.Wait(message);
     typename Weights::Operand operand;
     if constexpr (kIsStaged) {
@@ -68,10 +73,10 @@ class AllGather {
     typename Weights::Sums own;
     weights_.Multiply(own, operand);
 
-    const uint32_t buffer = kInCluster ? message % 2 * sizeof(Shared::sums[0]) : 0;
+    if (kInCluster) buffer_ ^= sizeof(Shared::sums[0]);
 #pragma unroll
     for (int i = 0; i < Shape::kWarpTiles; ++i) {
-      *PlusBytes(fragment_, buffer + i * Shape::kAcross * kSumsTileBytes) = own[i];
+      *PlusBytes(fragment_, buffer_ + i * Shape::kAcross * kSumsTileBytes) = own[i];
     }
     __syncthreads();
     if (!Shape::HasUnits()) return;
@@ -79,7 +84,7 @@ class AllGather {
     for (int i = 0; i < Shape::kThreadUnits; ++i) {
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
-        const float* const first = PlusBytes(sum_, buffer) + (gate * Shape::kUnitTiles + 2 * i) * kTileSums;
+        const float* const first = PlusBytes(sum_, buffer_) + (gate * Shape::kUnitTiles + 2 * i) * kTileSums;
         products[i][gate] = Total<Shape::kSplits, Shape::kTiles>(first);
       }
     }
@@ -121,6 +126,7 @@ class AllGather {
 
   const Weights weights_;
   const uint32_t group_units_;
+  uint32_t buffer_ = 0;  // of the sums, as an offset
   // This thread's first places, in the first slot or buffer.
   const char* const operand_;
   Vector<float>* const fragment_;

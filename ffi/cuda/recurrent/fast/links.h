@@ -1,9 +1,9 @@
 // The three ways in which messages reach the blocks of a group.
 //
-// Messages are numbered from 0. With n tiles, a block receives message i at its turn i, and then
-// sends its part of message i + n, which is for the same tile's next step. That goes to the slot that
-// message i - n had. The slot is free, because message i had a part from every block, and each block
-// sent that part after a barrier that followed its last read of message i - n.
+// The message for step s of tile t has the number 2s + t, so a group with one tile uses only even
+// numbers. A block receives message i, makes that step, and sends its part of message i + 2. That
+// goes to the slot that message i - 2 had. The slot is free, because message i had a part from every
+// block, and each block sent that part after a barrier that followed its last read of message i - 2.
 //
 // Every link has these members, which all the threads of a block call:
 //
@@ -21,17 +21,16 @@
 
 namespace jaxlstm::cuda::fast {
 
+__device__ inline uint32_t TileOf(uint32_t message) { return message % kMostTiles; }
+__device__ inline uint32_t StepOf(uint32_t message) { return message / kMostTiles; }
+__device__ inline uint32_t SlotOf(uint32_t message) { return message % kSlots; }
+
 // A block's place in its group.
 struct Membership {
-  uint32_t rank, blocks, tiles;
+  uint32_t rank, blocks;
   // The staged kernel's, in the workspace.
   char *counters, *messages;
   uint32_t message_bytes;
-
-  __device__ uint32_t SlotOf(uint32_t message) const { return message & (2 * tiles - 1); }
-  __device__ uint32_t TileOf(uint32_t message) const { return message & (tiles - 1); }
-  __device__ uint32_t StepOf(uint32_t message) const { return message >> (tiles - 1); }
-  static_assert(kMostTiles == 2);
 };
 
 // A lone block has one tile, and a barrier between reading a message and writing the next.
@@ -57,7 +56,10 @@ class BlockLink {
 };
 
 // Each block has its own copy of each slot, with an mbarrier that counts the bytes that land in it.
-template <class Message, uint32_t kBytesFromEachBlock>
+// A cluster may have fewer blocks than its kernel was compiled for. What a block has for an absent
+// one, it sends to itself, since a condition on a store would cost a branch. So every message has
+// the same number of bytes.
+template <class Message, uint32_t kMessageBytes>
 class ClusterLink {
  public:
   // One offset then leads to both.
@@ -69,17 +71,16 @@ class ClusterLink {
     Mailbox slots[kSlots];
   };
 
-  // A place in the first slot of some rank, which may be past the last.
+  // A place in the first slot of some block.
   struct Destination {
     ClusterAddress place, mbarrier;
-    bool exists;
   };
 
   __device__ ClusterLink(Shared& shared, const Membership& group)
       : shared_(shared),
         group_(group),
         first_mbarrier_(PinnedShared(&shared.slots[0].mbarrier)),
-        bytes_to_expect_(Pinned(threadIdx.x == 0 ? group.blocks * kBytesFromEachBlock : 0)) {}
+        bytes_to_expect_(Pinned(threadIdx.x == 0 ? kMessageBytes : 0)) {}
 
   __device__ void Open() const {
     __syncthreads();  // the mbarriers' memory has just been zeroed
@@ -89,18 +90,20 @@ class ClusterLink {
 
   __device__ char* FirstSlot() const { return reinterpret_cast<char*>(shared_.slots); }
   __device__ uint32_t SlotOffset(uint32_t message) const {
-    return group_.SlotOf(message) * sizeof(Mailbox);
+    return SlotOf(message) * sizeof(Mailbox);
   }
 
-  __device__ Destination DestinationIn(uint32_t rank, uint32_t offset) const {
-    const bool exists = Pinned(rank) < group_.blocks;
-    const ClusterAddress slot = AddressInBlock(shared_.slots, exists ? rank : 0);
-    return {Pinned(slot + offset), Pinned(slot + offsetof(Mailbox, mbarrier)), exists};
+  __device__ Destination DestinationIn(uint32_t rank, uint32_t offset,
+                                       uint32_t own_offset_if_absent) const {
+    const bool is_absent = rank >= group_.blocks;
+    const ClusterAddress slot = AddressInBlock(shared_.slots, is_absent ? group_.rank : rank);
+    return {Pinned(slot + (is_absent ? own_offset_if_absent : offset)),
+            Pinned(slot + offsetof(Mailbox, mbarrier))};
   }
 
   __device__ void Send(uint32_t message, Destination to, const Words& words) const {
     const uint32_t offset = SlotOffset(message);
-    StoreAsync(to.exists, to.place + offset, words.at, to.mbarrier + offset);
+    StoreAsync(to.place + offset, words.at, to.mbarrier + offset);
   }
 
   __device__ void Sent(uint32_t) const {}
@@ -108,7 +111,7 @@ class ClusterLink {
   __device__ void Wait(uint32_t message) const {
     uint64_t* const mbarrier = PlusBytes(first_mbarrier_, SlotOffset(message));
     if (bytes_to_expect_ != 0) ExpectBytes(mbarrier, bytes_to_expect_);
-    const uint32_t parity = message >> group_.tiles & 1;  // a slot has every 2n-th message
+    const uint32_t parity = message / kSlots % 2;
     WaitUntil([&] { return PhaseHasEnded(mbarrier, parity); });
   }
 
@@ -133,17 +136,17 @@ class StagedLink {
   __device__ void Open() const { __syncthreads(); }
   __device__ char* FirstSlot() const { return group_.messages; }
   __device__ uint32_t SlotOffset(uint32_t message) const {
-    return group_.SlotOf(message) * group_.message_bytes;
+    return SlotOf(message) * group_.message_bytes;
   }
   __device__ void Sent(uint32_t message) const { ArriveAtCounter(Counter(message)); }
   __device__ void Wait(uint32_t message) const {
-    WaitForCounter(Counter(message), (group_.StepOf(message) + 1) * group_.blocks);
+    WaitForCounter(Counter(message), (StepOf(message) + 1) * group_.blocks);
   }
   __device__ void Close() const {}
 
  private:
   __device__ uint32_t* Counter(uint32_t message) const {
-    return reinterpret_cast<uint32_t*>(group_.counters + group_.TileOf(message) * kCounterBytes);
+    return reinterpret_cast<uint32_t*>(group_.counters + TileOf(message) * kCounterBytes);
   }
 
   const Membership group_;
@@ -156,10 +159,10 @@ __device__ char* PlaceInFirstSlot(const Link& link, uint32_t offset) {
   return std::is_same_v<Link, StagedLink> ? PinnedGlobal(place) : PinnedShared(place);
 }
 
-template <Kernel kKernel, class Message, uint32_t kBytesFromEachBlock>
+template <Kernel kKernel, class Message, uint32_t kMessageBytes>
 using LinkOf = std::conditional_t<
     kKernel == Kernel::kFastBlock, BlockLink<Message>,
-    std::conditional_t<kKernel == Kernel::kFastCluster, ClusterLink<Message, kBytesFromEachBlock>,
+    std::conditional_t<kKernel == Kernel::kFastCluster, ClusterLink<Message, kMessageBytes>,
                        StagedLink>>;
 
 }  // namespace jaxlstm::cuda::fast

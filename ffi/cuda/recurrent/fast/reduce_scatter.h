@@ -15,11 +15,12 @@ class ReduceScatter {
   static constexpr int kGates = Shape::CellPass::kGates;
   static constexpr int kMostBlocks = Shape::kWidth / Shape::kUnits;
 
-  // A lone block's parts come from the splits of its depth. Those of absent blocks stay zero.
+  // A lone block's parts come from the splits of its depth. Those that a block sends to itself in
+  // place of absent ones are zero, as the weights of absent units are.
   struct Message {
     SumsTile parts[kMostBlocks * Shape::kSplits][Shape::kUnitTiles];
   };
-  using Link = LinkOf<Shape::kKernel, Message, Shape::kUnitTiles * sizeof(SumsTile)>;
+  using Link = LinkOf<Shape::kKernel, Message, sizeof(Message)>;
 
  public:
   struct Shared {
@@ -47,8 +48,10 @@ class ReduceScatter {
 #pragma unroll
       for (int i = 0; i < Shape::kWarpTiles; ++i) {
         const uint32_t rank = Shape::Tile(i) / Shape::kUnitTiles;
-        const uint32_t tile = group.rank * Shape::kUnitTiles + Shape::Tile(i) % Shape::kUnitTiles;
-        destinations_[i] = link.DestinationIn(rank, offset(tile, fragment));
+        const auto from = [&](uint32_t sender) {
+          return offset(sender * Shape::kUnitTiles + Shape::Tile(i) % Shape::kUnitTiles, fragment);
+        };
+        destinations_[i] = link.DestinationIn(rank, from(group.rank), from(rank));
       }
     } else if constexpr (kIsStaged) {
       // A message is [receivers, senders] tiles.
@@ -78,21 +81,21 @@ class ReduceScatter {
   }
 
   __device__ __forceinline__ void Send(uint32_t message,
-                                       const float (&dgates)[Shape::kThreadUnits][kGates]) const {
-    const uint32_t buffer = kInCluster ? message % 2 * sizeof(Shared::operands[0]) : 0;
+                                       const float (&dgates)[Shape::kThreadUnits][kGates]) {
+    if (kInCluster) buffer_ ^= sizeof(Shared::operands[0]);
     if (Shape::HasUnits()) {
 #pragma unroll
       for (int i = 0; i < Shape::kThreadUnits; ++i) {
 #pragma unroll
         for (int gate = 0; gate < kGates; ++gate) {
-          char* const at = dgate_ + buffer + OperandOffset<Element>(0, gate * Shape::kUnits + 32 * i);
+          char* const at = dgate_ + buffer_ + OperandOffset<Element>(0, gate * Shape::kUnits + 32 * i);
           *reinterpret_cast<Element*>(at) = Shape::Math::Factor(dgates[i][gate]);
         }
       }
     }
     __syncthreads();
     typename Weights::Operand operand;
-    Weights::Load(operand, operand_ + buffer);
+    Weights::Load(operand, operand_ + buffer_);
     typename Weights::Sums parts;
     weights_.Multiply(parts, operand);
 #pragma unroll
@@ -135,6 +138,7 @@ class ReduceScatter {
 
   const Weights weights_;
   const uint32_t blocks_;
+  uint32_t buffer_ = 0;  // of the operand, as an offset
   // This thread's first places, in the first slot or buffer.
   char* const dgate_;
   const char* const operand_;

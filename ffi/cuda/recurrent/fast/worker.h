@@ -1,8 +1,8 @@
 // The time loop of the fast kernels, for both passes.
 //
 // In each *turn* a block makes one step of one tile. It receives the step's products, advances its
-// units, and sends what the next step needs. Only then does it store the step's results and load the
-// next turn's inputs, while the message is on its way.
+// units, and sends what the next step needs. While that is on its way, it stores the step's results,
+// prepares the next turn from inputs that it loaded a turn ago, and loads those of the turn after.
 #pragma once
 
 #include "cuda/recurrent/fast/all_gather.h"
@@ -29,7 +29,8 @@ class Worker {
   static constexpr bool kIsAlone = Shape::kKernel == Kernel::kFastBlock;
   static constexpr uint32_t kStepsAhead = 3;  // of a prefetch, which is two ahead of the loads
 
-  struct alignas(16) BiasGradient {
+  // The bias going forward, and the sum of its gradient going backward.
+  struct alignas(16) Bias {
     float sums[kBlocks];
   };
 
@@ -41,15 +42,16 @@ class Worker {
   struct Shared {
     typename Exchange::Shared exchange;
     State states[kIsAlone ? 1 : kMostTiles][kThreadUnits][kBlockThreads];
-    BiasGradient dbias[kIsAlone ? 1 : kMostTiles][kThreadUnits][Shape::kIsForward ? 1 : kBlockThreads];
+    Bias biases[kIsAlone ? 1 : kMostTiles][kThreadUnits][kBlockThreads];
   };
 
   __device__ __forceinline__ explicit Worker(const OwnJob& job)
       : job_(job),
         shared_(*reinterpret_cast<Shared*>(SharedMemory())),
         group_(MembershipOf(job)),
+        tiles_(kIsAlone ? 1 : job.layout.tiles),
         model_(GroupIndex() / job.layout.groups_of_model),
-        first_row_(GroupIndex() % job.layout.groups_of_model * group_.tiles * kMmaRows + Shape::Row()),
+        first_row_(GroupIndex() % job.layout.groups_of_model * tiles_ * kMmaRows + Shape::Row()),
         batch_(job.call.sizes.batch),
         units_(job.call.sizes.units),
         exchange_(shared_.exchange, group_,
@@ -63,22 +65,21 @@ class Worker {
     }
     exchange_.link.Open();
 #pragma unroll 1
-    for (uint32_t tile = 0; tile < group_.tiles; ++tile) Start(tile);
-    const uint32_t turns = job_.call.sizes.steps * group_.tiles;
-    Loop(turns);
+    for (uint32_t tile = 0; tile < tiles_; ++tile) Start(tile);
+    const uint32_t end = job_.call.sizes.steps * kMostTiles;  // the first message that has no step
+    Loop(end);
 #pragma unroll 1
-    for (uint32_t tile = 0; tile < group_.tiles; ++tile) Finish(turns + tile);
+    for (uint32_t tile = 0; tile < tiles_; ++tile) Finish(end + tile);
     exchange_.link.Close();
   }
 
  private:
   static __device__ Membership MembershipOf(const OwnJob& job) {
-    if (kIsAlone) return {0, 1, 1, nullptr, nullptr, 0};
+    if (kIsAlone) return {0, 1, nullptr, nullptr, 0};
     const Layout& layout = job.layout;
     const uint32_t group = blockIdx.x / job.blocks;  // in this launch
     return {blockIdx.x % job.blocks,
             job.blocks,
-            Pinned(layout.tiles),
             job.call.workspace + group * kMostTiles * kCounterBytes,
             job.call.workspace + layout.messages_offset + group * kSlots * layout.message_bytes,
             static_cast<uint32_t>(layout.message_bytes)};
@@ -102,88 +103,95 @@ class Worker {
       if (Exists(tile, i)) state = CellPass::Start(job_.arrays, RowPlace(tile, i));
       Copy(published[i], CellPass::Idle({}, state).published);
       shared_.states[tile][i][threadIdx.x] = state;
+      if (!HasUnit(i)) continue;
+      const auto weights = CellPass::LoadWeights(job_.call, job_.arrays, PlaceAt(model_, i));
+      Copy(shared_.biases[tile][i][threadIdx.x].sums, weights.bias);
     }
     exchange_.Send(tile, published);
     SyncWarp();  // in the loop, the block's barrier comes between a warp's sends
   }
 
-  __device__ __forceinline__ void Loop(uint32_t turns) {
-    typename CellPass::Weights weights[kThreadUnits] = {};
-#pragma unroll
-    for (int i = 0; i < kThreadUnits; ++i) {
-      if (HasUnit(i)) weights[i] = CellPass::LoadWeights(job_.call, job_.arrays, PlaceAt(model_, i));
-    }
-
-    // Positions wrap around, so going back in time is adding a large number. From turn to turn the
-    // position moves by two amounts in alternation, which add up to `two_turns`.
-    const uint32_t stride = StepStride(), two_turns = stride * (2 / group_.tiles);
-    uint32_t position = FirstPosition(0);
-    uint32_t move = group_.tiles == 1 ? stride : FirstPosition(1) - position;
-    const uint32_t ahead = Pinned(kStepsAhead * stride);
-    const int last_to_prefetch = Pinned(turns - 1 - kStepsAhead * group_.tiles);
-
+  __device__ __forceinline__ void Loop(uint32_t end) {
+    const uint32_t increment = kMostTiles / tiles_;  // of the message, from turn to turn
     const Streams<Shape> streams(job_.call, job_.arrays, Unit(0));
     State* const states = PinnedShared(&shared_.states[0][0][threadIdx.x]);
-    BiasGradient* const dbias = PinnedShared(&shared_.dbias[0][0][Shape::kIsForward ? 0 : threadIdx.x]);
-    // Padding never steps, so it publishes zeros whatever its products are.
-    uint32_t flags_mask[kThreadUnits], tiles_to_store[kThreadUnits];
-#pragma unroll
-    for (int i = 0; i < kThreadUnits; ++i) {
-      flags_mask[i] = Pinned(HasUnit(i) ? kLive | kReset : 0);
-      tiles_to_store[i] = Pinned(Exists(0, i) + Exists(1, i));
-    }
+    Bias* const biases = PinnedShared(&shared_.biases[0][0][threadIdx.x]);
 
-    uint32_t flags;
-    typename CellPass::Inputs inputs[kThreadUnits] = {};
-    const auto fetch = [&](uint32_t at) {
-      flags = job_.call.flags[at];
+    // Positions wrap around, so going back in time is adding a large number. From turn to turn the
+    // position moves by two amounts in alternation.
+    const uint32_t stride = StepStride(), both_moves = Pinned(stride * increment);
+    uint32_t position = FirstPosition(0);
+    uint32_t move = tiles_ == 1 ? stride : FirstPosition(1) - position;
+    const uint32_t ahead = Pinned(kStepsAhead * stride);
+
+    // This thread's units and tiles that exist come before those that are padding.
+    uint32_t count = 0;
 #pragma unroll
-      for (int i = 0; i < kThreadUnits; ++i) {
-        if (i == 0 || flags_mask[i]) inputs[i] = CellPass::Fetch(streams.At(at, i));
+    for (int i = 0; i < kThreadUnits; ++i) count += HasUnit(i);
+    const uint32_t own_units = Pinned(count), own_tiles = Pinned(Exists(0, 0) + Exists(1, 0));
+    const bool saves = Pinned(job_.arrays.saved.old_c && count > 0);
+
+    uint32_t loaded_flags;
+    typename CellPass::Inputs loaded[kThreadUnits] = {};
+    const auto fetch = [&](uint32_t at) {
+      loaded_flags = job_.call.flags[at];
+#pragma unroll
+      for (uint32_t i = 0; i < kThreadUnits; ++i) {
+        if (i == 0 || i < own_units) loaded[i] = CellPass::Fetch(streams.At(at, i));
       }
     };
     fetch(position);
 
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < turns; ++turn) {
-      const uint32_t tile = group_.TileOf(turn);
+    for (uint32_t message = 0; message < end; message += increment) {
+      const uint32_t tile = kIsAlone ? 0 : TileOf(message);
       const auto kept = [tile](int i) { return (tile * kThreadUnits + i) * kBlockThreads; };
-      float products[kThreadUnits][CellPass::kProducts] = {};
-      exchange_.Receive(turn, products);
+      const bool is_live = loaded_flags & kLive, is_reset = loaded_flags & kReset;
+      typename CellPass::Prepared prepared[kThreadUnits];
+#pragma unroll
+      for (int i = 0; i < kThreadUnits; ++i) {
+        typename CellPass::Weights weights{};
+        const Bias bias = biases[kept(i)];
+        if (Shape::kIsForward) Copy(weights.bias, bias.sums);
+        prepared[i] = CellPass::Prepare(job_.call.options, weights, loaded[i]);
+      }
+      // Past the end, the loads and the prefetch repeat this step's, which needs no branch.
+      const uint32_t next = message + increment < end ? position + move : position;
+      if (Shape::HasUnits()) {
+        fetch(next);
+        streams.PrefetchAt(message + kStepsAhead * kMostTiles < end ? position + ahead : position);
+      }
 
+      float products[kThreadUnits][CellPass::kProducts] = {};
+      exchange_.Receive(message, products);
       Outputs outputs[kThreadUnits];
       float published[kThreadUnits][CellPass::kPublished];
 #pragma unroll
-      for (int i = 0; i < kThreadUnits; ++i) {
+      for (uint32_t i = 0; i < kThreadUnits; ++i) {
+        // Padding never steps, so it publishes zeros whatever its products are.
         State state = states[kept(i)];
-        outputs[i] = CellPass::Advance(job_.call.options, weights[i], flags & flags_mask[i],
-                                       inputs[i], products[i], state);
+        outputs[i] = CellPass::Advance(job_.call.options, is_live && i < own_units, is_reset,
+                                       prepared[i], products[i], state);
         states[kept(i)] = state;
         Copy(published[i], outputs[i].published);
       }
-      exchange_.Send(turn + group_.tiles, published);
+      exchange_.Send(message + kMostTiles, published);
 
-      // Past the end, the loads and the prefetch repeat this step's, which needs no branch.
-      const uint32_t next = turn + 1 < turns ? position + move : position;
-      if (Shape::HasUnits()) {
-        fetch(next);
-        streams.PrefetchAt(static_cast<int>(turn) <= last_to_prefetch ? position + ahead : position);
 #pragma unroll
-        for (int i = 0; i < kThreadUnits; ++i) {
-          if constexpr (!Shape::kIsForward) Add(dbias[kept(i)], outputs[i].dsums);
-          if (tile < tiles_to_store[i]) {
-            CellPass::Store(job_.arrays, streams.At(position, i), outputs[i]);
-          }
+      for (uint32_t i = 0; i < kThreadUnits; ++i) {
+        if constexpr (!Shape::kIsForward) Add(biases[kept(i)], outputs[i].dsums);
+        if (tile < own_tiles && (i == 0 || i < own_units)) {
+          CellPass::Store(streams.At(position, i), outputs[i], saves);
         }
       }
       position = next;
-      move = two_turns - move;
+      move = both_moves - move;
     }
   }
 
   // Even the forward pass receives its last messages, so that none is left on its way.
   __device__ __forceinline__ void Finish(uint32_t message) {
-    const uint32_t tile = group_.TileOf(message);
+    const uint32_t tile = TileOf(message);
     float products[kThreadUnits][CellPass::kProducts] = {};
     exchange_.Receive(message, products);
 #pragma unroll
@@ -196,7 +204,7 @@ class Worker {
 #pragma unroll
         for (int j = 0; j < kBlocks; ++j) {
           job_.arrays.row_dbias[RowPlace(tile, i).Index(j, kBlocks)] =
-              shared_.dbias[tile][i][threadIdx.x].sums[j];
+              shared_.biases[tile][i][threadIdx.x].sums[j];
         }
       }
     }
@@ -216,8 +224,8 @@ class Worker {
     return model_ * steps * batch_ + (job_.call.time_major ? t * batch_ + row : row * steps + t);
   }
 
-  static __device__ void Add(BiasGradient& to, const float (&dsums)[kBlocks]) {
-    BiasGradient sum = to;
+  static __device__ void Add(Bias& to, const float (&dsums)[kBlocks]) {
+    Bias sum = to;
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) sum.sums[i] += dsums[i];
     to = sum;
@@ -232,9 +240,9 @@ class Worker {
   const OwnJob& job_;
   Shared& shared_;
   const Membership group_;
-  const uint32_t model_, first_row_;
+  const uint32_t tiles_, model_, first_row_;
   const uint32_t batch_, units_;
-  const Exchange exchange_;
+  Exchange exchange_;
 };
 
 }  // namespace jaxlstm::cuda::fast

@@ -213,9 +213,10 @@ class Worker {
     for (int i = 0; i < CellPass::kProducts; ++i) {
       if (phase > 0) products[i] = Total(layout_, Sums(), own.row, i * plan_.units + own.unit);
     }
+    const CellOptions& options = job_.call.options;
     const Outputs outputs = HasStep(phase)
-                                ? CellPass::Advance(job_.call.options, weights, own.flags,
-                                                    own.inputs, products, own.state)
+                                ? CellPass::Advance(options, own.flags & kLive, own.flags & kReset,
+                                                    CellPass::Prepare(options, weights, own.inputs), products, own.state)
                                 : CellPass::Idle(products, own.state);
     if (phase == job_.call.sizes.steps) return outputs;
 #pragma unroll
@@ -238,7 +239,7 @@ class Worker {
   }
 
   __device__ void Store(const OwnUnit& own, int64_t phase, const Outputs& outputs) const {
-    CellPass::Store(job_.arrays, Addresses(StepPlace(own, phase)), outputs);
+    CellPass::Store(Addresses(StepPlace(own, phase)), outputs, job_.arrays.saved.old_c != nullptr);
     if constexpr (!kIsForward) {
       // No other thread adds to these, so their sums have a fixed order.
 #pragma unroll

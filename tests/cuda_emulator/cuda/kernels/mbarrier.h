@@ -11,6 +11,6 @@ void InitMbarrier(uint64_t* mbarrier);
 void ExpectBytes(uint64_t* mbarrier, uint32_t bytes);
 bool PhaseHasEnded(uint64_t* mbarrier, uint32_t parity);
 ClusterAddress AddressInBlock(const void* shared, int rank);
-void StoreAsync(bool sends, ClusterAddress to, const uint32_t (&words)[4], ClusterAddress mbarrier);
+void StoreAsync(ClusterAddress to, const uint32_t (&words)[4], ClusterAddress mbarrier);
 
 }  // namespace jaxlstm::cuda
