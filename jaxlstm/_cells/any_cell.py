@@ -43,6 +43,9 @@ def explain(
 ) -> Explanation:
     """Says which implementation `lstm` or `gru` would run, and why. It raises what they would.
 
+    On a GPU it makes the trial that the call would make, and reports the verdict and the times.
+    Where inference and training differ, the implementation is that of inference.
+
     Args:
         x: As in `lstm`. Any array here may be a `jax.ShapeDtypeStruct`.
         weights: They say which of the two functions is meant.

@@ -1,7 +1,11 @@
 """What each implementation of cross-entropy lacks, and where plain JAX is faster."""
 
+import functools
+
 from jaxlstm._cross_entropy.types import Options
+from jaxlstm._runtime import axes, dispatch
 from jaxlstm._runtime.dispatch import Request, lacks_type, rows_are_too_small
+from jaxlstm._runtime.trials.types import Case
 
 
 def request(options: Options) -> Request:
@@ -9,5 +13,23 @@ def request(options: Options) -> Request:
         return "it has no cross-entropy" if name == "onednn" else lacks_type(name, options.dtype)
 
     return Request(
-        options.implementation, lacks, lambda operands, _: rows_are_too_small(operands, "classes")
+        options.implementation,
+        lacks,
+        simd_loses=lambda operands, _: rows_are_too_small(operands, "classes"),
+        cuda_case=functools.partial(_cuda_case, options),
+        is_training=lambda operands, _: "dloss" in operands,
     )
+
+
+def _cuda_case(options: Options, operands: axes.Arrays) -> Case | str:
+    """In a linear cross-entropy the kernels see one chunk of logits, so that is what is tried."""
+    sizes = dispatch.typical_sizes(operands)
+    rows = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes)
+    whole = Case(
+        "cross_entropy",
+        options.dtype.name,
+        rows=rows if "logits" in operands else min(rows, options.chunk_size),
+        width=sizes["classes"],
+        traits=("smoothed",) if options.smoothing else (),
+    )
+    return dispatch.case_of_rows(whole)

@@ -44,6 +44,12 @@ def describe(options: Options, operands: Arrays) -> str:
     )
 
 
+def planned_kernel(options: Options, operands: Arrays) -> str | None:
+    """The name of the kernel that a call would run, or None if that depends on a symbolic size."""
+    plan = _Call(options, operands).plan()
+    return None if plan is None else plan.kernel
+
+
 def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
     # Skipped steps need no masking here, since the kernel does not use their product.
     from_x = axes.over_mapped_axes(

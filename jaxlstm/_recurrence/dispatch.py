@@ -1,12 +1,16 @@
 """What each implementation of a recurrent layer lacks, and where plain JAX is faster."""
 
+import functools
 from typing import Any
+
+import jax
 
 from jaxlstm._recurrence import cpu, cuda
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.dispatch import Explanation, Request, lacks_type, typical_sizes
+from jaxlstm._runtime.trials.types import Case
 
 _MATRICES = "kernel", "recurrent_kernel", "projection"
 
@@ -14,6 +18,10 @@ _MATRICES = "kernel", "recurrent_kernel", "projection"
 # benchmarks/idioms.py show that it falls behind plain JAX.
 _SMALL_WEIGHTS = 1 << 14  # elements: fewer are packed in no time
 _CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
+
+# A trial runs the most of these steps that the call has and that its memory allows.
+_STEPS_IN_A_TRIAL = 2, 8, 32
+_MOST_OUTPUTS_IN_A_TRIAL = 1 << 24  # elements of y
 
 
 def request(options: Options) -> Request:
@@ -33,7 +41,8 @@ def request(options: Options) -> Request:
             return f"it has only the LSTM, and no {cell.name}"
         return lacks_type(name, options.dtype)
 
-    return Request(options.implementation, lacks, _simd_loses)
+    case = functools.partial(cuda_case, options)
+    return Request(options.implementation, lacks, _simd_loses, case, _is_training)
 
 
 def may_be_native(options: Options, call: Operands) -> bool:
@@ -49,15 +58,47 @@ def _is_one_step(options: Options, call: Operands) -> bool:
 def explain(options: Options, call: Operands, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
     operands = options.named(call.present())
-    choice = request(options).choose(platform, operands)
-    if choice.implementation != "xla" and _is_one_step(options, call):
+    if request(options).choose(platform).implementation != "xla" and _is_one_step(options, call):
         return Explanation("xla", "one step is too little to repay a native call")
+    choice = request(options).choose(platform, operands)
     if choice.implementation == "xla":
         return choice
     module: Any = extension.load(choice.implementation).module
     is_cuda = choice.implementation == "cuda"
     detail = cuda.describe(options, operands) if is_cuda else module.describe()
     return Explanation(choice.implementation, f"{choice.reason} ({detail})")
+
+
+def cuda_case(options: Options, operands: Arrays) -> Case | str:
+    """The case whose trial decides between `cuda` and plain JAX, or why plain JAX needs none."""
+    sizes = typical_sizes(operands)
+    steps = min(sizes["time"], options.checkpoint_every or sizes["time"])
+    if steps == 1:
+        return "one step is too little to repay a native call"
+    if (kernel := cuda.planned_kernel(options, operands)) is None:
+        return "the kernel depends on a symbolic size"
+    per_model = axes.select(operands, "recurrent_kernel", "reverse", "peephole")
+    models = axes.count(axes.mapped_axes(per_model.values()), sizes)
+    rows = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes) // models
+    steps_of_one_row = _MOST_OUTPUTS_IN_A_TRIAL // (models * sizes["units"])
+    fitting = (n for n in _STEPS_IN_A_TRIAL if n <= min(steps, steps_of_one_row // rows))
+    steps = max(fitting, default=_STEPS_IN_A_TRIAL[0])
+    is_exact = options.dtype.itemsize == 4 and jax.lax.Precision.HIGHEST in options.precision
+    has_trait = {"masked": "flags" in operands, "highest": is_exact}
+    return Case(
+        str(options.cell.name),
+        options.dtype.name,
+        rows=min(rows, max(steps_of_one_row // steps, 1)),
+        width=sizes["units"],
+        steps=steps,
+        models=models,
+        traits=tuple(filter(has_trait.get, has_trait)),
+        kernel=kernel,
+    )
+
+
+def _is_training(operands: Arrays, results: Types) -> bool:
+    return "gates" in operands or "gates" in results
 
 
 def _simd_loses(operands: Arrays, results: Types) -> str | None:
@@ -73,8 +114,7 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
         if steps * rows < fewest:
             return f"{steps} steps of {rows} row(s) do not repay packing the weights for simd"
     # simd fills a vector with units, and XLA with rows. XLA also compiles the smallest loops whole.
-    is_inference = not axes.select(operands, "gates") and not axes.select(results, "gates")
-    if units <= 2 or (is_inference and rows * units <= 4):
+    if units <= 2 or (rows * units <= 4 and not _is_training(operands, results)):
         return f"{units} unit(s) would leave most of simd's lanes idle"
     gradients = axes.select(results, *_MATRICES).values()
     every_model = set(cpu.model_axes(operands, results))

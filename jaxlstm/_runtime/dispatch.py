@@ -8,9 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxlstm._runtime import axes, cards, extension
+from jaxlstm._runtime.trials import choice
+from jaxlstm._runtime.trials.types import Case, Lowering
+
+FASTEST = {"cpu": "simd", "cuda": "cuda"}
+"""The native implementation that `auto` considers on each platform."""
 
 # What to take a symbolic size of `jax.export` for, when only the speed depends on it.
 _TYPICAL_SIZE = 32
+
+# A GPU passes over fewer elements than this in less time than it takes to launch a kernel.
+_FEWEST_ELEMENTS_FOR_CUDA = 1 << 18
+# With this many it is busy, and more would only make a trial need more memory.
+_MOST_ELEMENTS_IN_A_TRIAL = 1 << 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,18 +48,28 @@ class Request:
         lacks: Why a native implementation that is present cannot run this call, if it cannot.
         simd_loses: From one device's operands and the types of the results, why plain JAX is
             faster than `simd`, if it is.
+        cuda_case: From one device's operands, the case whose trial decides between `cuda` and
+            plain JAX, or else why plain JAX needs no trial to be chosen.
+        is_training: From the same as `simd_loses`, whether the pass is known to be for a gradient.
     """
 
     name: str
     lacks: Callable[[str], str | None]
     simd_loses: Callable[[axes.Arrays, axes.Types], str | None] = lambda *_: None
+    cuda_case: Callable[[axes.Arrays], Case | str] = lambda _: "it has no trial"
+    is_training: Callable[[axes.Arrays, axes.Types], bool] = lambda *_: False
 
     def choose(
-        self, platform: str, operands: axes.Arrays | None = None, results: axes.Types | None = None
+        self,
+        platform: str,
+        operands: axes.Arrays | None = None,
+        results: axes.Types | None = None,
+        lowering: Lowering | None = None,
     ) -> Explanation:
         """The implementation for a platform. Raises ValueError if a named one cannot run there.
 
-        Without the operands, it is the one for sizes at which native code is the faster.
+        Without the operands, it is the one for sizes at which native code is the faster. With
+        them, the choice for a GPU may wait for a trial.
         """
         if self.name != "auto":
             own = extension.PLATFORMS.get(self.name, platform)
@@ -59,13 +79,15 @@ class Request:
             if refusal:
                 raise ValueError(f"`implementation={self.name!r}` cannot run: {refusal}.")
             return Explanation(self.name, "it was asked for by name")
-        fastest = {"cpu": "simd", "cuda": "cuda"}.get(platform)
+        fastest = FASTEST.get(platform)
         if fastest is None:
             return Explanation("xla", f"there is no native kernel for {platform}")
         if refusal := self._refusal(fastest):
             return Explanation("xla", f"{fastest} cannot run: {refusal}")
         if fastest == "simd" and operands and (reason := self.simd_loses(operands, results or {})):
             return Explanation("xla", reason)
+        if fastest == "cuda" and operands:
+            return self._choose_for_gpu(operands, results or {}, lowering)
         return Explanation(fastest, f"it is the native kernel for {platform}")
 
     def may_be_native(self) -> bool:
@@ -73,6 +95,18 @@ class Request:
         named = extension.PLATFORMS.get(self.name)
         platforms = [named] if named else extension.PLATFORMS.values()
         return any(self.choose(platform).implementation != "xla" for platform in platforms)
+
+    def _choose_for_gpu(
+        self, operands: axes.Arrays, results: axes.Types, lowering: Lowering | None
+    ) -> Explanation:
+        if 0 in axes.sizes(operands).values():
+            return Explanation("xla", "an array is empty")
+        case = self.cuda_case(operands)
+        if isinstance(case, str):
+            return Explanation("xla", case)
+        finding = choice.find(case, lowering)
+        mode = "training" if self.is_training(operands, results) else "inference"
+        return Explanation(finding.implementation(mode), finding.reason)
 
     def _refusal(self, name: str) -> str | None:
         loaded = extension.load(name)
@@ -103,6 +137,16 @@ def rows_are_too_small(operands: axes.Arrays, axis: str) -> str | None:
     if (width <= 8 and elements < 4096) or (width <= 32 and elements <= 256):
         return f"{elements} elements in rows of {width} are too few to repay a call of simd"
     return None
+
+
+def case_of_rows(whole: Case) -> Case | str:
+    """`Request.cuda_case` for a function of rows, from the case that has the call's own sizes."""
+    elements = whole.rows * whole.width * whole.columns
+    if elements < _FEWEST_ELEMENTS_FOR_CUDA:
+        return f"{elements} elements are too few to repay a launch, which XLA may save by fusing"
+    lines = max(_MOST_ELEMENTS_IN_A_TRIAL // whole.width, 1)
+    columns = min(whole.columns, lines)
+    return dataclasses.replace(whole, rows=min(whole.rows, lines // columns), columns=columns)
 
 
 def check_size(name: str, *element_counts: Any) -> None:

@@ -22,6 +22,7 @@ from jax.interpreters import partial_eval as pe
 from jaxlstm._runtime import axes, forward_mode, partitioning, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, Types
 from jaxlstm._runtime.dispatch import Request
+from jaxlstm._runtime.trials.types import Lowering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +99,15 @@ def _abstract_results(*avals: Any, call: _Call, **_: Any) -> list[Any]:
 
 
 def _lower_device(ctx: Any, *args: Any, call: _Call, platform: str = "") -> Any:
+    module = ctx.module_context
+    lowering = Lowering(module.backend, module.lowering_parameters.for_export)
+
     def run(*values: jax.Array) -> list[jax.Array]:
         operands, implementation = call.operands.unflatten(values), "xla"
         if platform and 0 not in axes.sizes(operands).values():
             request = call.function.request(call.options)
-            implementation = request.choose(platform, operands, dict(call.results)).implementation
+            choice = request.choose(platform, operands, dict(call.results), lowering)
+            implementation = choice.implementation
         return jax.tree.leaves(call.run(implementation, operands))
 
     def local(avals: Sequence[Any]) -> list[Any]:

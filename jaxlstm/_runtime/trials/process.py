@@ -1,0 +1,87 @@
+"""Makes a trial in a child process, since a kernel's fault ruins its process's CUDA context.
+
+The child is `jaxlstm._check.child`. It reads a pickled `Order` from its standard input. It prints
+`KERNELS_START` once all else has worked, so that whatever goes wrong after that line is the
+kernels' fault, and at the end it prints `VERDICT` and the verdict in JSON.
+"""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+
+from jaxlstm._runtime.trials.types import Case, NoVerdict, Setup, Verdict
+
+KERNELS_START = "jaxlstm trial: running the kernels"
+VERDICT = "jaxlstm trial: verdict "
+
+TOTAL_SECONDS = 180  # most of which are for compiling on a busy machine
+KERNEL_SECONDS = 30  # of those, from `KERNELS_START` on
+
+# By default the parent holds three quarters of the card's memory.
+_ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "default",
+    "XLA_CLIENT_MEM_FRACTION": "0.2",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "",  # the older name, which JAX refuses beside the newer
+    "JAX_DISABLE_JIT": "0",
+    "JAX_DEBUG_NANS": "0",
+}
+
+
+class Order(NamedTuple):
+    """What the child is to do.
+
+    Attributes:
+        case: What to try.
+        setup: The parent's. The child makes no trial if its own is different.
+        device: The number of the card, among those that CUDA shows.
+        kernel_seconds: How long after `KERNELS_START` the child is to end itself by SIGALRM. So a
+            hung kernel frees the card even if the parent has been killed.
+    """
+
+    case: Case
+    setup: Setup
+    device: int
+    kernel_seconds: int
+
+
+def run(case: Case, setup: Setup, device: int) -> Verdict:
+    """Waits for the trial's verdict, or raises NoVerdict."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise NoVerdict("this program has no Python interpreter to start")
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "jaxlstm._check.child"],
+            input=pickle.dumps(Order(case, setup, device, KERNEL_SECONDS)),
+            capture_output=True,
+            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            timeout=TOTAL_SECONDS,
+        )
+    except OSError as error:
+        raise NoVerdict(f"its process could not start ({error})") from error
+    except subprocess.TimeoutExpired as error:
+        raise NoVerdict(f"it took more than {TOTAL_SECONDS} s") from error
+    return _verdict(child)
+
+
+def _verdict(child: subprocess.CompletedProcess[bytes]) -> Verdict:
+    output, errors = (text.decode(errors="replace") for text in (child.stdout, child.stderr))
+    if VERDICT in output:
+        return Verdict.from_json(json.loads(output.partition(VERDICT)[2].splitlines()[0]))
+    if child.returncode < 0:
+        cause = signal.strsignal(-child.returncode)
+    else:
+        cause = errors.strip().rpartition("\n")[2][:300] or f"exit status {child.returncode}"
+    if KERNELS_START not in output:
+        raise NoVerdict(f"it failed before the kernels ran ({cause})")
+    if "RESOURCE_EXHAUSTED" in cause:
+        raise NoVerdict(f"the card had too little free memory ({cause})")
+    if -child.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
+        raise NoVerdict(f"it was stopped from outside ({cause})")
+    if -child.returncode == signal.SIGALRM:
+        return Verdict(fault=f"they did not finish in {KERNEL_SECONDS} s")
+    return Verdict(fault=f"they crashed ({cause})")
