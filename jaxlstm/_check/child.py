@@ -31,5 +31,6 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except Exception as error:  # the parent reports the last line
-        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
+    except Exception as error:
+        print(f"{process.ERROR}{type(error).__name__}:", *str(error).split(), flush=True)
+        sys.exit(1)

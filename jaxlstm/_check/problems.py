@@ -56,6 +56,8 @@ def _recurrence(
         "bias": draw(gates * units, scale=0.5),
         "state": draw(case.rows, units, scale=0.5),
     }
+    if "peepholes" in case.traits:
+        inputs["peephole"] = draw(3, units, scale=0.5)
     constants = {}
     if "masked" in case.traits:
         constants |= {"mask": rng.random(sequences) < 0.9, "reset": rng.random(sequences) < 0.05}
@@ -74,7 +76,7 @@ def _recurrence(
 
 
 def _lstm(x: Any, kernel: Any, recurrent_kernel: Any, bias: Any, state: Any, **rest: Any) -> Arrays:
-    weights = lstm.LSTMWeights(kernel, recurrent_kernel, bias)
+    weights = lstm.LSTMWeights(kernel, recurrent_kernel, bias, rest.pop("peephole", None))
     (c, h), y = lstm.lstm(x, weights, (state, state), **rest)
     return {"y": y, "c": c, "h": h}
 

@@ -13,6 +13,7 @@ from jaxlstm._runtime.dispatch import Explanation, Request, lacks_type, typical_
 from jaxlstm._runtime.trials.types import Case
 
 _MATRICES = "kernel", "recurrent_kernel", "projection"
+_ONE_STEP = "one step is too little to repay a native call"
 
 # simd packs the weights at every call. The limits below are where `short_calls` and `tiny` in
 # benchmarks/idioms.py show that it falls behind plain JAX.
@@ -21,7 +22,7 @@ _CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
 
 # A trial runs the most of these steps that the call has and that its memory allows.
 _STEPS_IN_A_TRIAL = 2, 8, 32
-_MOST_OUTPUTS_IN_A_TRIAL = 1 << 24  # elements of y
+_MOST_OUTPUTS_IN_A_TRIAL = 1 << 23  # elements of y
 
 
 def request(options: Options) -> Request:
@@ -59,7 +60,7 @@ def explain(options: Options, call: Operands, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
     operands = options.named(call.present())
     if request(options).choose(platform).implementation != "xla" and _is_one_step(options, call):
-        return Explanation("xla", "one step is too little to repay a native call")
+        return Explanation("xla", _ONE_STEP)
     choice = request(options).choose(platform, operands)
     if choice.implementation == "xla":
         return choice
@@ -74,21 +75,25 @@ def cuda_case(options: Options, operands: Arrays) -> Case | str:
     sizes = typical_sizes(operands)
     steps = min(sizes["time"], options.checkpoint_every or sizes["time"])
     if steps == 1:
-        return "one step is too little to repay a native call"
+        return _ONE_STEP
     if (kernel := cuda.planned_kernel(options, operands)) is None:
         return "the kernel depends on a symbolic size"
     per_model = axes.select(operands, "recurrent_kernel", "reverse", "peephole")
     models = axes.count(axes.mapped_axes(per_model.values()), sizes)
     rows = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes) // models
-    steps_of_one_row = _MOST_OUTPUTS_IN_A_TRIAL // (models * sizes["units"])
-    fitting = (n for n in _STEPS_IN_A_TRIAL if n <= min(steps, steps_of_one_row // rows))
+    room = _MOST_OUTPUTS_IN_A_TRIAL // (models * sizes["units"])  # for rows times steps
+    fitting = (n for n in _STEPS_IN_A_TRIAL if n <= steps and n * rows <= room)
     steps = max(fitting, default=_STEPS_IN_A_TRIAL[0])
     is_exact = options.dtype.itemsize == 4 and jax.lax.Precision.HIGHEST in options.precision
-    has_trait = {"masked": "flags" in operands, "highest": is_exact}
+    has_trait = {
+        "masked": "flags" in operands,
+        "peepholes": "peephole" in operands,
+        "highest": is_exact,
+    }
     return Case(
         str(options.cell.name),
         options.dtype.name,
-        rows=min(rows, max(steps_of_one_row // steps, 1)),
+        rows=min(rows, max(room // steps, 1)),
         width=sizes["units"],
         steps=steps,
         models=models,

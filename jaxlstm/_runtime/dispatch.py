@@ -18,7 +18,7 @@ FASTEST = {"cpu": "simd", "cuda": "cuda"}
 _TYPICAL_SIZE = 32
 
 # A GPU passes over fewer elements than this in less time than it takes to launch a kernel.
-_FEWEST_ELEMENTS_FOR_CUDA = 1 << 18
+_FEWEST_ELEMENTS_FOR_CUDA = 1 << 21
 # With this many it is busy, and more would only make a trial need more memory.
 _MOST_ELEMENTS_IN_A_TRIAL = 1 << 25
 

@@ -14,14 +14,24 @@ from jaxlstm._runtime.trials.types import Case, Lowering, NoVerdict, Setup, Verd
 # What a program is taken to be for when there is no card, as in `cards.planning_device`.
 _ASSUMED_CARD = "NVIDIA H100 80GB HBM3"
 
+# After this many trials without a verdict, a process stops waiting for more of them.
+_MOST_FAILURES = 3
+
 _log = logging.getLogger("jaxlstm")
 
 
 class Finding(NamedTuple):
-    """What is known about a case: a verdict if there is one, and the same in words."""
+    """What is known about a case.
+
+    Attributes:
+        verdict: None if nothing is.
+        reason: The verdict and its source in words, or why there is none.
+        trouble: What the user should be warned of.
+    """
 
     verdict: Verdict | None
     reason: str
+    trouble: str | None = None
 
     def implementation(self, mode: str) -> str:
         return "xla" if self.verdict is None else self.verdict.implementation(mode)
@@ -31,22 +41,59 @@ def find(case: Case, lowering: Lowering | None = None) -> Finding:
     """Makes a trial if need be. Without `lowering`, the call is to run in this process."""
     devices = machine.devices()
     card = devices[0].device_kind if devices else _ASSUMED_CARD
-    if not devices:
-        return _from_table(case, card, "there is no GPU here")
     if lowering and lowering.for_export:
         return _from_table(case, card, "the program is being exported")
-    if lowering and lowering.backend is not devices[0].client:
-        target = lowering.backend.devices()[0].device_kind if lowering.backend else card
-        return _from_table(case, target, "the program is for another machine")
+    if lowering and (absent := machine.absent_card(lowering.backend)):
+        return _from_table(case, absent, "the program is for another machine")
+    if not devices:
+        return _from_table(case, card, "there is no GPU here")
+    if jax.process_count() > 1:  # their caches and their timings could differ
+        kinds = sorted({device.device_kind for device in devices[0].client.devices()})
+        why = "every process of a job must compile the same program"
+        return _from_table(case, " and ".join(kinds), why)
     if len({device.device_kind for device in devices}) > 1:
         return Finding(None, "the GPUs here are of several kinds, and a trial speaks for one")
-    if jax.process_count() > 1:  # their caches and their timings could differ
-        return _from_table(case, card, "every process of a job must compile the same program")
     if _trials_are_on():
         return _TRIALS.find(case, devices[0])
-    if verdict := cache.read(machine.setup(devices[0]), case.name):
-        return _from_trial(case, card, verdict)
-    return _from_table(case, card, "JAXLSTM_TRIALS is 0")
+    return kept(case, devices[0]) or _from_table(case, card, "JAXLSTM_TRIALS is 0")
+
+
+def kept(case: Case, device: Any) -> Finding | None:
+    """The verdict of an earlier trial, if there is one on disk."""
+    setup = machine.setup(device)
+    verdict = cache.read(setup, case.name)
+    return None if verdict is None else _from_trial(case, setup, verdict)
+
+
+def make_trial(case: Case, device: Any, overrule: bool = False) -> Finding:
+    """Makes a trial, and keeps its verdict on disk.
+
+    If another process has finished the same trial meanwhile, both go by that one's verdict, unless
+    this one found a fault or is to `overrule` it.
+    """
+    setup = machine.setup(device)
+    _log.info("Trying the CUDA kernels on [%s].", case.name)
+    try:
+        verdict = process.run(case, setup, device.local_hardware_id)
+    except NoVerdict as error:
+        reason = f"a trial of [{case.name}] gave no verdict, as {error}"
+        advice = "Set JAXLSTM_TRIALS=0 to make no trials."
+        return Finding(None, reason, f"jaxlstm is using plain JAX: {reason}. {advice}")
+    if verdict.fault is None and not overrule and (earlier := kept(case, device)):
+        return earlier
+    trouble = None
+    try:
+        cache.write(setup, case.name, verdict)
+    except OSError as error:
+        trouble = (
+            f"jaxlstm cannot keep the verdicts on its CUDA kernels, so every run will repeat the "
+            f"trials ({error}). Set XDG_CACHE_HOME to a folder that it may write to."
+        )
+    finding = _from_trial(case, setup, verdict)
+    if verdict.fault is not None:
+        advice = "Please send us the output of `python -m jaxlstm check`."
+        trouble = f"jaxlstm is using plain JAX: {finding.reason}. {advice}"
+    return finding._replace(trouble=trouble)
 
 
 class _Trials:
@@ -60,51 +107,25 @@ class _Trials:
     def find(self, case: Case, device: Any) -> Finding:
         with self._lock:
             if case.name not in self._findings:
-                self._findings[case.name], trouble = _read_or_try(case, device)
-                if trouble and not self._has_warned:
+                finding = kept(case, device) or self._try(case, device)
+                self._findings[case.name] = finding
+                _log.info("For `auto`: %s.", finding.reason)
+                if finding.trouble and not self._has_warned:
                     self._has_warned = True
-                    warnings.warn(trouble, RuntimeWarning, stacklevel=2)
+                    warnings.warn(finding.trouble, RuntimeWarning, stacklevel=2)
             return self._findings[case.name]
+
+    def _try(self, case: Case, device: Any) -> Finding:
+        if sum(finding.verdict is None for finding in self._findings.values()) >= _MOST_FAILURES:
+            return Finding(None, f"no trial is made, since {_MOST_FAILURES} have given no verdict")
+        return make_trial(case, device)
 
 
 _TRIALS = _Trials()
 
 
-def _read_or_try(case: Case, device: Any) -> tuple[Finding, str | None]:
-    """Returns the finding, and what the user should be warned of."""
-    setup = machine.setup(device)
-    if verdict := cache.read(setup, case.name):
-        return _from_trial(case, setup.card, verdict), None
-    _log.info("Trying the CUDA kernels on %s", case.name)
-    try:
-        verdict = process.run(case, setup, device.local_hardware_id)
-    except NoVerdict as error:
-        reason = f"a trial of [{case.name}] gave no verdict, as {error}"
-        advice = "Set JAXLSTM_TRIALS=0 to make no trials."
-        return Finding(None, reason), f"jaxlstm is using plain JAX: {reason}. {advice}"
-    # If another process has finished the same trial meanwhile, both go by its verdict.
-    verdict = cache.read(setup, case.name) or verdict
-    finding, trouble = _from_trial(case, setup.card, verdict), _keep(setup, case, verdict)
-    if verdict.fault:
-        advice = "Please send us the output of `python -m jaxlstm check`."
-        trouble = f"jaxlstm is using plain JAX: {finding.reason}. {advice}"
-    return finding, trouble
-
-
-def _keep(setup: Setup, case: Case, verdict: Verdict) -> str | None:
-    """Returns what the user should be warned of."""
-    try:
-        cache.write(setup, case.name, verdict)
-    except OSError as error:
-        return (
-            f"jaxlstm cannot keep the verdicts on its CUDA kernels, so every run will repeat the "
-            f"trials ({error}). Set XDG_CACHE_HOME to a folder that it may write to."
-        )
-    return None
-
-
-def _from_trial(case: Case, card: str, verdict: Verdict) -> Finding:
-    return Finding(verdict, f"in a trial of [{case.name}] on {card}, {verdict}")
+def _from_trial(case: Case, setup: Setup, verdict: Verdict) -> Finding:
+    return Finding(verdict, f"in a trial of [{case.name}] on {setup.card}, {verdict}")
 
 
 def _from_table(case: Case, card: str, why: str) -> Finding:

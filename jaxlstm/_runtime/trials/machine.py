@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import jax
+import jax.extend
 import jaxlib
 
 from jaxlstm._runtime import extension
@@ -21,6 +22,13 @@ def devices() -> list[Any]:
         return jax.local_devices(backend=extension.PLATFORMS["cuda"])
     except RuntimeError:
         return []
+
+
+def absent_card(backend: Any) -> str | None:
+    """The card that a backend compiles for, if it is one of `jax.experimental.topologies`."""
+    if backend is None or backend in jax.extend.backend.backends().values():
+        return None
+    return backend.devices()[0].device_kind
 
 
 def setup(device: Any) -> Setup:

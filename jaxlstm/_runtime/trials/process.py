@@ -2,7 +2,7 @@
 
 The child is `jaxlstm._check.child`. It reads a pickled `Order` from its standard input. It prints
 `KERNELS_START` once all else has worked, so that whatever goes wrong after that line is the
-kernels' fault, and at the end it prints `VERDICT` and the verdict in JSON.
+kernels' fault. Its last line is `VERDICT` and the verdict in JSON, or `ERROR` and an exception.
 """
 
 import json
@@ -17,9 +17,10 @@ from jaxlstm._runtime.trials.types import Case, NoVerdict, Setup, Verdict
 
 KERNELS_START = "jaxlstm trial: running the kernels"
 VERDICT = "jaxlstm trial: verdict "
+ERROR = "jaxlstm trial: error "
 
-TOTAL_SECONDS = 180  # most of which are for compiling on a busy machine
-KERNEL_SECONDS = 30  # of those, from `KERNELS_START` on
+TOTAL_SECONDS = 240  # most of which are for compiling on a busy machine
+KERNEL_SECONDS = 60  # of those, from `KERNELS_START` on; the driver may have PTX to assemble
 
 # By default the parent holds three quarters of the card's memory.
 _ENVIRONMENT = {
@@ -69,13 +70,10 @@ def run(case: Case, setup: Setup, device: int) -> Verdict:
 
 
 def _verdict(child: subprocess.CompletedProcess[bytes]) -> Verdict:
-    output, errors = (text.decode(errors="replace") for text in (child.stdout, child.stderr))
-    if VERDICT in output:
-        return Verdict.from_json(json.loads(output.partition(VERDICT)[2].splitlines()[0]))
-    if child.returncode < 0:
-        cause = signal.strsignal(-child.returncode)
-    else:
-        cause = errors.strip().rpartition("\n")[2][:300] or f"exit status {child.returncode}"
+    output = child.stdout.decode(errors="replace")
+    if verdict := _line_after(VERDICT, output):
+        return Verdict.from_json(json.loads(verdict))
+    cause = _line_after(ERROR, output)[:300] or _cause_of_death(child)
     if KERNELS_START not in output:
         raise NoVerdict(f"it failed before the kernels ran ({cause})")
     if "RESOURCE_EXHAUSTED" in cause:
@@ -85,3 +83,14 @@ def _verdict(child: subprocess.CompletedProcess[bytes]) -> Verdict:
     if -child.returncode == signal.SIGALRM:
         return Verdict(fault=f"they did not finish in {KERNEL_SECONDS} s")
     return Verdict(fault=f"they crashed ({cause})")
+
+
+def _line_after(marker: str, output: str) -> str:
+    return output.partition(marker)[2].partition("\n")[0]
+
+
+def _cause_of_death(child: subprocess.CompletedProcess[bytes]) -> str:
+    if child.returncode < 0:
+        return signal.strsignal(-child.returncode) or f"signal {-child.returncode}"
+    last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return last_line[:300] or f"exit status {child.returncode}"

@@ -37,15 +37,16 @@ class Case:
 
     @property
     def name(self) -> str:
-        """Describes the class of calls, in which sizes are rounded up."""
+        """Describes the class of calls, as in "gru float16 width<=384 rows<=64 steps>=32"."""
         top = _next_power_of_two(self.width)
         width = top * 3 // 4 if self.width <= top * 3 // 4 else top
         words = [self.function, self.dtype, *self.traits, f"width<={width}"]
         if self.width % 8:  # so that rows do not start on 16-byte boundaries
             words.append("unaligned")
-        for axis in "rows", "steps", "models", "columns":
-            if (size := getattr(self, axis)) > 1:
-                words.append(f"{axis}<={_next_power_of_two(size)}")
+        sizes = {"rows": self.rows, "models": self.models, "columns": self.columns}
+        words += [f"{axis}<={_next_power_of_two(n)}" for axis, n in sizes.items() if n > 1]
+        if self.steps > 1:
+            words.append(f"steps>={self.steps}")
         return " ".join([*words, f"kernel={self.kernel}"] if self.kernel else words)
 
 
