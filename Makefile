@@ -27,7 +27,7 @@ benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/softmax.py
 	$(BIN)/python benchmarks/vecmath.py
 
-# Uses the Python on the path as it is, and needs no network. ARGS names stages, or --rehearse.
+# Uses the Python on the path as it is, and needs no network. Try ARGS=quick or ARGS=--help.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 

@@ -21,6 +21,7 @@ from flax import nnx
 
 import jaxlstm
 from jaxlstm._recurrence import cuda
+from jaxlstm._runtime import extension
 
 Runner = Callable[[], Iterable[Any]]
 
@@ -257,10 +258,10 @@ def onnx_runtime(work: Work) -> Runner | None:
 
 
 OURS = {
-    **{name: functools.partial(ours, name) for name in ("auto", "simd", "onednn", "xla")},
+    **{name: functools.partial(ours, name) for name in ("auto", "simd", "onednn", "cuda", "xla")},
     **{
         f"cuda-{kernel}": functools.partial(our_cuda_kernel, kernel)
-        for kernel in ("step", "block", "cluster", "cooperative")
+        for kernel in getattr(extension.load("cuda").module, "kernels", ())
     },
 }
 BUILDERS: dict[str, Callable[[Work], Runner | None]] = {

@@ -1,196 +1,160 @@
-"""Builds, tests, sanitises and benchmarks the CUDA kernels, offline.
+"""Builds, tests, sanitises and times the CUDA kernels, offline. docs/gpu-check.md has the stages.
 
 It uses the JAX, Flax, PyTorch, pytest, nanobind and CMake that are installed, and installs nothing.
 Each stage has a time limit, and writes STAGE.log and its line of summary.json as it ends.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
-import dataclasses
-import importlib.util
 import json
+import math
 import os
 import pathlib
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from typing import IO
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
-BUILD = ROOT / "build" / "gpu-check"
-SITE = BUILD / "site"  # the package with its compiled modules, ahead of any installed one
+import stages
 
-SHAPES = [
-    (128, batch, units, units) for units in (128, 256, 512, 768, 1024) for batch in (16, 64, 256)
-]
-LONG_SHAPE = (1024, 16, 768, 768)
-
-IS_FRESH = """
-import sys, jaxlstm._cuda as module
-assert module.__file__.startswith(sys.argv[1]), "an editable jaxlstm hides this build"
-"""
-# Tuning XLA's own products would take most of the tests' time.
-UNTUNED = "--xla_gpu_autotune_level=0"
 # A rehearsal builds the emulator and runs on it, perhaps with few cores.
-REHEARSAL_SLOWDOWN = 5
+REHEARSAL_SLOWDOWN = 10
+LINES_OF_A_FAILURE = 25
 
-Command = Sequence[object]
+PASSED, FAILED, TIMED_OUT = "passed", "failed", "timed out"
 
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    seconds: int
-    commands: Sequence[Command]
-    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+running: set[subprocess.Popen] = set()
 
 
-def stages(output: pathlib.Path, rehearse: bool) -> dict[str, Stage]:
-    # -P keeps the source folder, which has no compiled modules, off the path.
-    python = [sys.executable, "-P"]
-    cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
-    settings = [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Release"]
-    build = [
-        [cmake, "-E", "copy_directory", ROOT / "jaxlstm", SITE / "jaxlstm"],
-        [cmake, "-S", ROOT, "-B", BUILD, *settings, "-DJAXLSTM_CUDA=ON", "-DJAXLSTM_ONEDNN=OFF"],
-        [cmake, "--build", BUILD, "--parallel", os.cpu_count()],
-        [cmake, "--install", BUILD, "--prefix", SITE],
-        [*python, "-m", "jaxlstm"],
-        [*python, "-c", IS_FRESH, SITE],
-    ]
-
-    def pytest(*files: str, only: str) -> Command:
-        workers = ["-n", min(8, os.cpu_count() or 1)] if importlib.util.find_spec("xdist") else []
-        paths = (ROOT / "tests" / f"test_{name}.py" for name in files)
-        return [*python, "-m", "pytest", "-v", "--tb=short", *workers, *paths, "-k", only]
-
-    def sanitizer(tool: str) -> Stage:
-        # XLA provokes API errors on purpose, and its own kernels are not the ones in question.
-        flags = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name", "kns=jaxlstm"]
-        prefix = [] if rehearse else ["compute-sanitizer", f"--tool={tool}", *flags]
-        # With an allocation for each buffer, an overrun does not land in XLA's own pool.
-        environment = {
-            "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-            "XLA_FLAGS": f"{UNTUNED} --xla_gpu_enable_command_buffer=",
-        }
-        return Stage(90, [[*prefix, *python, ROOT / "tools/sanitizer_cases.py"]], environment)
-
-    def benchmark(dtype: str) -> Stage:
-        shapes = [(3, 2, 4, 8)] if rehearse else [LONG_SHAPE, *SHAPES]
-        flags = [part for shape in shapes for part in ("--shape", *shape)]
-        flags += ["--dtype", dtype, "--mode", "training", "--rounds", 3, "--output", output / dtype]
-        peers = ["lax.scan", "jax.experimental.rnn", "PyTorch", "cuda-step", "cuda-cooperative"]
-        command = [sys.executable, ROOT / "benchmarks/lstm.py", *flags, "--only", *peers]
-        return Stage(240, [command])
-
-    rows = (
-        [(8, 50)] if rehearse else [(65536, 1000), (8192, 10_000), (2048, 50_257), (1024, 128_000)]
-    )
-    softmax = [part for shape in rows for part in ("--shape", *shape)]
-    softmax += ["--dtype", "bfloat16", "--work", "softmax", "log_softmax", "cross_entropy"]
-    return {
-        "build": Stage(300, build),
-        "kernels": Stage(
-            240,
-            [
-                pytest(
-                    "recurrence",
-                    "cell",
-                    "gru",
-                    "cuda_kernels",
-                    "softmax",
-                    "cross_entropy",
-                    only="cuda",
-                )
-            ],
-            {"XLA_FLAGS": UNTUNED},
-        ),
-        "graphs": Stage(
-            90,
-            [
-                pytest(
-                    "recurrence",
-                    "cuda_kernels",
-                    "softmax",
-                    only="cuda and (types or largest or options)",
-                )
-            ],
-            {"XLA_FLAGS": f"{UNTUNED} --xla_gpu_graph_min_graph_size=1"},
-        ),
-        "memcheck": sanitizer("memcheck"),
-        "racecheck": sanitizer("racecheck"),
-        **{f"benchmark-{dtype}": benchmark(dtype) for dtype in ("float16", "bfloat16", "float32")},
-        "benchmark-softmax": Stage(
-            120, [[sys.executable, ROOT / "benchmarks/softmax.py", *softmax]]
-        ),
-        "transforms": Stage(
-            240,
-            [pytest("transforms", "cell_transforms", "row_transforms", only="cuda")],
-            {"XLA_FLAGS": UNTUNED},
-        ),
-    }
-
-
-def run(stage: Stage, log_path: pathlib.Path, rehearse: bool) -> str:
-    """Returns "passed", "failed" or "timed out"."""
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
+def shared_environment(rehearse: bool) -> dict[str, str]:
+    paths = [stages.SITE, stages.ROOT / "tests", stages.ROOT / "benchmarks"]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, [*paths, os.getenv("PYTHONPATH")]))),
         "PYTHONUNBUFFERED": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # PyTorch and other workers share the card
         "JAXLSTM_REQUIRE": "cuda",
+        "JAXLSTM_TRIALS": "0",
         "JAXLSTM_TEST_ON_GPU": "0" if rehearse else "1",
         "JAX_PLATFORMS": "cpu" if rehearse else "cuda,cpu",
-        **stage.environment,
     }
-    deadline = time.monotonic() + stage.seconds * (REHEARSAL_SLOWDOWN if rehearse else 1)
+
+
+def kill(process: subprocess.Popen) -> None:
+    """With its workers, which could hold the card."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_command(
+    command: stages.Command, environment: Mapping[str, str], log: IO[str], deadline: float
+) -> str:
+    words = list(map(str, command))
+    print("$", shlex.join(words), file=log, flush=True)
+    if not shutil.which(words[0]):
+        print(f"{words[0]} is not installed", file=log, flush=True)
+        return FAILED
+    options = {"stdout": log, "stderr": log, "env": environment, "cwd": stages.ROOT}
+    process = subprocess.Popen(words, **options, start_new_session=True)
+    running.add(process)
+    try:
+        return FAILED if process.wait(deadline - time.monotonic()) else PASSED
+    except subprocess.TimeoutExpired:
+        return TIMED_OUT
+    finally:
+        kill(process)
+        process.wait()
+        running.remove(process)
+
+
+def run_in_parallel(
+    commands: Sequence[stages.Command],
+    environment: Mapping[str, str],
+    log: IO[str],
+    deadline: float,
+) -> str:
+    """The log gets each command's output in one piece, and ends with those that did not pass."""
+
+    def run(command: stages.Command) -> tuple[str, str]:
+        with tempfile.TemporaryFile("w+", errors="replace") as own:
+            result = run_command(command, environment, own, deadline)
+            own.seek(0)
+            return result, own.read()
+
+    pool = concurrent.futures.ThreadPoolExecutor(stages.WORKERS)
+    try:
+        outcomes = sorted(pool.map(run, commands), key=lambda outcome: outcome[0] != PASSED)
+    finally:  # Ctrl-C reaches only this thread
+        pool.shutdown(wait=False, cancel_futures=True)
+        for process in list(running):
+            kill(process)
+    log.writelines(f"{output}That {result}.\n\n" for result, output in outcomes)
+    return outcomes[-1][0]
+
+
+def run_stage(
+    stage: stages.Stage, environment: dict[str, str], log_path: pathlib.Path, seconds: float
+) -> str:
+    environment, deadline = environment | dict(stage.environment), time.monotonic() + seconds
     with log_path.open("w") as log:
-        for command in stage.commands:
-            words = list(map(str, command))
-            print("$", *words, file=log, flush=True)
-            if not shutil.which(words[0]):
-                print(f"{words[0]} is not installed", file=log)
-                return "failed"
-            options = {"stdout": log, "stderr": log, "env": environment, "cwd": ROOT}
-            process = subprocess.Popen(words, **options, start_new_session=True)
-            try:
-                if process.wait(deadline - time.monotonic()):
-                    return "failed"
-            except subprocess.TimeoutExpired:
-                return "timed out"
-            finally:  # with its workers, which could hold the card
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-    return "passed"
+        if stage.is_parallel:
+            return run_in_parallel(stage.commands, environment, log, deadline)
+        results = (run_command(command, environment, log, deadline) for command in stage.commands)
+        return next((result for result in results if result != PASSED), PASSED)
+
+
+def built_kernels(environment: Mapping[str, str]) -> list[str]:
+    code = "import jaxlstm._cuda as module; print(*module.kernels)"
+    return subprocess.check_output([*stages.PYTHON, "-c", code], env=environment, text=True).split()
+
+
+def parse_arguments() -> argparse.Namespace:
+    """`stages` becomes the whole list to run, which always starts with the build."""
+    known = list(stages.stages([], pathlib.Path(), False))
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("stages", nargs="*", help=f"quick, or any of {', '.join(known)}; the default is all")
+    add("--output", type=pathlib.Path, default=stages.ROOT / "runs" / "gpu-check")
+    add("--rehearse", action="store_true", help="use the CPU and the emulator")
+    args = parser.parse_args()
+    if unknown := set(args.stages) - {"quick", *known}:
+        parser.error(f"the stages are quick, {', '.join(known)}; there is no {', '.join(unknown)}")
+    args.seconds = stages.QUICK_SECONDS if args.stages == ["quick"] else math.inf
+    named = (own for name in args.stages for own in (stages.QUICK if name == "quick" else [name]))
+    args.stages = list(dict.fromkeys(["build", *(named if args.stages else known)]))
+    args.output = args.output.resolve()
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", help="the default is all, in order")
-    parser.add_argument("--output", type=pathlib.Path, default=ROOT / "runs" / "gpu-check")
-    parser.add_argument("--rehearse", action="store_true", help="use the CPU and the emulator")
-    args = parser.parse_args()
-    output = args.output.resolve()
-    known = stages(output, args.rehearse)
-    if unknown := set(args.stages) - set(known):
-        parser.error(f"the stages are {', '.join(known)}; there is no {', '.join(unknown)}")
-
-    output.mkdir(parents=True, exist_ok=True)
-    summary_path = output / "summary.json"
-    summary = json.loads(summary_path.read_text()) if args.stages and summary_path.exists() else {}
-    all_passed = True
-    for name in args.stages or known:
-        start = time.monotonic()
-        result = run(known[name], output / f"{name}.log", args.rehearse)
+    args = parse_arguments()
+    args.output.mkdir(parents=True, exist_ok=True)
+    environment, slowdown = shared_environment(args.rehearse), REHEARSAL_SLOWDOWN**args.rehearse
+    known = stages.stages([], args.output, args.rehearse)
+    summary_path = args.output / "summary.json"
+    summary = json.loads(summary_path.read_text()) if summary_path.exists() else {}
+    end = time.monotonic() + args.seconds * slowdown
+    for name in args.stages:
+        stage, log_path, start = known[name], args.output / f"{name}.log", time.monotonic()
+        result = run_stage(stage, environment, log_path, min(stage.seconds * slowdown, end - start))
         seconds = round(time.monotonic() - start)
         summary[name] = {"result": result, "seconds": seconds, "rehearsal": args.rehearse}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
+        if stage.is_report or result != PASSED:
+            lines = log_path.read_text(errors="replace").splitlines()
+            print(*lines[0 if stage.is_report else -LINES_OF_A_FAILURE :], sep="\n")
         print(f"{name}: {result} in {seconds} s" + " (rehearsal)" * args.rehearse, flush=True)
-        all_passed &= result == "passed"
-        if name == "build" and not all_passed:
-            break
-    sys.exit(0 if all_passed else f"See the logs in {output}")
+        if name == "build":
+            if result != PASSED:
+                sys.exit(f"See {log_path}")
+            known = stages.stages(built_kernels(environment), args.output, args.rehearse)
+    if failed := [name for name in args.stages if summary[name]["result"] != PASSED]:
+        sys.exit(f"See the logs of {', '.join(failed)} in {args.output}")
 
 
 if __name__ == "__main__":

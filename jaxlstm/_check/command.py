@@ -29,7 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for name in (*_LAYERS, *_ROWS):
         sizes = ("T", "B", "H") if name in _LAYERS else ("ROWS", "V")
-        add(f"--{name}".replace("_", "-"), nargs=len(sizes), metavar=sizes, type=size, action="append")
+        add(
+            f"--{name}".replace("_", "-"),
+            nargs=len(sizes),
+            metavar=sizes,
+            type=size,
+            action="append",
+        )
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     add("--masked", action="store_true", help="layers and softmaxes have lengths or masks")
     add("--bidirectional", action="store_true", help="layers run in both directions")

@@ -22,11 +22,12 @@ def read(card: str, name: str) -> Verdict | None:
 
 
 def add(path: pathlib.Path, setup: Setup, verdicts: Mapping[str, Verdict]) -> None:
-    """Adds to a table, and drops whatever another setup measured on the same card."""
+    """Adds to a table, and drops whatever was measured on the same card with another build."""
     table = json.loads(path.read_bytes())
-    if table.get(setup.card, {}).get("setup") != setup._asdict():
-        table[setup.card] = {"setup": setup._asdict(), "verdicts": {}}
-    table[setup.card]["verdicts"] |= {name: own.to_json() for name, own in verdicts.items()}
+    old = table.get(setup.card)
+    kept = old["verdicts"] if old and old["setup"]["build"] == setup.build else {}
+    new = {name: verdict.to_json() for name, verdict in verdicts.items()}
+    table[setup.card] = {"setup": setup._asdict(), "verdicts": kept | new}
     path.write_text(json.dumps(table, indent=1, sort_keys=True) + "\n", "utf-8")
 
 
