@@ -260,9 +260,9 @@ def test_the_variable_turns_trials_off(trials, monkeypatch):
 
 def test_export_and_jobs_of_several_processes_go_by_the_table(trials, monkeypatch, tmp_path):
     def exported():
-        export = jax.export.export(
-            jax.jit(lambda *args: infer_and_train(*args)), disabled_checks=jaxlstm.export_checks()
-        )
+        allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jaxlstm_{t}") for t in EVERY_PASS]
+        function = jax.jit(lambda *args: infer_and_train(*args))
+        export = jax.export.export(function, disabled_checks=allowed)
         return set(backends.targets(export(PROBLEM.args, PROBLEM.cotangents).mlir_module()))
 
     name = calls.case_for(CALL).name
@@ -276,8 +276,7 @@ def test_export_and_jobs_of_several_processes_go_by_the_table(trials, monkeypatc
     assert "the table of measured results says" in explain().reason
     monkeypatch.setattr(jax, "process_count", lambda: 1)
     monkeypatch.setattr(cache, "read", pytest.fail)
-    if jaxlstm._runtime.features._EXTENSIONS["cuda"].module:  # whose targets `export_checks` names
-        assert exported() == EVERY_PASS
+    assert exported() == EVERY_PASS
     assert not trials.called
 
 
@@ -296,6 +295,17 @@ def test_the_shipped_table_holds_only_what_cards_measured():
         assert card == entry["setup"]["card"]
         assert all(table.read(card, name) for name in entry["verdicts"])
     assert table.read(own_setup().card, calls.case_for(CALL).name) is None
+
+
+def test_the_table_drops_what_another_build_measured(tmp_path):
+    path, setup = tmp_path / "table.json", own_setup()
+    path.write_text("{}")
+    table.add(path, setup._replace(card="another"), {"a": WIN})
+    table.add(path, setup._replace(build="older"), {"b": WIN})
+    table.add(path, setup._replace(driver="older"), {"c": WIN})
+    table.add(path, setup, {"d": WIN})
+    names = {card: list(own["verdicts"]) for card, own in json.loads(path.read_text()).items()}
+    assert names == {"another": ["a"], setup.card: ["c", "d"]}
 
 
 def test_rules_come_before_trials(trials):
@@ -362,12 +372,14 @@ def test_kernels_that_are_right_pass(case):
 def test_one_bad_entry_of_a_gradient_is_a_fault(monkeypatch, error):
     real = jax.ffi.ffi_call
 
-    def ffi_call(target, *types):
+    def ffi_call(target, *types, **options):
+        call = real(target, *types, **options)
+
         def spoilt(*args, **attributes):
-            results = real(target, *types)(*args, **attributes)
+            results = call(*args, **attributes)
             return jax.tree.map(lambda array: array.at[(0,) * array.ndim].add(error), results)
 
-        return spoilt if "backward" in target else real(target, *types)
+        return spoilt if "backward" in target else call
 
     monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
     fault = Trial(Case("cross_entropy", "float32", 5, 70)).judge().fault

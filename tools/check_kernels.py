@@ -10,7 +10,6 @@ from unittest import mock
 
 import backends
 import jax
-import jax.numpy as jnp
 import numpy as np
 import oracle
 

@@ -1,4 +1,4 @@
-"""Makes the trials of one type on this card, and adds their verdicts to the table that `auto` ships.
+"""Makes the trials of one type on this card, and adds their verdicts to the shipped table.
 
 They all run in this process, which is many times faster than a process each.
 """

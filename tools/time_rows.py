@@ -1,4 +1,4 @@
-"""Times softmax and cross-entropy on the CUDA kernels, beside `xla` and a copy of the same array."""
+"""Times softmax and cross-entropy on the CUDA kernels, beside `xla` and a plain copy."""
 
 import argparse
 import functools

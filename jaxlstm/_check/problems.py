@@ -89,8 +89,8 @@ def _gru(x: Any, kernel: Any, recurrent_kernel: Any, bias: Any, state: Any, **re
 def _softmax(normalise: Callable[..., jax.Array], case: Case, rng: np.random.Generator) -> Problem:
     shape = (case.rows, case.width, case.columns)[: 3 if case.columns > 1 else 2]
     constants = {"where": rng.random(shape) < 0.9} if "masked" in case.traits else {}
-    options: dict[str, Any] = {"temperature": 0.7 if "scaled" in case.traits else 1}
-    options |= {"dtype": trait[3:] for trait in case.traits if trait.startswith("to=")}
+    types = (trait.removeprefix("to=") for trait in case.traits if trait.startswith("to="))
+    options = {"temperature": 0.7 if "scaled" in case.traits else 1, "dtype": next(types, None)}
 
     def function(implementation: str, inputs: Arrays, constants: Arrays) -> Arrays:
         y = normalise(inputs["x"], 1, **constants, **options, implementation=implementation)
