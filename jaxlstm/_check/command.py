@@ -13,7 +13,7 @@ _LAYERS = "lstm", "gru"
 _ROWS = "softmax", "log_softmax", "cross_entropy"
 
 # What is tried if no call is named. The three widths of the LSTM need different kernels.
-_SAMPLE = {
+_SAMPLE: dict[str, list[tuple[int, ...]]] = {
     "lstm": [(128, 64, 128), (128, 64, 512), (128, 64, 1024)],
     "gru": [(128, 64, 256)],
     "softmax": [(8192, 4096)],

@@ -58,7 +58,7 @@ def _recurrence(
     }
     if "peepholes" in case.traits:
         inputs["peephole"] = draw(3, units, scale=0.5)
-    constants = {}
+    constants: Arrays = {}
     if "masked" in case.traits:
         constants |= {"mask": rng.random(sequences) < 0.9, "reset": rng.random(sequences) < 0.05}
     if case.models > 1:

@@ -28,7 +28,7 @@ def absent_card(backend: Any) -> str | None:
     """The card that a backend compiles for, if it is one of `jax.experimental.topologies`."""
     if backend is None or backend in jax.extend.backend.backends().values():
         return None
-    return backend.devices()[0].device_kind
+    return backend.devices()[0].device_kind or "an unnamed card"
 
 
 def setup(device: Any) -> Setup:
