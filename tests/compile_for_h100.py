@@ -47,10 +47,12 @@ def main():
     def loss(x, weights):
         def one(reverse):
             layer = jaxlstm.gru if isinstance(weights, jaxlstm.GRUWeights) else jaxlstm.lstm
-            return layer(x, weights, seq_lengths=jnp.arange(16), reverse=reverse)[1]
+            return layer(
+                x, weights, seq_lengths=jnp.arange(16), reverse=reverse, implementation="cuda"
+            )[1]
 
         y = jax.vmap(one)(jnp.array([False, True]))
-        return jaxlstm.cross_entropy(y, jnp.zeros(y.shape[:-1], int)).sum()
+        return jaxlstm.cross_entropy(y, jnp.zeros(y.shape[:-1], int), implementation="cuda").sum()
 
     calls = {}
     for gates, units, dtype in (4, 256, jnp.float32), (4, 768, jnp.bfloat16), (3, 320, jnp.float16):

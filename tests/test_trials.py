@@ -284,6 +284,8 @@ def test_compiling_for_a_card_that_is_not_here_makes_no_trial(trials, monkeypatc
     topology = mock.Mock(**{"devices.return_value": [mock.Mock(device_kind="Card X")]})
     finding = choice.find(CALL, Lowering(topology, for_export=False))
     assert re.search("another machine.* lacks .* on Card X", finding.reason)
+    topology.devices()[0].device_kind = ""  # as in one that is made from a target's properties
+    assert "on an unnamed card" in choice.find(CALL, Lowering(topology, for_export=False)).reason
     monkeypatch.setattr(machine, "devices", list)
     assert "there is no GPU here" in explain().reason
     assert not trials.called
