@@ -1,6 +1,7 @@
-"""Checks small training calls on one CUDA kernel, alone or under compute-sanitizer.
+"""Checks small training calls on the CUDA kernels, alone or under compute-sanitizer.
 
-Its argument is the name of a recurrent kernel, or "rows" for softmax and cross-entropy.
+Each argument names a recurrent kernel, or is "rows" for softmax and cross-entropy. The default is
+all of them.
 """
 
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import oracle
 
 import jaxlstm
+from jaxlstm._runtime import extension
 
 # Each kind of arithmetic at one odd width, and then widths that a kernel lays out in other ways.
 LAYERS = [
@@ -96,7 +98,7 @@ def check_rows(shape: tuple[int, ...], dtype: str) -> None:
     oracle.assert_close(actual, gradient(x, "xla"), dtype)
 
 
-def main(kernel: str) -> None:
+def check(kernel: str) -> None:
     if kernel == "rows":
         for shape, dtype in ROWS:
             check_rows(shape, dtype)
@@ -107,5 +109,12 @@ def main(kernel: str) -> None:
         print(f"{kernel} with H = {units}, {dtype} and {options} {outcome}")
 
 
+def main() -> None:
+    with backends.use("cuda-planned"):
+        kernels = extension.load("cuda").module.kernels
+    for kernel in sys.argv[1:] or [*kernels, "rows"]:
+        check(kernel)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

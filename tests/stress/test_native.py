@@ -53,7 +53,7 @@ def test_emulated_cuda_kernels_are_clean():
     build = "import builds; builds.cmake(builds.ROOT / 'tests/cuda_emulator')"
     python("-c", build, timeout=3000, **flags)
     result = python(
-        TESTS.parent / "tools/sanitizer_cases.py",
+        TESTS.parent / "tools/check_kernels.py",
         timeout=3000,
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit
