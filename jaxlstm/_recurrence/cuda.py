@@ -47,6 +47,12 @@ def describe(options: Options, operands: Arrays) -> str:
     )
 
 
+def planned_kernel(options: Options, operands: Arrays) -> str | None:
+    """The name of the kernel that a call would run, or None if that depends on a symbolic size."""
+    plan = _Call(options, operands).plan()
+    return None if plan is None else plan.kernel
+
+
 def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
     stored = _StoredTypes.of(options)
 
