@@ -17,12 +17,16 @@ from jaxlstm._runtime import cards, extension
 
 # On a GPU only `cuda` and `xla` are tested. Without one, `cuda` runs on the emulator.
 ON_GPU = os.environ.get("JAXLSTM_TEST_ON_GPU") == "1"
-CUDA = ["cuda-step", "cuda-block", "cuda-cluster", "cuda-cooperative"]
+GENERAL_CUDA = ["cuda-step", "cuda-block", "cuda-cluster", "cuda-cooperative"]
+FAST_CUDA = ["cuda-fast-block", "cuda-fast-cluster", "cuda-fast-staged"]
 if ON_GPU and cards.planning_device(extension.load("cuda").module)[1].capability < 90:
-    CUDA.remove("cuda-cluster")
+    GENERAL_CUDA.remove("cuda-cluster")
+    FAST_CUDA.remove("cuda-fast-cluster")
+CUDA = GENERAL_CUDA + FAST_CUDA
 NATIVE = ["simd", "onednn", "cuda-planned"]
 ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
 MASKING = [label for label in ALL if label != "onednn"]
+FULL_PRECISION = [label for label in ALL if label not in FAST_CUDA]
 ONE_OF_EACH = ["xla", "simd", "cuda-planned"]  # for what an implementation's variants all share
 
 # Transforms take one path for every implementation, until the call on one device. So `simd` gets
@@ -75,6 +79,7 @@ def matrix(names, others):
 class Backend:
     name: str
     like: str | None = None  # another backend, to whose abilities this one is held
+    is_fast_kernel: bool = False  # which has only the standard cells, and at least 64 units
 
     @property
     def masks(self):
@@ -85,7 +90,7 @@ class Backend:
         return (self.like or self.name) == "simd"
 
     def require(self, x, weights, **options):
-        """Skips the test if oneDNN lacks the type, or a forced CUDA kernel the room."""
+        """Skips the test if oneDNN lacks the type, or a forced CUDA kernel the cell or room."""
         try:
             jaxlstm.explain(x, weights, **options, implementation=self.name)
         except ValueError as error:
@@ -121,6 +126,8 @@ def use(label):
     with contextlib.ExitStack() as stack:
         if name == "cuda":
             stack.enter_context(cuda.force(variant))
+            if label in FAST_CUDA:  # which have float32 only as TF32
+                stack.enter_context(jax.default_matmul_precision("default"))
             if not ON_GPU:
                 stack.enter_context(cuda_emulator.installed())
         elif name not in ("xla", "auto") and ON_GPU:
@@ -129,7 +136,7 @@ def use(label):
             pytest.skip(f"{name}: {reason}")
         elif variant:
             stack.enter_context(instruction_set(variant))
-        yield Backend(name)
+        yield Backend(name, is_fast_kernel=label in FAST_CUDA)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,8 @@ ROW_BACKENDS = [name for name in backends.ALL if name not in backends.CUDA] + ["
 row_backend = backend_fixture(ROW_BACKENDS)
 exact_backend = backend_fixture([name for name in ROW_BACKENDS if name != "onednn"])
 cuda_kernel = backend_fixture(backends.CUDA)
+general_kernel = backend_fixture(backends.GENERAL_CUDA)
+fast_kernel = backend_fixture(backends.FAST_CUDA)
 native = backend_fixture(backends.NATIVE)
 
 

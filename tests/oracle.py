@@ -286,6 +286,8 @@ def assert_close(actual, expected, dtype=jnp.float32, floor=0):
     `floor` is for results that may be all cancellation, as the slope of a saturated gate is: they
     are measured against the size of their terms.
     """
+    if dtype == jnp.float32 and jax.config.jax_default_matmul_precision == "default":
+        dtype = jnp.float16  # which has as many digits as TF32
     ulps = 4 if jnp.dtype(dtype).itemsize == 2 else 32
     leaves = jax.tree.leaves_with_path(wide(actual))
     for (path, a), e in zip(leaves, jax.tree.leaves(wide(expected)), strict=True):

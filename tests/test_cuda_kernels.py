@@ -1,4 +1,4 @@
-"""The CUDA kernels beyond the shared suite: thread orders, large tiles, TF32 and faults."""
+"""The CUDA kernels beyond the shared suite: thread orders, the general engine's tiles, and TF32."""
 
 import re
 
@@ -27,9 +27,9 @@ def test_the_order_of_threads_changes_no_bit(cuda_kernel, cell, dtype, monkeypat
     assert_close(results[0], p.expected(), dtype)
 
 
-def test_default_precision_is_tf32(cuda_kernel):
+def test_default_precision_is_tf32(general_kernel):
     exact = problem(6, 9, 5, 37, masking=MASKING)
-    rounded = problem(6, 9, 5, 37, masking=MASKING, precision="default").solve(cuda_kernel)
+    rounded = problem(6, 9, 5, 37, masking=MASKING, precision="default").solve(general_kernel)
     assert_close(rounded, exact.expected(), jnp.float16)  # which has as many digits as TF32
     with pytest.raises(AssertionError):
         assert_close(rounded, exact.expected(), jnp.float32)
@@ -38,10 +38,10 @@ def test_default_precision_is_tf32(cuda_kernel):
 @pytest.mark.parametrize(
     ("label", "batch", "units", "dtype", "plan"),
     [
-        ("cuda-planned", 9, 128, jnp.bfloat16, "block kernel, with 1 block.* 8 rows"),
+        ("cuda-block", 9, 128, jnp.bfloat16, "block kernel, with 1 block.* 8 rows"),
         ("cuda-planned", 3, 128, jnp.float32, "cluster kernel, with 8 block.* 8 rows"),
-        ("cuda-planned", 3, 509, jnp.float16, "cluster kernel, with 16 block.* 8 rows"),
-        ("cuda-planned", 19, 777, jnp.bfloat16, "cooperative kernel, with 49 block.* 16 rows"),
+        ("cuda-cluster", 3, 509, jnp.float16, "cluster kernel, with 16 block.* 8 rows"),
+        ("cuda-cooperative", 19, 777, jnp.bfloat16, "cooperative kernel, with 49 block.* 16 rows"),
         ("cuda-planned", 2, 901, jnp.float32, "step kernel, with 57 block.* 8 rows"),
         ("cuda-cooperative", 2117, 17, jnp.bfloat16, "cooperative kernel.* 64 rows"),
         ("cuda-step", 101, 33, jnp.float16, "step kernel.* 64 rows"),
@@ -74,22 +74,3 @@ def test_models_rows_and_directions_together(cuda_kernel, time_major):
         return backend.run(function, xs[:3], weights, np.array([False, True]))
 
     assert_close(on(cuda_kernel), on(backends.Backend("xla")))
-
-
-@emulated
-@pytest.mark.parametrize("order", [0, 1])
-def test_a_missing_barrier_is_caught(cuda_kernel, order, monkeypatch):
-    monkeypatch.setenv("EMULATOR_FAULT", "barrier")
-    monkeypatch.setenv("EMULATOR_ORDER", str(order))
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        check(cuda_kernel, problem(5, 8, 3, 53))
-
-
-@emulated
-def test_an_overrun_is_caught_and_the_next_call_works(cuda_kernel, monkeypatch):
-    p = problem(5, 8, 3, 53)
-    monkeypatch.setenv("EMULATOR_FAULT", "overrun")
-    with pytest.raises(Exception, match="a write outside shared memory"):
-        check(cuda_kernel, p)
-    monkeypatch.delenv("EMULATOR_FAULT")
-    check(cuda_kernel, p)

@@ -43,8 +43,8 @@ def test_activations(exact_backend, activations, dtype):
     check(exact_backend, gru_problem(5, 7, 6, 19, dtype, activations=activations))
 
 
-def test_activations_on_each_cuda_kernel(cuda_kernel):
-    check(cuda_kernel, gru_problem(5, 11, 6, 37, jnp.float16, activations=("softsign", "tanh")))
+def test_activations_on_each_cuda_kernel(general_kernel):
+    check(general_kernel, gru_problem(5, 11, 6, 37, jnp.float16, activations=("softsign", "tanh")))
 
 
 @pytest.mark.parametrize(

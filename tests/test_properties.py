@@ -63,8 +63,9 @@ def draw_layer(draw, backend, batch, steps):
             draw(st.sets(st.sampled_from(["seq_lengths", "mask", "reset"]))),
             draw(TYPES),
         )
-        options["peepholes"] = draw(st.booleans())
-    sizes = draw(steps), draw(batch), draw(SIZES), draw(SIZES)
+        options["peepholes"] = draw(st.booleans()) and not backend.is_fast_kernel
+    units = SIZES.filter(lambda units: units <= 64) if backend.is_fast_kernel else SIZES
+    sizes = draw(steps), draw(batch), draw(SIZES), draw(units)
     return oracle.problem(*sizes, dtype, masking, draw(SEEDS), **options)
 
 

@@ -45,6 +45,7 @@ def test_known_values(backend, options, y, c):
     np.testing.assert_allclose(carry.c, [c], atol=1e-6)
 
 
+@pytest.mark.parametrize("backend", backends.FULL_PRECISION, indirect=True)
 def test_known_derivatives(backend):
     def total(x):
         return backend.layer(x[:, None], ONE_CELL)[1].sum()

@@ -21,7 +21,8 @@ Device Describe(int ordinal) {
   return WithNominalClusters(
       {10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor),
        get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-       get(cudaDevAttrClusterLaunch) ? kLargestCluster : 1, get(cudaDevAttrCooperativeLaunch) != 0});
+       get(cudaDevAttrClusterLaunch) ? kLargestCluster : 1,
+       get(cudaDevAttrCooperativeLaunch) != 0});
 }
 
 // How many clusters of this size fit on the card at once.

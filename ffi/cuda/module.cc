@@ -32,8 +32,8 @@ NB_MODULE(_cuda, module) {
             new (self) Device(WithNominalClusters(
                 {capability, multiprocessors, shared_bytes, cluster_blocks, cooperative}));
           },
-          "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
-          "cluster_blocks"_a, "cooperative"_a)
+          "capability"_a, "multiprocessors"_a, "shared_bytes"_a, "cluster_blocks"_a,
+          "cooperative"_a)
       .def_ro("capability", &Device::capability);
   nb::class_<Cards>(module, "Cards")
       .def_ro("devices", &Cards::devices)

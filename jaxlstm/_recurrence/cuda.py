@@ -81,7 +81,9 @@ def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
 
 def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     stored, call, gates = _StoredTypes.of(options), _Call(options, operands), operands["gates"]
-    blocks = [NamedArray(own, (*gates.axes[:-1], "units")) for own in options.cell.split(gates.value)]
+    blocks = [
+        NamedArray(own, (*gates.axes[:-1], "units")) for own in options.cell.split(gates.value)
+    ]
     pairs = zip([*blocks, operands["old_c"]], [*stored.gates, stored.old_c], strict=True)
     arguments = [call.merged("old_c", {"old_c": array}).astype(dtype) for array, dtype in pairs]
     arguments += [call.merged(name, operands) for name in ("dy", "final_dc", "final_dh")]

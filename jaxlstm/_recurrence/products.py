@@ -42,7 +42,9 @@ def gradients(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     if "bias" in wanted:
         found["bias"] = axes.to_type(operands.get("row_dbias") or operands["dsums"], wanted["bias"])
     if "peephole" in wanted:
-        terms = derive(_peephole_terms, "dsums", "d_from_x", "d_from_h", "gates", "old_c", "peephole")
+        terms = derive(
+            _peephole_terms, "dsums", "d_from_x", "d_from_h", "gates", "old_c", "peephole"
+        )
         found["peephole"] = axes.to_type(terms, wanted["peephole"])
     if "projection" in wanted:
         read = derive(unprojected, "gates", "old_c", "peephole")

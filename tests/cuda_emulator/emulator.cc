@@ -5,6 +5,7 @@
 // cannot show a missing memory fence. These environment variables are read at each launch:
 //
 //   EMULATOR_ORDER  0: high threads run ahead. 1: low threads do. More: a seed for a random order.
+//   EMULATOR_MULTIPROCESSORS  How many the card has, so that a small batch can fill it.
 //   EMULATOR_FAULT  A name in kFaults, which plants that fault to show that the tests would notice.
 #include "emulator.h"
 
@@ -38,7 +39,6 @@ struct Fiber {
 
 namespace {
 
-constexpr Device kH100 = WithNominalClusters({90, 132, 227 << 10, 16, true});
 constexpr size_t kGuardBytes = 4096;  // on each side of a block's shared memory
 
 const std::map<std::string, Fault> kFaults = {{"", Fault::kNone},
@@ -188,10 +188,11 @@ void Meet(Waiters& waiters, size_t threads) {
 
 void Emulate(const Grid& grid, const std::function<void()>& thread) {
   const int64_t together = grid.cooperative ? grid.blocks : grid.cluster;
-  const int most = grid.cooperative ? kH100.multiprocessors : kH100.cluster_blocks;
+  const Device card = CurrentDevice();
+  const int most = grid.cooperative ? card.multiprocessors : card.cluster_blocks;
   if (grid.blocks < 1 || grid.blocks % together || together > most || grid.threads % 32 ||
       grid.threads < 32 || grid.threads > 1024 || grid.shared_bytes > grid.shared_limit ||
-      grid.shared_limit > kH100.shared_bytes) {
+      grid.shared_limit > card.shared_bytes) {
     throw std::runtime_error("emulator: a card would refuse this launch");
   }
 
@@ -209,8 +210,13 @@ void Emulate(const Grid& grid, const std::function<void()>& thread) {
   }
 }
 
-Cards FindCards() { return {{kH100}, ""}; }
-Device CurrentDevice() { return kH100; }
-Device MeasureCard(int) { return kH100; }
+// An H100.
+Device CurrentDevice() {
+  const int multiprocessors = std::stoi(Setting("EMULATOR_MULTIPROCESSORS", "132"));
+  return WithNominalClusters({90, multiprocessors, 227 << 10, kLargestCluster, true});
+}
+
+Device MeasureCard(int) { return CurrentDevice(); }
+Cards FindCards() { return {{CurrentDevice()}, ""}; }
 
 }  // namespace jaxlstm::cuda

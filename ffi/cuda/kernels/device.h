@@ -97,7 +97,8 @@ __device__ inline uint32_t Pinned(uint32_t value) { return __shfl_xor_sync(~0u, 
 
 template <class T>
 __device__ T* PinnedShared(T* pointer) {
-  return static_cast<T*>(__cvta_shared_to_generic(Pinned(__cvta_generic_to_shared(pointer))));
+  void* const pinned = __cvta_shared_to_generic(Pinned(__cvta_generic_to_shared(pointer)));
+  return static_cast<T*>(__builtin_assume_aligned(pinned, alignof(T)));
 }
 
 __device__ inline char* PinnedGlobal(char* pointer) {
@@ -105,7 +106,8 @@ __device__ inline char* PinnedGlobal(char* pointer) {
   return static_cast<char*>(__cvta_global_to_generic(__shfl_xor_sync(~0u, address, 0)));
 }
 
-// start + count * pitch in global memory, as one instruction, which the compiler would make several.
+// start + count * pitch in global memory, as one instruction, which the compiler would make
+// several.
 __device__ inline char* Advanced(const void* start, uint32_t count, uint32_t pitch) {
   size_t address;
   asm("mad.wide.u32 %0, %1, %2, %3;"

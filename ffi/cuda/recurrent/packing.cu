@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kPackingThreads) Pack(const __grid_constant__ 
   Vector<Element> packed{};
 #pragma unroll
   for (int i = 0; i < Vector<Element>::kSize; ++i) {
-    const Word word = packing.in_fragments ? InFragments(packing, piece, i / kInWord) : InRows(packing, piece, i / kInWord);
+    const Word word = packing.in_fragments ? InFragments(packing, piece, i / kInWord)
+                                           : InRows(packing, piece, i / kInWord);
     const int depth = word.depth_byte / sizeof(Element) + i % kInWord;
     const int64_t of_output = OffsetOf(job, packing.output, slice, word.output);
     const int64_t of_depth = OffsetOf(job, packing.depth, slice, depth);
@@ -78,8 +79,8 @@ __global__ void __launch_bounds__(kPackingThreads) Pack(const __grid_constant__ 
 void PackWeights(void* stream, const Recurrence& call, const Packing& packing, char* to) {
   const Sizes& sizes = call.sizes;
   const int64_t pieces = packing.SliceBytes() / 16, all = sizes.models * packing.slices * pieces;
-  const Job job{packing, call.recurrent_kernel, to, static_cast<int>(sizes.units), sizes.gates,
-                pieces, all};
+  const Job job{
+      packing, call.recurrent_kernel, to, static_cast<int>(sizes.units), sizes.gates, pieces, all};
   Grid grid{CeilDiv(all, kPackingThreads), 0};
   grid.threads = kPackingThreads;
   // The two 16-bit types are copied alike.

@@ -1,5 +1,6 @@
 // Copies the recurrent kernel to the workspace, with each block's slice in the order in which that
-// block will read it. The whole card does this at once, and the blocks then load 16 bytes at a time.
+// block will read it. The whole card does this at once, and the blocks then load 16 bytes at a
+// time.
 #pragma once
 
 #include <cstdint>

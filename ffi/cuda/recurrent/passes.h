@@ -285,7 +285,7 @@ struct Backward : PassBase<Math, Cell> {
   }
 
   static __device__ Prepared Prepare(const CellOptions& options, const Weights& weights,
- const Inputs& in) {
+                                     const Inputs& in) {
     auto step = Base::NewStep(weights, WidenBits<StoredC>(in.old_c));
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {

@@ -30,10 +30,12 @@ std::optional<Plan> Choose(const Sizes& sizes, const Device& device, std::option
   return general::BestPlan(sizes, device);
 }
 
-Workspace::Workspace(int64_t units, int gates, Type type, bool may_be_fast, Pass pass, std::optional<Kernel> forced)
+Workspace::Workspace(int64_t units, int gates, Type type, bool may_be_fast, Pass pass,
+                     std::optional<Kernel> forced)
     : tile_rows(general::kMostRows), fixed_bytes(0) {
   CheckUnits(units);
-  const Sizes one_tile{/*models=*/1, tile_rows, /*steps=*/1, units, gates, type, may_be_fast};
+  const Sizes one_tile{/*models=*/1, tile_rows, /*steps=*/1, units,
+                       gates,        type,      may_be_fast};
   // No card gives a kernel more room than this one does.
   Device roomy{/*capability=*/0, fast::kMostStagedBlocks, /*shared_bytes=*/227 << 10,
                kLargestCluster, /*cooperative=*/true};

@@ -1,12 +1,13 @@
-// Chooses a kernel, and how its blocks divide the work. It is arithmetic on sizes, with no CUDA call.
+// Chooses a kernel, and how its blocks divide the work. It is arithmetic on sizes, with no CUDA
+// call.
 //
 // A *group* of blocks runs one tile of batch rows of one model, and each block owns some units. At
 // every step a block multiplies its slice of the recurrent weights by the *operand*, which is the
 // tile's h going forward and its gates' cotangents going backward. It then updates its own units,
 // and publishes their part of the next operand.
 //
-// The general engine takes any cell, type and size. The fast one keeps the weights in registers, and
-// is built for the standard cells at a few widths.
+// The general engine takes any cell, type and size. The fast one keeps the weights in registers,
+// and is built for the standard cells at a few widths.
 #pragma once
 
 #include <cstdint>
@@ -68,7 +69,7 @@ std::optional<Plan> Choose(const Sizes& sizes, const Device& device,
 // in parts, so that Python can apply it to a batch whose size is symbolic.
 struct Workspace {
   Workspace(int64_t units, int gates, Type type, bool may_be_fast, Pass pass,
- std::optional<Kernel> forced);
+            std::optional<Kernel> forced);
 
   int64_t Bytes(int64_t models, int64_t batch) const {
     return fixed_bytes + models * (bytes_per_model + CeilDiv(batch, tile_rows) * bytes_per_tile);

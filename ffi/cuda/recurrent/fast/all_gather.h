@@ -35,12 +35,13 @@ class AllGather {
       : link(shared.link, group),
         weights_(slice),
         group_units_(group.blocks * Shape::kUnits),
-        operand_(PlaceInFirstSlot(link, Weights::OwnOffset())),
+        operand_(PlaceInFirstSlot<char>(link, Weights::OwnOffset())),
         fragment_(PinnedShared(
             &shared.sums[0][Shape::Split()][Shape::Tile(0)].fragments[SumsTile::OwnFragment()])),
         sum_(OwnSum<Shape>(shared.sums[0][0])) {
     if constexpr (kInCluster) {
-      // The warp's 32 values make a few vectors, and each lane sends one of those to a block or two.
+      // The warp's 32 values make a few vectors, and each lane sends one of those to a block or
+      // two.
       constexpr int kVectors = 32 / kInVector;
       const uint32_t first_lane = Shape::Lane() % kVectors * kInVector;
       own_h_ = PinnedShared(&shared.outgoing[Shape::Warp()][Shape::Lane()]);
@@ -53,11 +54,13 @@ class AllGather {
         const auto offset = [&](uint32_t sender) {
           return OperandOffset<Element>(row, sender * Shape::kUnits + unit);
         };
-        destinations_[i] = link.DestinationIn(rank, offset(group.rank), kOperandBytes + offset(rank));
+        destinations_[i] =
+            link.DestinationIn(rank, offset(group.rank), kOperandBytes + offset(rank));
       }
     } else {
-      const uint32_t offset = OperandOffset<Element>(Shape::Row(), group.rank * Shape::kUnits + Shape::Unit(0));
-      own_h_ = reinterpret_cast<Element*>(PlaceInFirstSlot(link, offset));
+      const uint32_t offset =
+          OperandOffset<Element>(Shape::Row(), group.rank * Shape::kUnits + Shape::Unit(0));
+      own_h_ = PlaceInFirstSlot<Element>(link, offset);
     }
   }
 
@@ -84,7 +87,8 @@ class AllGather {
     for (int i = 0; i < Shape::kThreadUnits; ++i) {
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
-        const float* const first = PlusBytes(sum_, buffer_) + (gate * Shape::kUnitTiles + 2 * i) * kTileSums;
+        const float* const first =
+            PlusBytes(sum_, buffer_) + (gate * Shape::kUnitTiles + 2 * i) * kTileSums;
         products[i][gate] = Total<Shape::kSplits, Shape::kTiles>(first);
       }
     }

@@ -14,7 +14,8 @@ constexpr int kBlockThreads = 32 * kBlockWarps;
 constexpr int kMostTiles = 2;
 constexpr int kSlots = 2 * kMostTiles;  // for each tile, one message to read and one to write
 
-constexpr int kOperandChunkBytes = kMmaRows * kChunkBytes;  // an operand is [chunks, rows, 64 bytes]
+constexpr int kOperandChunkBytes =
+    kMmaRows * kChunkBytes;  // an operand is [chunks, rows, 64 bytes]
 constexpr int kSumsTileBytes = kMmaOutputs * kMmaRows * sizeof(float);
 constexpr int kCounterBytes = 128;      // each has a cache line to itself
 constexpr int kMostStagedBlocks = 160;  // in one launch, which bounds the workspace
@@ -25,11 +26,11 @@ struct Variant {
   int width;  // the largest H; each thread holds up to 128 registers of weights
 };
 
-constexpr Variant kVariants[] = {
-    {Kernel::kFastBlock, 2, 64},    {Kernel::kFastBlock, 2, 128},  {Kernel::kFastCluster, 2, 256},
-    {Kernel::kFastCluster, 2, 512}, {Kernel::kFastStaged, 2, 512}, {Kernel::kFastStaged, 2, 768},
-    {Kernel::kFastStaged, 2, 1024}, {Kernel::kFastBlock, 4, 64},   {Kernel::kFastCluster, 4, 256},
-    {Kernel::kFastStaged, 4, 256}};
+constexpr Variant kVariants[] = {{Kernel::kFastBlock, 2, 64},    {Kernel::kFastBlock, 2, 128},
+                                 {Kernel::kFastCluster, 2, 256}, {Kernel::kFastCluster, 2, 512},
+                                 {Kernel::kFastStaged, 2, 512},  {Kernel::kFastStaged, 2, 768},
+                                 {Kernel::kFastStaged, 2, 1024}, {Kernel::kFastBlock, 4, 64},
+                                 {Kernel::kFastCluster, 4, 256}, {Kernel::kFastStaged, 4, 256}};
 
 constexpr int UnitsOfBlock(Kernel kernel, int width) {
   return kernel == Kernel::kFastBlock ? width : kernel == Kernel::kFastCluster ? 32 : 16;

@@ -2,8 +2,9 @@
 //
 // The message for step s of tile t has the number 2s + t, so a group with one tile uses only even
 // numbers. A block receives message i, makes that step, and sends its part of message i + 2. That
-// goes to the slot that message i - 2 had. The slot is free, because message i had a part from every
-// block, and each block sent that part after a barrier that followed its last read of message i - 2.
+// goes to the slot that message i - 2 had. The slot is free, because message i had a part from
+// every block, and each block sent that part after a barrier that followed its last read of message
+// i - 2.
 //
 // Every link has these members, which all the threads of a block call:
 //
@@ -153,16 +154,17 @@ class StagedLink {
 };
 
 // A place in a link's first slot, which stays in a register.
-template <class Link>
-__device__ char* PlaceInFirstSlot(const Link& link, uint32_t offset) {
+template <class T, class Link>
+__device__ T* PlaceInFirstSlot(const Link& link, uint32_t offset) {
   char* const place = link.FirstSlot() + offset;
-  return std::is_same_v<Link, StagedLink> ? PinnedGlobal(place) : PinnedShared(place);
+  return std::is_same_v<Link, StagedLink> ? reinterpret_cast<T*>(PinnedGlobal(place))
+                                          : PinnedShared(reinterpret_cast<T*>(place));
 }
 
 template <Kernel kKernel, class Message, uint32_t kMessageBytes>
-using LinkOf = std::conditional_t<
-    kKernel == Kernel::kFastBlock, BlockLink<Message>,
-    std::conditional_t<kKernel == Kernel::kFastCluster, ClusterLink<Message, kMessageBytes>,
-                       StagedLink>>;
+using LinkOf =
+    std::conditional_t<kKernel == Kernel::kFastBlock, BlockLink<Message>,
+                       std::conditional_t<kKernel == Kernel::kFastCluster,
+                                          ClusterLink<Message, kMessageBytes>, StagedLink>>;
 
 }  // namespace jaxlstm::cuda::fast

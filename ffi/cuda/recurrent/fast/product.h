@@ -11,8 +11,8 @@ namespace jaxlstm::cuda::fast {
 using Words = Vector<uint32_t>;
 
 // Where an element is in an operand, which is [chunks, 8 rows, 64 bytes]. A sum does not care in
-// which order the depth comes, so lane i takes the i-th 16 bytes of each chunk, and packing.cu gives
-// the weights the same order.
+// which order the depth comes, so lane i takes the i-th 16 bytes of each chunk, and packing.cu
+// gives the weights the same order.
 template <class Element>
 __device__ uint32_t OperandOffset(uint32_t row, uint32_t depth) {
   const uint32_t byte = depth * sizeof(Element);
@@ -20,7 +20,8 @@ __device__ uint32_t OperandOffset(uint32_t row, uint32_t depth) {
 }
 
 // Sums for 16 outputs of 8 rows. An mma leaves outputs g and g + 8 of rows 2q and 2q + 1 in lane
-// 4g + q. Their order here lets a warp store those, or load two whole rows, without a bank conflict.
+// 4g + q. Their order here lets a warp store those, or load two whole rows, without a bank
+// conflict.
 struct SumsTile {
   Vector<float> fragments[32];
 
@@ -37,7 +38,8 @@ constexpr int kTileSums = kMmaOutputs * kMmaRows;
 template <class Shape>
 __device__ const float* OwnSum(const SumsTile* tiles) {
   const uint32_t output = Shape::Lane() % 16, row = Shape::Row();
-  const auto& fragment = tiles[Shape::UnitTile(0)].fragments[SumsTile::FragmentOf(output % 8, row / 2)];
+  const auto& fragment =
+      tiles[Shape::UnitTile(0)].fragments[SumsTile::FragmentOf(output % 8, row / 2)];
   return PinnedShared(&fragment.at[output / 8 * 2 + row % 2]);
 }
 
@@ -74,7 +76,8 @@ class WarpWeights {
     for (int tile = 0; tile < Shape::kWarpTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < 2 * Shape::kWarpChunks; ++i) {
-        fragments_[tile][i] = own[((Shape::Tile(tile) * Shape::kChunks + Shape::Chunk(0)) * 2 + i) * 32];
+        fragments_[tile][i] =
+            own[((Shape::Tile(tile) * Shape::kChunks + Shape::Chunk(0)) * 2 + i) * 32];
       }
     }
   }

@@ -55,12 +55,14 @@ class ReduceScatter {
       }
     } else if constexpr (kIsStaged) {
       // A message is [receivers, senders] tiles.
-      outgoing_ = PlaceInFirstSlot(link, offset(Shape::Tile(0) * blocks_ + group.rank, fragment));
-      incoming_ = PlaceInFirstSlot(link, offset(group.rank * blocks_ + Shape::Warp(), Shape::Lane()));
+      outgoing_ = PlaceInFirstSlot<Vector<float>>(
+          link, offset(Shape::Tile(0) * blocks_ + group.rank, fragment));
+      incoming_ =
+          PlaceInFirstSlot<char>(link, offset(group.rank * blocks_ + Shape::Warp(), Shape::Lane()));
       of_warp_ = PinnedShared(&shared.of_warps[Shape::Warp()].fragments[Shape::Lane()]);
     } else {
       const uint32_t tile = Shape::Split() * Shape::kUnitTiles + Shape::Tile(0);
-      outgoing_ = PlaceInFirstSlot(link, offset(tile, fragment));
+      outgoing_ = PlaceInFirstSlot<Vector<float>>(link, offset(tile, fragment));
     }
   }
 
@@ -88,7 +90,8 @@ class ReduceScatter {
       for (int i = 0; i < Shape::kThreadUnits; ++i) {
 #pragma unroll
         for (int gate = 0; gate < kGates; ++gate) {
-          char* const at = dgate_ + buffer_ + OperandOffset<Element>(0, gate * Shape::kUnits + 32 * i);
+          char* const at =
+              dgate_ + buffer_ + OperandOffset<Element>(0, gate * Shape::kUnits + 32 * i);
           *reinterpret_cast<Element*>(at) = Shape::Math::Factor(dgates[i][gate]);
         }
       }
@@ -114,8 +117,7 @@ class ReduceScatter {
       link.Send(message, destinations_[i], words);
     } else if (!kIsStaged || Shape::Tile(i) < blocks_) {
       const uint32_t tiles = i * Shape::kAcross * (kIsStaged ? blocks_ : 1);
-      char* const at = outgoing_ + link.SlotOffset(message) + tiles * kSumsTileBytes;
-      *reinterpret_cast<Vector<float>*>(at) = part;
+      *PlusBytes(outgoing_, link.SlotOffset(message) + tiles * kSumsTileBytes) = part;
     }
   }
 
@@ -143,8 +145,8 @@ class ReduceScatter {
   char* const dgate_;
   const char* const operand_;
   const float* const sum_;
-  char *outgoing_, *incoming_;
-  Vector<float>* of_warp_;
+  const char* incoming_;
+  Vector<float>*outgoing_, *of_warp_;
   typename Link::Destination destinations_[Shape::kWarpTiles];
 };
 

@@ -23,7 +23,7 @@ struct Shape {
   static constexpr int kSliceBytes = kPacking.SliceBytes();
 
   // Each warp takes one split of the depth, for every kAcross-th tile.
-  static constexpr int kSplits = kIsForward                       ? kBlockWarps / kUnitTiles
+  static constexpr int kSplits = kIsForward                      ? kBlockWarps / kUnitTiles
                                  : kKernel == Kernel::kFastBlock ? 4
                                                                  : 1;
   static constexpr int kAcross = kBlockWarps / kSplits;

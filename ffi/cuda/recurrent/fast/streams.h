@@ -27,7 +27,8 @@ class Streams {
     static_assert(CellPass::kLoads < 16);
     const int index = Shape::Lane() % 16;
     const bool takes_flags = index >= CellPass::kLoads;
-    const Stream own = takes_flags ? Stream{call.flags, 0, 0, 0} : CellPass::StreamOf(arrays, index);
+    const Stream own =
+        takes_flags ? Stream{call.flags, 0, 0, 0} : CellPass::StreamOf(arrays, index);
     prefetch_pitch_ = Pinned(takes_flags ? 1 : Pitch(own));
 #pragma unroll
     for (int i = 0; i < Shape::kThreadUnits; ++i) prefetched_[i] = start(own, first_unit + 32 * i);

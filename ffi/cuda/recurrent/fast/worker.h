@@ -1,8 +1,9 @@
 // The time loop of the fast kernels, for both passes.
 //
 // In each *turn* a block makes one step of one tile. It receives the step's products, advances its
-// units, and sends what the next step needs. While that is on its way, it stores the step's results,
-// prepares the next turn from inputs that it loaded a turn ago, and loads those of the turn after.
+// units, and sends what the next step needs. While that is on its way, it stores the step's
+// results, prepares the next turn from inputs that it loaded a turn ago, and loads those of the
+// turn after.
 #pragma once
 
 #include "cuda/recurrent/fast/all_gather.h"
@@ -78,8 +79,7 @@ class Worker {
     if (kIsAlone) return {0, 1, nullptr, nullptr, 0};
     const Layout& layout = job.layout;
     const uint32_t group = blockIdx.x / job.blocks;  // in this launch
-    return {blockIdx.x % job.blocks,
-            job.blocks,
+    return {blockIdx.x % job.blocks, job.blocks,
             job.call.workspace + group * kMostTiles * kCounterBytes,
             job.call.workspace + layout.messages_offset + group * kSlots * layout.message_bytes,
             static_cast<uint32_t>(layout.message_bytes)};

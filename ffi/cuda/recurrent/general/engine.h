@@ -216,7 +216,8 @@ class Worker {
     const CellOptions& options = job_.call.options;
     const Outputs outputs = HasStep(phase)
                                 ? CellPass::Advance(options, own.flags & kLive, own.flags & kReset,
-                                                    CellPass::Prepare(options, weights, own.inputs), products, own.state)
+                                                    CellPass::Prepare(options, weights, own.inputs),
+                                                    products, own.state)
                                 : CellPass::Idle(products, own.state);
     if (phase == job_.call.sizes.steps) return outputs;
 #pragma unroll
@@ -283,7 +284,8 @@ void LaunchPass(void* stream, const Device& device, const Plan& plan, const Recu
     case Kernel::kCluster:
       return launch(Recur<CellPass, Kernel::kCluster>);
     case Kernel::kCooperative:
-      Clear(stream, call.workspace + job.layout.state_offset, plan.Groups(call.sizes) * sizeof(uint32_t));
+      Clear(stream, call.workspace + job.layout.state_offset,
+            plan.Groups(call.sizes) * sizeof(uint32_t));
       return launch(Recur<CellPass, Kernel::kCooperative>);
     default:
       for (int64_t phase = 0; phase <= call.sizes.steps; ++phase) {
