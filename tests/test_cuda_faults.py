@@ -1,4 +1,4 @@
-"""Faults planted in the emulator, to show that the tests would notice such a mistake in a kernel."""
+"""Faults planted in the emulator, to show that the tests would notice them in a kernel."""
 
 import backends
 import jax.numpy as jnp
