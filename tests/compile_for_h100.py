@@ -1,6 +1,8 @@
-"""Compiles training for an H100 that need not be there, and prints each program's custom calls."""
+"""Compiles training for an H100 that need not be there, and prints what XLA made of each program."""
 
 import json
+import math
+import re
 
 import backends
 import jax
@@ -36,6 +38,21 @@ H100 = {
 }
 
 
+BATCH, STEPS, INPUTS = 16, 40, 24
+BYTES = {"f32": 4, "s32": 4, "bf16": 2, "f16": 2}
+
+
+def written_for_each_cell(text, units):
+    """The bytes for each unit, row and step in each of the program's arrays of that size."""
+    cells, sizes = BATCH * STEPS * units, []
+    for line in text[text.index("\nENTRY") :].splitlines():
+        if made := re.search(r" = (.*?) (fusion|custom-call|copy|transpose|concatenate)\(", line):
+            for dtype, shape in re.findall(r"(f32|s32|bf16|f16)\[([\d,]+)\]", made[1]):
+                if (count := math.prod(map(int, shape.split(",")))) % cells == 0:
+                    sizes.append(BYTES[dtype] * count // cells)
+    return sorted(sizes)
+
+
 def main():
     jax.devices()  # loads the CUDA plugin
     fields = " ".join(f"{name}: {value}" for name, value in H100.items())
@@ -44,25 +61,47 @@ def main():
     topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
 
-    def loss(x, weights):
-        def one(reverse):
-            layer = jaxlstm.gru if isinstance(weights, jaxlstm.GRUWeights) else jaxlstm.lstm
-            return layer(
-                x, weights, seq_lengths=jnp.arange(16), reverse=reverse, implementation="cuda"
-            )[1]
+    def layer(x, weights, **options):
+        function = jaxlstm.gru if isinstance(weights, jaxlstm.GRUWeights) else jaxlstm.lstm
+        return function(x, weights, **options, implementation="cuda")[1]
 
-        y = jax.vmap(one)(jnp.array([False, True]))
-        return jaxlstm.cross_entropy(y, jnp.zeros(y.shape[:-1], int), implementation="cuda").sum()
+    def tagger(x, weights, _):
+        def one(reverse):
+            return layer(x, weights, seq_lengths=jnp.arange(BATCH), reverse=reverse)
+
+        def loss(y):
+            labels = jnp.zeros(y.shape[:-1], int)
+            return jaxlstm.cross_entropy(y, labels, implementation="cuda").sum()
+
+        return loss(jax.vmap(one)(jnp.array([False, True])))
+
+    def one_layer(x, weights, dy, **options):
+        y, pull_back = jax.vjp(lambda *args: layer(jnp.tanh(args[0]), args[1], **options), x, weights)
+        return y, pull_back(dy)
+
+    def masked(*args):
+        return one_layer(*args, seq_lengths=jnp.arange(BATCH))
+
+    def compiled(function, gates, units, dtype):
+        shapes = (INPUTS, gates * units), (units, gates * units), (gates * units,)
+        shapes += (BATCH, STEPS, INPUTS), (BATCH, STEPS, units)
+        *weights, x, dy = (jax.ShapeDtypeStruct(s, dtype, sharding=sharding) for s in shapes)
+        container = jaxlstm.GRUWeights if gates == 3 else jaxlstm.LSTMWeights
+        return jax.jit(function).lower(x, container(*weights), dy).compile().as_text()
 
     calls = {}
     for gates, units, dtype in (4, 256, jnp.float32), (4, 768, jnp.bfloat16), (3, 320, jnp.float16):
-        shapes = (16, 32, 64), (64, gates * units), (units, gates * units), (gates * units,)
-        x, *weights = (jax.ShapeDtypeStruct(s, dtype, sharding=sharding) for s in shapes)
-        container = jaxlstm.GRUWeights if gates == 3 else jaxlstm.LSTMWeights
-        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(x, container(*weights))
-        text = lowered.compile().as_text()
+        text = compiled(jax.grad(tagger, (0, 1)), gates, units, dtype)
         calls[units] = backends.targets(text) + ["while"] * text.count(" while(")
-    print(json.dumps(calls))
+    written = {
+        name: written_for_each_cell(compiled(function, gates, 256, dtype), 256)
+        for name, function, gates, dtype in [
+            ("lstm", one_layer, 4, jnp.bfloat16),
+            ("masked lstm", masked, 4, jnp.float16),
+            ("gru", one_layer, 3, jnp.bfloat16),
+        ]
+    }
+    print(json.dumps({"calls": calls, "written": written}))
 
 
 if __name__ == "__main__":

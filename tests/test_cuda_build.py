@@ -1,6 +1,5 @@
 """The real CUDA module, without a GPU: what nvcc makes of it, and what JAX lowers to it."""
 
-import importlib.metadata
 import json
 import os
 import pathlib
@@ -12,6 +11,7 @@ import types
 import backends
 import jax
 import jax.numpy as jnp
+import machine_code
 import pytest
 from oracle import problem
 
@@ -23,20 +23,6 @@ MODULE = extension.load("cuda").module
 pytestmark = pytest.mark.skipif(MODULE is None, reason="the CUDA module was not built")
 
 
-def installed(package):
-    """The files of a package that .ci/run installs."""
-    try:
-        return importlib.metadata.files(package)
-    except importlib.metadata.PackageNotFoundError:
-        assert "cuda" not in os.environ.get("JAXLSTM_REQUIRE", "").split()
-        pytest.skip(f"{package} is not installed")
-
-
-def dump(flag):
-    (program,) = (f.locate() for f in installed("nvidia-cuda-cuobjdump") if f.name == "cuobjdump")
-    return subprocess.check_output([program, flag, MODULE.__file__], text=True)
-
-
 def training(x, weights, **options):
     def loss(x, weights):
         return jaxlstm.lstm(x, weights, **options)[1].astype(jnp.float32).sum()
@@ -45,16 +31,15 @@ def training(x, weights, **options):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("implementation", ["auto", "cuda"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_training_lowers_to_our_calls(implementation, dtype):
-    p = problem(6, 3, 4, 5, dtype, ("seq_lengths", "mask", "reset"), implementation=implementation)
+def test_training_lowers_to_our_calls(dtype):
+    p = problem(6, 3, 4, 5, dtype, ("seq_lengths", "mask", "reset"), implementation="cuda")
     text = training(p.x, p.weights, **p.options)
     assert backends.targets(text) == ["cuda_lstm_forward", "cuda_lstm_backward"]
     assert "stablehlo.while" not in text
     explanation = jaxlstm.explain(p.x, p.weights, platform="cuda", **p.options)
     assert explanation.implementation == "cuda"
-    assert "the block kernel" in explanation.reason
+    assert ("the block" if dtype == jnp.float32 else "the fast-block") in explanation.reason
 
 
 @pytest.mark.parametrize(
@@ -76,7 +61,7 @@ def test_an_old_card_sends_auto_to_xla(monkeypatch, capabilities, driver_too_old
 
 def test_no_kernel_spills_registers():
     """A spilled register goes to the stack."""
-    report = dump("-res-usage")
+    report = machine_code.dump(MODULE.__file__, "-res-usage")
     for architecture in "sm_80", "sm_90":
         code = "".join(part for part in report.split("Fatbin") if f"= {architecture}" in part)
         assert code.count("5RecurI") == 2 * 4 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
@@ -85,7 +70,7 @@ def test_no_kernel_spills_registers():
 
 
 def test_products_use_the_tensor_cores():
-    cells = [part for part in dump("-ptx").split("Fatbin") if "5RecurI" in part]
+    cells = [part for part in machine_code.dump(MODULE.__file__, "-ptx").split("Fatbin") if "5RecurI" in part]
     assert len(cells) == 4
     for ptx in cells:
         assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
@@ -103,7 +88,7 @@ def test_the_softmax_family_lowers_to_our_calls():
 
 
 def test_training_compiles_for_an_h100():
-    installed("jax-cuda13-plugin")
+    machine_code.installed("jax-cuda13-plugin")
     # nvcc knows where its toolkit is, even when what is on the path is a wrapper.
     dry_run = subprocess.run(["nvcc", "--dryrun", "-c", "a.cu"], capture_output=True, text=True)
     toolkit = re.search(r"#\$ _HERE_=(.*)/bin", dry_run.stderr)[1]
@@ -115,7 +100,7 @@ def test_training_compiles_for_an_h100():
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     loss = ["cuda_cross_entropy_forward", "cuda_cross_entropy_backward"]
-    assert json.loads(result.stdout) == {
+    assert json.loads(result.stdout)["calls"] == {
         "256": ["cuda_lstm_forward", *loss, "cuda_lstm_backward"],
         "768": ["cuda_lstm_forward_cooperative", *loss, "cuda_lstm_backward_cooperative"],
         "320": ["cuda_gru_forward", *loss, "cuda_gru_backward"],

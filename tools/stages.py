@@ -12,15 +12,20 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
 SITE = BUILD / "site"  # the package with its compiled modules, ahead of any installed one
 
-PYTHON = (
-    sys.executable,
-    "-P",
-)  # which keeps the source folder, with no compiled modules, off the path
+# -P keeps the source folder, which has no compiled modules, off the path.
+PYTHON = sys.executable, "-P"
 WORKERS = min(12, os.cpu_count() or 1)
 DTYPES = "bfloat16", "float16", "float32"
 
-QUICK = "build", "kernels", "memcheck", "headline"
-QUICK_SECONDS = 480  # for those together
+# Other names that the command line takes, each for one or more stages.
+GROUPS = {
+    "quick": ["build", "kernels", "memcheck", "headline"],
+    "graphs": ["test-graphs"],
+    "transforms": ["test-transforms"],
+    "benchmark-softmax": ["time-rows"],
+    **{f"benchmark-{dtype}": [f"time-{dtype}"] for dtype in DTYPES},
+}
+QUICK_SECONDS = 480  # for its stages together
 
 _IS_FRESH = """
 import sys, jaxlstm._cuda as module
@@ -65,7 +70,7 @@ def stages(kernels: Sequence[str], output: pathlib.Path, rehearse: bool) -> dict
 
     checks = [tool("check_kernels", name) for name in (*kernels, "rows")]
     return {
-        "build": _build(),
+        "build": _build(rehearse),
         "kernels": Stage(120, checks, {"XLA_FLAGS": _UNTUNED}, is_parallel=True),
         "memcheck": _sanitizer("memcheck", 150, checks, rehearse),
         "headline": report(
@@ -80,8 +85,8 @@ def stages(kernels: Sequence[str], output: pathlib.Path, rehearse: bool) -> dict
         ),
         "racecheck": _sanitizer("racecheck", 360, checks, rehearse),
         "test-layers": _pytest("cuda", ["recurrence"]),
-        "test-cells": _pytest("cuda", ["cell", "gru", "cuda_kernels"]),
-        "test-rows": _pytest("cuda", ["softmax", "cross_entropy", "row_transforms"]),
+        "test-cells": _pytest("cuda", ["cell", "gru", "cuda_kernels", "cuda_fast"]),
+        "test-rows": _pytest("cuda", ["softmax", "cross_entropy", "row_transforms", "cuda_rows"]),
         "test-transforms": _pytest("cuda", ["transforms", "cell_transforms"]),
         "test-graphs": _pytest(
             "cuda and (types or largest or options)",
@@ -102,9 +107,10 @@ def stages(kernels: Sequence[str], output: pathlib.Path, rehearse: bool) -> dict
     }
 
 
-def _build() -> Stage:
+def _build(rehearse: bool) -> Stage:
     cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
     settings = [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Release"]
+    settings += [f"-DCMAKE_CUDA_ARCHITECTURES={90 if rehearse else 'native'}"]
     commands = [
         [cmake, "-E", "rm", "-rf", SITE],
         [cmake, "-S", ROOT, "-B", BUILD, *settings, "-DJAXLSTM_CUDA=ON", "-DJAXLSTM_ONEDNN=OFF"],
