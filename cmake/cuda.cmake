@@ -27,12 +27,14 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 write_cuda_cells(cells)
-add_library(jaxlstm_cuda_kernels OBJECT ffi/cuda/devices.cu ffi/cuda/kernels/softmax.cu ${cells})
+add_library(jaxlstm_cuda_kernels OBJECT ffi/cuda/devices.cu ${cells})
+target_sources(jaxlstm_cuda_kernels PRIVATE ffi/cuda/rows/cross_entropy.cu
+  ffi/cuda/rows/softmax_backward.cu ffi/cuda/rows/softmax_forward.cu)
 target_include_directories(jaxlstm_cuda_kernels PRIVATE ffi)
 target_compile_options(jaxlstm_cuda_kernels PRIVATE --threads=2)
 
 add_module(_cuda ffi/cuda/recurrence_handlers.cc ffi/cuda/module.cc ffi/cuda/plan.cc
-  ffi/cuda/softmax_handlers.cc $<TARGET_OBJECTS:jaxlstm_cuda_kernels>)
+  ffi/cuda/softmax_handlers.cc ffi/cuda/rows/tiling.cc $<TARGET_OBJECTS:jaxlstm_cuda_kernels>)
 find_package(CUDAToolkit REQUIRED)
 target_link_libraries(_cuda PRIVATE CUDA::cudart_static)
 # Keeps our copy of the runtime apart from JAX's and PyTorch's.

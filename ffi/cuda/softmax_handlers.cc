@@ -1,4 +1,4 @@
-#include "cuda/kernels/softmax.h"
+#include "cuda/rows/softmax.h"
 #include "cuda/stream.h"
 #include "xla/softmax_buffers.h"
 #include "xla/targets.h"

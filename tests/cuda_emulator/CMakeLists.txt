@@ -6,10 +6,11 @@ project(jaxlstm_cuda_emulator LANGUAGES CXX)
 include(../../cmake/common.cmake)
 
 write_cuda_cells(cells)
-set(kernels ${cells} "${ffi}/cuda/kernels/softmax.cu")
+file(GLOB rows CONFIGURE_DEPENDS "${ffi}/cuda/rows/*.cu")
+set(kernels ${cells} ${rows})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_module(_cuda barriers.cc emulator.cc instructions.cc mbarriers.cc
-  ${kernels} "${ffi}/cuda/softmax_handlers.cc"
+  ${kernels} "${ffi}/cuda/softmax_handlers.cc" "${ffi}/cuda/rows/tiling.cc"
   "${ffi}/cuda/recurrence_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
 target_include_directories(_cuda BEFORE PRIVATE .)
 # Fibers jump between stacks, which a fortified longjmp refuses.

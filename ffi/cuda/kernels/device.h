@@ -74,6 +74,12 @@ __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+// An address that is a multiple of the alignment of T. The emulator checks that it is.
+template <class T, class Element>
+__device__ T* AlignedAs(Element* address) {
+  return reinterpret_cast<T*>(address);
+}
+
 // The value of the lane whose index differs in the bits of `distance`. The whole warp must call it.
 __device__ inline float ShuffleXor(float value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);

@@ -58,10 +58,4 @@ __device__ Vector<Element> LoadVector(const char* address) {
   return *reinterpret_cast<const Vector<Element>*>(address);
 }
 
-// Calls `body` with a value of the arithmetic that stores `type`.
-template <class Body>
-__device__ __forceinline__ void WithMath(Type type, Body body) {
-  type == Type::kF32 ? body(F32{}) : type == Type::kBF16 ? body(BF16{}) : body(F16{});
-}
-
 }  // namespace jaxlstm::cuda

@@ -49,6 +49,12 @@ inline uint32_t __float_as_uint(float value) {
   return bits;
 }
 
+template <class T, class Element>
+T* AlignedAs(Element* address) {
+  if (reinterpret_cast<uintptr_t>(address) % alignof(T)) Trap();
+  return reinterpret_cast<T*>(address);
+}
+
 float ShuffleXor(float value, int distance);
 
 float FromF16(uint16_t bits);

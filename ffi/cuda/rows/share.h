@@ -1,0 +1,186 @@
+// Which elements of its line a thread takes, and how they reach its registers and leave them.
+//
+// A row is cut into vectors at multiples of the vector's length in the whole array, not in the row,
+// so vectors are aligned whatever the width. The members of a team take them in turn. That leaves
+// fewer elements than a vector holds at each end of the row, the *edges*, and the first members
+// take one from each. A column has vectors of one element, and no edges.
+//
+// A share has a fixed number of *slots*. Those that the line is too short to fill are given a value
+// that changes no sum, so the arithmetic treats all slots alike.
+#pragma once
+
+#include "cuda/rows/packed.h"
+#include "cuda/rows/tiling.h"
+
+namespace jaxlstm::cuda::rows {
+
+// Where a thread stands in the array and in its team.
+struct Place {
+  int model;
+  int64_t row;    // the position in [models, outer]
+  int64_t start;  // the index of the line's first element
+  int block;      // among those of the tile
+  int member;
+  bool has_line;  // The last tile may have spare threads, which still take part in the shuffles.
+};
+
+__device__ __forceinline__ uint32_t Quotient(uint32_t n, const Divisor& divisor) {
+  return uint64_t{n} * divisor.multiplier >> divisor.shift;
+}
+
+template <Layout kLayout>
+__device__ __forceinline__ Place FindPlace(const Tiling& t) {
+  constexpr bool kHasColumns = kLayout == Layout::kStrided;
+  const uint32_t tile = kLayout == Layout::kShort ? blockIdx.x : Quotient(blockIdx.x, t.tile_blocks);
+  const uint32_t model = Quotient(tile, t.model_tiles), in_model = tile - model * t.model_tiles.value;
+  const uint32_t outer_tile = kHasColumns ? Quotient(in_model, t.column_tiles) : in_model;
+  const uint32_t in_tile = threadIdx.x >> t.team_bits;
+  const uint32_t in_team = threadIdx.x - (in_tile << t.team_bits);
+  const int64_t outer = uint64_t{outer_tile} * static_cast<uint32_t>(t.tile_outer) + in_tile;
+
+  Place place;
+  place.model = model;
+  place.row = model * t.extents.outer + outer;
+  place.start = place.row * t.extents.width;
+  place.block = kLayout == Layout::kShort ? 0 : blockIdx.x - tile * t.tile_blocks.value;
+  place.member = place.block * t.block_members + (kHasColumns ? in_team >> t.column_bits : in_team);
+  place.has_line = outer < t.extents.outer;
+  if constexpr (kHasColumns) {
+    const int64_t column_tile = in_model - outer_tile * t.column_tiles.value;
+    const int64_t column = (column_tile << t.column_bits) + (in_team & (t.columns - 1));
+    place.start = place.start * t.extents.inner + column;
+    place.has_line &= column < t.extents.inner;
+  }
+  return place;
+}
+
+// One thread's share of one round. `Op` gives kVector and kHeld, as `Needs` describes them.
+template <class Op, Layout kLayout>
+class Share {
+  static constexpr bool kStrided = kLayout == Layout::kStrided;
+  static constexpr int kLength = kStrided ? 1 : Op::kVector;
+  static constexpr int kInVectors = ShareSize(kLayout, Op::kHeld);
+  static constexpr int kVectors = kInVectors / kLength, kEdges = kStrided ? 0 : 2;
+
+ public:
+  static constexpr bool kHasRounds = kStrided || kLayout == Layout::kStreamed;
+  static constexpr int kSlots = kInVectors + kEdges;
+
+  // The slots of one array.
+  template <class Math>
+  struct Slots {
+    Packed<Math, kLength> vectors[kVectors];
+    Packed<Math, 1> edges[2];
+
+    __device__ __forceinline__ auto operator[](int slot) const {
+      return slot < kInVectors ? vectors[slot / kLength][slot % kLength]
+                               : edges[slot - kInVectors][0];
+    }
+
+    __device__ __forceinline__ void Flip(uint32_t bits) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) vectors[i].Flip(bits);
+#pragma unroll
+      for (int i = 0; i < kEdges; ++i) edges[i].Flip(bits);
+    }
+  };
+
+  __device__ __forceinline__ Share(const Tiling& t, const Place& place, int64_t round)
+      : start_(place.start), members_(t.members) {
+    const int head = -static_cast<uint32_t>(place.start) % kLength;
+    const uint64_t after_head = t.extents.width - head;
+    const int64_t vector = round * kVectors * members_ + place.member;
+    const int64_t left = after_head / kLength - vector;
+    const int most = kVectors * members_;
+    left_ = !place.has_line ? 0 : kHasRounds && left > most ? most : left;
+    const int64_t stride = kStrided ? t.extents.inner : kLength;
+    first_ = start_ + head + vector * stride;
+    step_ = members_ * stride;
+
+    const bool takes_edges = place.has_line && round == 0;
+    edges_[0] = start_ + place.member;
+    edges_[1] = start_ + t.extents.width - 1 - place.member;
+    has_edge_[0] = takes_edges && place.member < head;
+    has_edge_[1] = takes_edges && place.member < static_cast<int>(after_head % kLength);
+  }
+
+  __device__ __forceinline__ bool Has(int slot) const {
+    return slot < kInVectors ? slot / kLength * members_ < left_ : has_edge_[slot - kInVectors];
+  }
+
+  // Whether the element with this index in the array is among the slots. For rows only.
+  __device__ __forceinline__ bool Holds(int64_t index) const {
+    bool holds = false;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      holds |= Has(i * kLength) & (static_cast<uint64_t>(index - first_ - i * step_) < kLength);
+    }
+#pragma unroll
+    for (int i = 0; i < kEdges; ++i) holds |= has_edge_[i] & (edges_[i] == index);
+    return holds;
+  }
+
+  // `filling` is a word of the values for empty slots. Nothing here waits for a load, so all of a
+  // thread's loads are in flight together.
+  template <class Math>
+  __device__ __forceinline__ Slots<Math> Load(const void* array, uint32_t filling) const {
+    const auto* const elements = static_cast<const typename Math::Element*>(array);
+    const auto* from = elements + first_;
+    Slots<Math> slots;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i, from += step_) {
+      slots.vectors[i].Fill(filling);
+      if (Has(i * kLength)) slots.vectors[i].Load(from);
+    }
+#pragma unroll
+    for (int i = 0; i < kEdges; ++i) {
+      slots.edges[i].Fill(filling);
+      if (has_edge_[i]) slots.edges[i].Load(elements + edges_[i]);
+    }
+    return slots;
+  }
+
+  // Stores value(slot) for each slot that is not empty.
+  template <class Math, class Value>
+  __device__ __forceinline__ void Store(void* array, Value value) const {
+    auto* const elements = static_cast<typename Math::Element*>(array);
+    auto* to = elements + first_;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i, to += step_) {
+      float values[kLength];
+#pragma unroll
+      for (int j = 0; j < kLength; ++j) values[j] = value(i * kLength + j);
+      if (Has(i * kLength)) Packed<Math, kLength>::Store(to, values);
+    }
+#pragma unroll
+    for (int i = 0; i < kEdges; ++i) {
+      const float edge = value(kInVectors + i);
+      if (has_edge_[i]) Packed<Math, 1>::Store(elements + edges_[i], &edge);
+    }
+  }
+
+  // The slots of a mask, or without one something that keeps every slot and costs nothing.
+  template <bool kMasked>
+  __device__ __forceinline__ auto LoadMask(const uint8_t* mask) const {
+    if constexpr (kMasked) {
+      return Load<Flag>(mask, 0);
+    } else {
+      return KeepAll{};
+    }
+  }
+
+ private:
+  struct KeepAll {
+    __device__ bool operator[](int) const { return true; }
+  };
+
+  int64_t start_;
+  int members_;
+  int64_t first_;  // the index of the first slot's element
+  std::conditional_t<kStrided, int64_t, int> step_;  // from one of the thread's vectors to the next
+  int left_;                                         // the line's vectors from the first slot on
+  int64_t edges_[2];
+  bool has_edge_[2];
+};
+
+}  // namespace jaxlstm::cuda::rows

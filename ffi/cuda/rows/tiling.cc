@@ -1,0 +1,122 @@
+#include "cuda/rows/tiling.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/types.h"
+
+namespace jaxlstm::cuda::rows {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kSmallBlock = 128;  // threads, where each team lies within a warp
+
+// Rounded up.
+int Log2(int64_t n) {
+  int bits = 0;
+  while (int64_t{1} << bits < n) ++bits;
+  return bits;
+}
+
+int64_t PowerOfTwoFrom(int64_t n) { return int64_t{1} << Log2(n); }
+
+struct Teams {
+  Layout layout;
+  int64_t block_members;
+  int64_t blocks = 1;
+  int64_t columns = 1;
+};
+
+int64_t MostBlocks(const Device& device) {
+  return std::min(device.cluster_blocks, kMostClusterBlocks);
+}
+
+Teams ForColumns(const Extents& e, const Device& device) {
+  const int64_t columns = std::min<int64_t>(PowerOfTwoFrom(e.inner), kWarp);
+  const int64_t shares = CeilDiv(e.width, ShareSize(Layout::kStrided, 0));
+  // Every thread reads the sum of each warp in its block. A large block repays that only if it has
+  // several rounds to take.
+  const int64_t threads = shares * columns > 2 * kMostThreads ? kMostThreads : kMostThreads / 2;
+  const int64_t members = std::min(PowerOfTwoFrom(shares), threads / columns);
+  // Clusters serve to spread a few long columns over an otherwise idle card.
+  const int64_t tiles = e.models * e.outer * CeilDiv(e.inner, columns);
+  int64_t blocks = 1;
+  while (2 * blocks <= MostBlocks(device) && 2 * blocks * members <= shares &&
+         tiles * blocks < device.multiprocessors) {
+    blocks *= 2;
+  }
+  return {Layout::kStrided, members, blocks, columns};
+}
+
+Teams ForRows(int64_t width, const Needs& needs, const Device& device) {
+  // Members take the elements before a row's first whole vector, and after its last, one each.
+  const bool has_edges = width % needs.vector != 0;
+  const int64_t fewest = has_edges ? needs.vector : 1;
+  const int64_t in_vectors = width - width % needs.vector;
+  const auto members_for = [&](int share) { return CeilDiv(in_vectors, share); };
+
+  // A team of two is the smallest whose accesses fill the 32-byte sectors of the caches.
+  const int64_t members = members_for(needs.held);
+  if (PowerOfTwoFrom(members) < std::max<int64_t>(fewest, 2)) {
+    const int64_t few = PowerOfTwoFrom(members_for(ShareSize(Layout::kShort, 0)));
+    if (few >= fewest && width > 0) return {Layout::kShort, few};
+    return {Layout::kStrided, PowerOfTwoFrom(CeilDiv(width, ShareSize(Layout::kStrided, 0)))};
+  }
+  if (members <= kWarp) return {Layout::kHeld, PowerOfTwoFrom(members)};
+
+  // A multiprocessor has room for two blocks of half the largest size, and then one can load while
+  // the other computes. So a row takes such blocks for as long as a cluster has enough of them.
+  int64_t blocks = CeilDiv(members, kMostThreads / 2);
+  if (needs.sum_bytes > 0) {
+    if (members > MostBlocks(device) * kMostThreads) {
+      return {Layout::kStreamed, kMostThreads, MostBlocks(device)};
+    }
+    blocks = members <= kMostThreads ? 1 : std::min(PowerOfTwoFrom(blocks), MostBlocks(device));
+  }
+  return {Layout::kHeld, RoundUp(CeilDiv(members, blocks), kWarp), blocks};
+}
+
+}  // namespace
+
+// The multiplier is 2^shift / divisor, rounded up. Its excess adds less than 1 / divisor to any
+// quotient, and so never reaches the next integer.
+Divisor::Divisor(int64_t divisor) : value(divisor), shift(31 + Log2(divisor)) {
+  multiplier = CeilDiv(int64_t{1} << shift, divisor);
+}
+
+Choice Choose(const Extents& e, const Needs& needs, const Device& device) {
+  const Teams teams = e.inner > 1 ? ForColumns(e, device) : ForRows(e.width, needs, device);
+  const int team_threads = teams.block_members * teams.columns;
+  const int threads = team_threads > kWarp ? team_threads : kSmallBlock;
+  const int members = teams.block_members * teams.blocks, tile_outer = threads / team_threads;
+  const int64_t column_tiles = CeilDiv(e.inner, teams.columns);
+  const int64_t model_tiles = CeilDiv(e.outer, tile_outer) * column_tiles;
+
+  Grid grid{};
+  grid.blocks = e.models * model_tiles * teams.blocks;
+  if (grid.blocks > kMostBlocks) throw std::invalid_argument("too many rows for a CUDA grid");
+  grid.threads = threads;
+  const int warps = CeilDiv(team_threads, kWarp);
+  if (needs.sum_bytes > 0 && warps > 1) {
+    grid.cluster = teams.blocks;
+    grid.shared_bytes = (warps + teams.blocks) * teams.columns * needs.sum_bytes;
+  }
+
+  const int64_t round = int64_t{members} * ShareSize(teams.layout, needs.held);
+  const Tiling tiling{e,
+                      Divisor(teams.blocks),
+                      Divisor(model_tiles),
+                      Divisor(column_tiles),
+                      static_cast<int>(teams.columns),
+                      Log2(teams.columns),
+                      Log2(team_threads),
+                      tile_outer,
+                      static_cast<int>(teams.block_members),
+                      members,
+                      std::min(team_threads, kWarp),
+                      warps,
+                      std::max<int64_t>(CeilDiv(e.width, round), 1)};
+  return {teams.layout, tiling, grid};
+}
+
+}  // namespace jaxlstm::cuda::rows

@@ -1,0 +1,72 @@
+// How the lines of an array are divided among threads. This is arithmetic for the host.
+//
+// A tile is the lines that one block takes, or that several take together. Within a block, the
+// thread index counts first through the tile's columns, then through the members of a team, and
+// then through the outer positions. So neighbouring threads touch neighbouring memory.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/grid.h"
+#include "cuda/plan.h"
+
+namespace jaxlstm::cuda::rows {
+
+// Every operation has a kernel for each of these.
+enum class Layout {
+  kShort,     // Part of a warp holds a row, in small shares.
+  kHeld,      // Part of a warp, a block or a cluster holds a row, in large shares.
+  kStreamed,  // A block or a cluster takes a row in rounds.
+  kStrided,   // Elements move one by one: columns, and short rows that vectors do not divide.
+};
+
+constexpr int kMostThreads = 512;      // in a block
+constexpr int kMostClusterBlocks = 16;
+
+// The elements of a share, in one round. An operation chooses its own number for kHeld.
+constexpr int ShareSize(Layout layout, int held) {
+  return layout == Layout::kShort ? 8 : layout == Layout::kHeld ? held : 16;
+}
+
+// An array of [models, outer, width, inner], whose lines run along `width`.
+struct Extents {
+  int64_t models, outer, width, inner;
+};
+
+// What the tiling needs to know of an operation.
+struct Needs {
+  int vector;     // the elements that move in one instruction
+  int held;       // the size of a share in the layout kHeld
+  int sum_bytes;  // of what the members of a team merge; 0 if they work independently
+};
+
+// Divides a number below 2^31 by multiplying it, since a card has no instruction for division.
+struct Divisor {
+  explicit Divisor(int64_t divisor);
+
+  uint32_t value, multiplier, shift;
+};
+
+// What a thread needs to find its share.
+struct Tiling {
+  Extents extents;
+  Divisor tile_blocks, model_tiles, column_tiles;  // blocks of a tile; tiles of a model; of `inner`
+  int columns, column_bits;  // of a tile: a power of two up to 32, and its logarithm
+  int team_bits;    // the thread index, shifted right by this, is the outer position in the tile
+  int tile_outer;   // outer positions in a tile
+  int block_members, members;  // of a team: in one block, and in all
+  int lanes;        // that a warp gives to one outer position
+  int warps;        // that a block gives to one outer position
+  int64_t rounds;
+};
+
+struct Choice {
+  Layout layout;
+  Tiling tiling;
+  Grid grid;
+};
+
+// The array must have at least one line. Throws std::invalid_argument if it has too many.
+Choice Choose(const Extents& extents, const Needs& needs, const Device& device);
+
+}  // namespace jaxlstm::cuda::rows
