@@ -21,7 +21,7 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
     call = _Call(implementation, options, operands)
     x = call.merged("x")
     if not call.needs_help:
-        y = call.run("forward", [x], call.scale, options.y_dtype)
+        y = call.run("forward", [x.astype(call.x_dtype)], call.scale, options.y_dtype)
     else:
         wide, scale = x.astype(jnp.float32), call.scale_like(x)
         wide = jnp.where(scale < 0, -wide, wide)
@@ -34,7 +34,7 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
     call = _Call(implementation, options, operands)
     arrays = call.merged("y"), call.merged("dy")
     if not call.needs_help:
-        dx = call.run("backward", arrays, call.scale, options.x_dtype)
+        dx = call.run("backward", arrays, call.scale, call.x_dtype)
     else:
         wide = [array.astype(jnp.float32) for array in arrays]
         dx = call.run("backward", wide, jnp.ones_like(call.scale), jnp.float32)
@@ -63,6 +63,10 @@ class _Call:
         # oneDNN has no scale and one type, so XLA does the rest around a float32 call.
         is_plain = not options.scaled and options.x_dtype == options.y_dtype
         self.needs_help = implementation == "onednn" and not is_plain
+        # CUDA has no kernels from one 16-bit type to the other, so XLA widens x and narrows dx.
+        x_dtype, y_dtype = jnp.dtype(options.x_dtype), jnp.dtype(options.y_dtype)
+        widens = implementation == "cuda" and x_dtype != y_dtype and y_dtype != jnp.float32
+        self.x_dtype = jnp.dtype(jnp.float32) if widens else x_dtype
 
     def scale_like(self, array: jax.Array) -> jax.Array:
         return jnp.expand_dims(self.scale, range(self.scale.ndim, array.ndim))

@@ -31,6 +31,8 @@ __device__ inline void ArriveAtCluster() {
 __device__ inline void WaitForCluster() {
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
+// An arrival that only shows that the thread has started, and so needs no fence.
+__device__ inline void AnnounceToCluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
 
 // The same place in the shared memory of another block of the cluster.
 __device__ inline char* InBlock(char* shared, int rank) {
@@ -39,6 +41,7 @@ __device__ inline char* InBlock(char* shared, int rank) {
 #else  // No plan for such a card has clusters.
 __device__ inline void ArriveAtCluster() { Trap(); }
 __device__ inline void WaitForCluster() { Trap(); }
+__device__ inline void AnnounceToCluster() { Trap(); }
 __device__ inline char* InBlock(char* shared, int) { return shared; }
 #endif
 
@@ -78,6 +81,18 @@ __device__ inline void Prefetch(const void* address) {
 template <class T, class Element>
 __device__ T* AlignedAs(Element* address) {
   return reinterpret_cast<T*>(address);
+}
+
+// One aligned store to global memory. Given a plain assignment, nvcc may store word by word.
+__device__ inline void StoreWords(void* address, const uint32_t (&words)[2]) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)),
+               "r"(words[0]), "r"(words[1])
+               : "memory");
+}
+__device__ inline void StoreWords(void* address, const uint32_t (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // The value of the lane whose index differs in the bits of `distance`. The whole warp must call it.

@@ -32,7 +32,7 @@ template <class X, bool kSmooths>
 struct CrossEntropy {
   using Call = CrossEntropyForward;
   using Sum = ExpSum<true, kSmooths>;
-  static constexpr int kVector = kVectorOf<X>, kHeld = 64, kSumBytes = sizeof(Sum);
+  static constexpr int kVector = kVectorOf<X>, kLarge = 64, kSumBytes = sizeof(Sum);
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {
@@ -76,7 +76,7 @@ struct CrossEntropy {
 template <class X>
 struct CrossEntropyGradient {
   using Call = CrossEntropyBackward;
-  static constexpr int kVector = kVectorOf<X>, kHeld = 32, kSumBytes = 0;
+  static constexpr int kVector = kVectorOf<X>, kLarge = 64, kSumBytes = 0;
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {

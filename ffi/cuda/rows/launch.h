@@ -1,6 +1,6 @@
 // Turns an operation into its kernels, and launches the one that suits an array.
 //
-// An operation is a struct with the type of its `Call`, the constants kVector, kHeld and kSumBytes
+// An operation is a struct with the type of its `Call`, the constants kVector, kLarge and kSumBytes
 // that `Needs` describes, and a function template `Run<kLayout>(call, tiling)` for each thread.
 #pragma once
 
@@ -33,14 +33,17 @@ void LaunchLayout(void* stream, const typename Op::Call& call, const Choice& cho
 template <class Op>
 void LaunchOp(void* stream, const typename Op::Call& call, const Extents& extents) {
   if (extents.models * extents.outer * extents.inner == 0) return;
-  const Choice choice = Choose(extents, {Op::kVector, Op::kHeld, Op::kSumBytes}, CurrentDevice());
+  const Choice choice = Choose(extents, {Op::kVector, Op::kLarge, Op::kSumBytes}, CurrentDevice());
   switch (choice.layout) {
     case Layout::kShort:
       return LaunchLayout<Op, Layout::kShort>(stream, call, choice);
-    case Layout::kHeld:
-      return LaunchLayout<Op, Layout::kHeld>(stream, call, choice);
+    case Layout::kBlock:
+      return LaunchLayout<Op, Layout::kBlock>(stream, call, choice);
+    // Members that merge nothing need neither of the next two: any number of blocks can hold a row.
+    case Layout::kCluster:
+      if constexpr (Op::kSumBytes > 0) LaunchLayout<Op, Layout::kCluster>(stream, call, choice);
+      return;
     case Layout::kStreamed:
-      // Members that merge nothing need no cluster, so any number of blocks can hold a row.
       if constexpr (Op::kSumBytes > 0) LaunchLayout<Op, Layout::kStreamed>(stream, call, choice);
       return;
     case Layout::kStrided:
@@ -66,8 +69,8 @@ template <template <class, class, bool, bool> class Op, class Call>
 void LaunchSoftmax(void* stream, const Call& call) {
   const Extents extents{call.models, call.outer, call.width, call.inner};
   WithType(call.x_type, [&](auto x) {
+    using X = std::decay_t<decltype(x)>;
     WithType(call.y_type, [&](auto y) {
-      using X = decltype(x);
       using Y = decltype(y);
       if constexpr (std::is_same_v<X, Y> || std::is_same_v<X, F32> || std::is_same_v<Y, F32>) {
         const auto launch =

@@ -86,7 +86,7 @@ struct Packed {
           words.at[i] = PackF16(values[2 * i], values[2 * i + 1]);
         }
       }
-      *AlignedAs<Words>(to) = words;
+      StoreWords(to, words.at);
     }
   }
 };

@@ -54,12 +54,12 @@ __device__ __forceinline__ Place FindPlace(const Tiling& t) {
   return place;
 }
 
-// One thread's share of one round. `Op` gives kVector and kHeld, as `Needs` describes them.
+// One thread's share of one round. `Op` gives kVector and kLarge, as `Needs` describes them.
 template <class Op, Layout kLayout>
 class Share {
   static constexpr bool kStrided = kLayout == Layout::kStrided;
   static constexpr int kLength = kStrided ? 1 : Op::kVector;
-  static constexpr int kInVectors = ShareSize(kLayout, Op::kHeld);
+  static constexpr int kInVectors = kShareOf<kLayout, Op::kLarge>;
   static constexpr int kVectors = kInVectors / kLength, kEdges = kStrided ? 0 : 2;
 
  public:
@@ -76,13 +76,6 @@ class Share {
       return slot < kInVectors ? vectors[slot / kLength][slot % kLength]
                                : edges[slot - kInVectors][0];
     }
-
-    __device__ __forceinline__ void Flip(uint32_t bits) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) vectors[i].Flip(bits);
-#pragma unroll
-      for (int i = 0; i < kEdges; ++i) edges[i].Flip(bits);
-    }
   };
 
   __device__ __forceinline__ Share(const Tiling& t, const Place& place, int64_t round)
@@ -93,6 +86,7 @@ class Share {
     const int64_t left = after_head / kLength - vector;
     const int most = kVectors * members_;
     left_ = !place.has_line ? 0 : kHasRounds && left > most ? most : left;
+    if (kStrided) left_ = (left_ + members_ - 1) >> t.member_bits;
     const int64_t stride = kStrided ? t.extents.inner : kLength;
     first_ = start_ + head + vector * stride;
     step_ = members_ * stride;
@@ -105,6 +99,7 @@ class Share {
   }
 
   __device__ __forceinline__ bool Has(int slot) const {
+    if (kStrided) return slot < left_;
     return slot < kInVectors ? slot / kLength * members_ < left_ : has_edge_[slot - kInVectors];
   }
 
@@ -138,6 +133,15 @@ class Share {
       if (has_edge_[i]) slots.edges[i].Load(elements + edges_[i]);
     }
     return slots;
+  }
+
+  // Flips some bits in each word of the full slots, and others in the empty ones.
+  template <class Math>
+  __device__ __forceinline__ void Flip(Slots<Math>& slots, uint32_t full, uint32_t empty) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) slots.vectors[i].Flip(Has(i * kLength) ? full : empty);
+#pragma unroll
+    for (int i = 0; i < kEdges; ++i) slots.edges[i].Flip(has_edge_[i] ? full : empty);
   }
 
   // Stores value(slot) for each slot that is not empty.
@@ -178,7 +182,7 @@ class Share {
   int members_;
   int64_t first_;  // the index of the first slot's element
   std::conditional_t<kStrided, int64_t, int> step_;  // from one of the thread's vectors to the next
-  int left_;                                         // the line's vectors from the first slot on
+  int left_;                                         // the vectors from the first slot on: the line's, or if strided the thread's own
   int64_t edges_[2];
   bool has_edge_[2];
 };

@@ -11,7 +11,8 @@ constexpr float kLikeliest = -0.5f;
 template <class X, class Y, bool kLog, bool kMasked>
 struct SoftmaxGradient {
   using Call = SoftmaxBackward;
-  static constexpr int kVector = kVectorOf<X, Y>, kHeld = 32, kSumBytes = sizeof(PlainSum);
+  static constexpr int kVector = kVectorOf<X, Y>, kSumBytes = sizeof(PlainSum);
+  static constexpr int kLarge = kMasked || std::is_same_v<Y, F32> ? 32 : 64;  // what registers allow
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {

@@ -9,7 +9,7 @@ template <class X, class Y, bool kLog, bool kMasked>
 struct Softmax {
   using Call = SoftmaxForward;
   using Sum = ExpSum<kLog>;
-  static constexpr int kVector = kVectorOf<X, Y>, kHeld = kMasked ? 32 : 64;
+  static constexpr int kVector = kVectorOf<X, Y>, kLarge = kMasked ? 32 : 64;
   static constexpr int kSumBytes = sizeof(Sum);
 
   template <Layout kLayout>
@@ -28,9 +28,9 @@ struct Softmax {
     float values[Own::kSlots];
     decltype(share.template LoadMask<kMasked>(call.mask)) keeps;
     const auto load = [&] {
-      auto x = share.template Load<X>(call.x, Repeated<X>::kMinusInfinity ^ sign);
+      auto x = share.template Load<X>(call.x, 0);
       keeps = share.template LoadMask<kMasked>(call.mask);
-      x.Flip(sign);
+      share.Flip(x, sign, Repeated<X>::kMinusInfinity);
 #pragma unroll
       for (int i = 0; i < Own::kSlots; ++i) values[i] = keeps[i] ? x[i] : -INFINITY;
     };

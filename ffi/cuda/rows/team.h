@@ -21,21 +21,22 @@ class Team {
   __device__ __forceinline__ Team(const Tiling& tiling, const Place& place)
       : tiling_(tiling), block_(place.block), columns_(kHasColumns ? tiling.columns : 1) {
     // A block's shared memory may be written only once it runs. The wait for this comes in Merge.
-    if (kLayout != Layout::kShort && Blocks() > 1) ArriveAtCluster();
+    if (InCluster()) AnnounceToCluster();
   }
 
   // Gives every member the sum of the whole line. `context` is passed on to the sum's methods.
   template <class Sum, class... Context>
   __device__ __forceinline__ void Merge(Sum& sum, Context... context) const {
-    AcrossLanes(sum, tiling_.lanes, context...);
-    if (kLayout == Layout::kShort || tiling_.warps == 1) return;
+    constexpr bool kHasWarps = kLayout == Layout::kCluster || kLayout == Layout::kStreamed;
+    AcrossLanes(sum, kHasWarps ? 32 : tiling_.lanes, context...);
+    if (kLayout == Layout::kShort || (!kHasWarps && tiling_.warps == 1)) return;
 
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     Sum* const of_warps = reinterpret_cast<Sum*>(SharedMemory());
     if (lane < columns_) of_warps[warp * columns_ + lane] = sum;
     __syncthreads();
     Gather(sum, of_warps, tiling_.warps, context...);
-    if (Blocks() == 1) return;
+    if (!InCluster()) return;
 
     // Each block sends its sums to all. None is written to after the barrier, so any may then exit.
     Sum* const of_blocks = of_warps + tiling_.warps * columns_;
@@ -51,6 +52,11 @@ class Team {
 
  private:
   __device__ __forceinline__ int Blocks() const { return tiling_.tile_blocks.value; }
+
+  __device__ __forceinline__ bool InCluster() const {
+    if (kLayout == Layout::kShort || kLayout == Layout::kBlock) return false;
+    return kLayout == Layout::kCluster || Blocks() > 1;
+  }
 
   // Within each group of so many lanes, merges those that have the same column.
   template <class Sum, class... Context>

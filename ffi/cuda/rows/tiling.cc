@@ -33,7 +33,7 @@ int64_t MostBlocks(const Device& device) {
 
 Teams ForColumns(const Extents& e, const Device& device) {
   const int64_t columns = std::min<int64_t>(PowerOfTwoFrom(e.inner), kWarp);
-  const int64_t shares = CeilDiv(e.width, ShareSize(Layout::kStrided, 0));
+  const int64_t shares = CeilDiv(e.width, kStridedShare);
   // Every thread reads the sum of each warp in its block. A large block repays that only if it has
   // several rounds to take.
   const int64_t threads = shares * columns > 2 * kMostThreads ? kMostThreads : kMostThreads / 2;
@@ -56,24 +56,22 @@ Teams ForRows(int64_t width, const Needs& needs, const Device& device) {
   const auto members_for = [&](int share) { return CeilDiv(in_vectors, share); };
 
   // A team of two is the smallest whose accesses fill the 32-byte sectors of the caches.
-  const int64_t members = members_for(needs.held);
+  const int64_t members = members_for(needs.large);
   if (PowerOfTwoFrom(members) < std::max<int64_t>(fewest, 2)) {
-    const int64_t few = PowerOfTwoFrom(members_for(ShareSize(Layout::kShort, 0)));
-    if (few >= fewest && width > 0) return {Layout::kShort, few};
-    return {Layout::kStrided, PowerOfTwoFrom(CeilDiv(width, ShareSize(Layout::kStrided, 0)))};
+    const int64_t few = PowerOfTwoFrom(members_for(kShortShare));
+    if (few >= fewest) return {Layout::kShort, few};
+    return {Layout::kStrided, PowerOfTwoFrom(CeilDiv(width, kStridedShare))};
   }
-  if (members <= kWarp) return {Layout::kHeld, PowerOfTwoFrom(members)};
+  if (members <= kWarp) return {Layout::kBlock, PowerOfTwoFrom(members)};
 
   // A multiprocessor has room for two blocks of half the largest size, and then one can load while
   // the other computes. So a row takes such blocks for as long as a cluster has enough of them.
   int64_t blocks = CeilDiv(members, kMostThreads / 2);
-  if (needs.sum_bytes > 0) {
-    if (members > MostBlocks(device) * kMostThreads) {
-      return {Layout::kStreamed, kMostThreads, MostBlocks(device)};
-    }
-    blocks = members <= kMostThreads ? 1 : std::min(PowerOfTwoFrom(blocks), MostBlocks(device));
-  }
-  return {Layout::kHeld, RoundUp(CeilDiv(members, blocks), kWarp), blocks};
+  const bool merges = needs.sum_bytes > 0;
+  if (merges) blocks = std::min(PowerOfTwoFrom(blocks), MostBlocks(device));
+  if (members > blocks * kMostThreads) return {Layout::kStreamed, kMostThreads, blocks};
+  const Layout layout = merges && blocks > 1 ? Layout::kCluster : Layout::kBlock;
+  return {layout, RoundUp(CeilDiv(members, blocks), kWarp), blocks};
 }
 
 }  // namespace
@@ -102,7 +100,7 @@ Choice Choose(const Extents& e, const Needs& needs, const Device& device) {
     grid.shared_bytes = (warps + teams.blocks) * teams.columns * needs.sum_bytes;
   }
 
-  const int64_t round = int64_t{members} * ShareSize(teams.layout, needs.held);
+  const int64_t round = int64_t{members} * (teams.layout == Layout::kStrided ? kStridedShare : kStreamedShare);
   const Tiling tiling{e,
                       Divisor(teams.blocks),
                       Divisor(model_tiles),
@@ -113,6 +111,7 @@ Choice Choose(const Extents& e, const Needs& needs, const Device& device) {
                       tile_outer,
                       static_cast<int>(teams.block_members),
                       members,
+ Log2(members),
                       std::min(team_threads, kWarp),
                       warps,
                       std::max<int64_t>(CeilDiv(e.width, round), 1)};

@@ -15,7 +15,8 @@ namespace jaxlstm::cuda::rows {
 // Every operation has a kernel for each of these.
 enum class Layout {
   kShort,     // Part of a warp holds a row, in small shares.
-  kHeld,      // Part of a warp, a block or a cluster holds a row, in large shares.
+  kBlock,     // Part of a warp, or a block, holds a row in large shares.
+  kCluster,   // A cluster holds a row in large shares.
   kStreamed,  // A block or a cluster takes a row in rounds.
   kStrided,   // Elements move one by one: columns, and short rows that vectors do not divide.
 };
@@ -23,10 +24,14 @@ enum class Layout {
 constexpr int kMostThreads = 512;      // in a block
 constexpr int kMostClusterBlocks = 16;
 
-// The elements of a share, in one round. An operation chooses its own number for kHeld.
-constexpr int ShareSize(Layout layout, int held) {
-  return layout == Layout::kShort ? 8 : layout == Layout::kHeld ? held : 16;
-}
+// The elements of a share, in one round. Each operation chooses how many a large one has.
+constexpr int kShortShare = 8, kStridedShare = 16, kStreamedShare = 32;
+
+template <Layout kLayout, int kLarge>
+constexpr int kShareOf = kLayout == Layout::kShort      ? kShortShare
+                         : kLayout == Layout::kStrided  ? kStridedShare
+                         : kLayout == Layout::kStreamed ? kStreamedShare
+                                                        : kLarge;
 
 // An array of [models, outer, width, inner], whose lines run along `width`.
 struct Extents {
@@ -36,7 +41,7 @@ struct Extents {
 // What the tiling needs to know of an operation.
 struct Needs {
   int vector;     // the elements that move in one instruction
-  int held;       // the size of a share in the layout kHeld
+  int large;  // the elements of a large share
   int sum_bytes;  // of what the members of a team merge; 0 if they work independently
 };
 
@@ -55,9 +60,10 @@ struct Tiling {
   int team_bits;    // the thread index, shifted right by this, is the outer position in the tile
   int tile_outer;   // outer positions in a tile
   int block_members, members;  // of a team: in one block, and in all
+  int member_bits;  // the logarithm of `members`, which in the layout kStrided is a power of two
   int lanes;        // that a warp gives to one outer position
   int warps;        // that a block gives to one outer position
-  int64_t rounds;
+  int64_t rounds;  // in the layouts kStreamed and kStrided
 };
 
 struct Choice {

@@ -24,6 +24,7 @@ void __syncthreads();
 void SyncWarp();
 void ArriveAtCluster();
 void WaitForCluster();
+inline void AnnounceToCluster() { ArriveAtCluster(); }
 inline void SyncCluster() {
   ArriveAtCluster();
   WaitForCluster();
@@ -53,6 +54,12 @@ template <class T, class Element>
 T* AlignedAs(Element* address) {
   if (reinterpret_cast<uintptr_t>(address) % alignof(T)) Trap();
   return reinterpret_cast<T*>(address);
+}
+
+template <int kCount>
+void StoreWords(void* address, const uint32_t (&words)[kCount]) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof words) Trap();
+  std::memcpy(address, words, sizeof words);
 }
 
 float ShuffleXor(float value, int distance);
