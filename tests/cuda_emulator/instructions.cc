@@ -106,6 +106,16 @@ uint16_t ToBF16(float value) {
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+uint32_t LargerF16(uint32_t a, uint32_t b) {
+  const auto half = [&](int i) { return std::fmax(F16At(&a, i), F16At(&b, i)); };
+  return PackF16(half(0), half(1));
+}
+
+uint32_t LargerBF16(uint32_t a, uint32_t b) {
+  const auto half = [&](int i) { return std::fmax(BF16At(&a, i), BF16At(&b, i)); };
+  return PackBF16(half(0), half(1));
+}
+
 float RoundToTF32(float value) {
   return std::isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1fffu)
                               : value;

@@ -131,6 +131,17 @@ __device__ inline uint32_t PackBF16(float low, float high) {
   return bits;
 }
 
+// The larger value in each half of two registers. As in fmaxf, a number wins over a NaN.
+__device__ inline uint32_t LargerF16(uint32_t a, uint32_t b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ inline uint32_t LargerBF16(uint32_t a, uint32_t b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 __device__ inline float RoundToTF32(float value) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));

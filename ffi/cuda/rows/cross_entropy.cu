@@ -36,7 +36,7 @@ struct CrossEntropy {
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {
-    using Own = Share<CrossEntropy, kLayout>;
+    using Own = Share<kLayout, kVector, kLarge>;
     const Place place = FindPlace<kLayout>(tiling);
     const Team<kLayout> team(tiling, place);
     const Target<X> target(call, place);
@@ -49,9 +49,7 @@ struct CrossEntropy {
     for (int64_t round = 0; round < (Own::kHasRounds ? tiling.rounds : 1); ++round) {
       const Own share(tiling, target.to_read, round);
       const auto x = share.template Load<X>(call.logits, Repeated<X>::kMinusInfinity);
-      Sum part{sum.largest};
-#pragma unroll
-      for (int i = 0; i < Own::kSlots; ++i) part.largest = fmaxf(part.largest, x[i]);
+      Sum part{x.Largest(sum.largest)};
 #pragma unroll
       for (int i = 0; i < Own::kSlots; ++i) {
         part.AddTerm(x[i] - part.largest, kLog2E);
@@ -80,7 +78,7 @@ struct CrossEntropyGradient {
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {
-    using Own = Share<CrossEntropyGradient, kLayout>;
+    using Own = Share<kLayout, kVector, kLarge>;
     const Place place = FindPlace<kLayout>(tiling);
     if (!place.has_line) return;
     const Target<X> target(call, place);
@@ -97,7 +95,7 @@ struct CrossEntropyGradient {
 
     // At the label, p - 1 would cancel in a confident row. The thread that has just stored that
     // element stores it again, so the two stores keep their order.
-    if (target.is_class && share.Holds(target.index)) {
+    if (target.is_class && share.Holds(target.label)) {
       const float log_p = target.logit[0] - saved.largest - saved.log_sum;
       const float slope = (expm1f(log_p) + (call.smoothing - spread)) * dloss;
       Packed<X, 1>::Store(static_cast<typename X::Element*>(call.dlogits) + target.index, &slope);

@@ -70,6 +70,21 @@ struct Packed {
     }
   }
 
+  // Keeps the larger of each pair of elements. A number wins over a NaN.
+  __device__ __forceinline__ void RaiseTo(const Packed& other) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      uint32_t& own = words.at[i];
+      if constexpr (std::is_same_v<Math, F32>) {
+        own = __float_as_uint(fmaxf((*this)[i], other[i]));
+      } else if constexpr (std::is_same_v<Math, BF16>) {
+        own = LargerBF16(own, other.words.at[i]);
+      } else {
+        own = LargerF16(own, other.words.at[i]);
+      }
+    }
+  }
+
   // Rounds kLength values, and stores them.
   static __device__ __forceinline__ void Store(Element* to, const float* values) {
     if constexpr (kLength == 1) {

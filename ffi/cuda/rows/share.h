@@ -54,17 +54,20 @@ __device__ __forceinline__ Place FindPlace(const Tiling& t) {
   return place;
 }
 
-// One thread's share of one round. `Op` gives kVector and kLarge, as `Needs` describes them.
-template <class Op, Layout kLayout>
+// One thread's share of one round. `Needs` describes kVector and kLarge.
+template <Layout kLayout, int kVector, int kLarge>
 class Share {
   static constexpr bool kStrided = kLayout == Layout::kStrided;
-  static constexpr int kLength = kStrided ? 1 : Op::kVector;
-  static constexpr int kInVectors = kShareOf<kLayout, Op::kLarge>;
+  static constexpr int kLength = kStrided ? 1 : kVector;
+  static constexpr int kInVectors = kShareOf<kLayout, kLarge>;
   static constexpr int kVectors = kInVectors / kLength, kEdges = kStrided ? 0 : 2;
 
  public:
   static constexpr bool kHasRounds = kStrided || kLayout == Layout::kStreamed;
   static constexpr int kSlots = kInVectors + kEdges;
+
+  // From the start of the line, in elements.
+  using Offset = std::conditional_t<kHasRounds, int64_t, int>;
 
   // The slots of one array.
   template <class Math>
@@ -76,24 +79,36 @@ class Share {
       return slot < kInVectors ? vectors[slot / kLength][slot % kLength]
                                : edges[slot - kInVectors][0];
     }
+
+    // The largest of `floor` and the values. One instruction compares two pairs of 16-bit ones.
+    __device__ __forceinline__ float Largest(float floor) const {
+      Packed<Math, kLength> largest = vectors[0];
+#pragma unroll
+      for (int i = 1; i < kVectors; ++i) largest.RaiseTo(vectors[i]);
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) floor = fmaxf(floor, largest[i]);
+#pragma unroll
+      for (int i = 0; i < kEdges; ++i) floor = fmaxf(floor, edges[i][0]);
+      return floor;
+    }
   };
 
   __device__ __forceinline__ Share(const Tiling& t, const Place& place, int64_t round)
       : start_(place.start), members_(t.members) {
+    const Offset width = t.extents.width, stride = kStrided ? t.extents.inner : kLength;
     const int head = -static_cast<uint32_t>(place.start) % kLength;
-    const uint64_t after_head = t.extents.width - head;
-    const int64_t vector = round * kVectors * members_ + place.member;
-    const int64_t left = after_head / kLength - vector;
+    const std::make_unsigned_t<Offset> after_head = width - head;
+    const Offset vector = round * kVectors * members_ + place.member;
+    const Offset left = after_head / kLength - vector;
     const int most = kVectors * members_;
     left_ = !place.has_line ? 0 : kHasRounds && left > most ? most : left;
     if (kStrided) left_ = (left_ + members_ - 1) >> t.member_bits;
-    const int64_t stride = kStrided ? t.extents.inner : kLength;
-    first_ = start_ + head + vector * stride;
+    first_ = head + vector * stride;
     step_ = members_ * stride;
 
     const bool takes_edges = place.has_line && round == 0;
-    edges_[0] = start_ + place.member;
-    edges_[1] = start_ + t.extents.width - 1 - place.member;
+    edges_[0] = place.member;
+    edges_[1] = width - 1 - place.member;
     has_edge_[0] = takes_edges && place.member < head;
     has_edge_[1] = takes_edges && place.member < static_cast<int>(after_head % kLength);
   }
@@ -103,15 +118,16 @@ class Share {
     return slot < kInVectors ? slot / kLength * members_ < left_ : has_edge_[slot - kInVectors];
   }
 
-  // Whether the element with this index in the array is among the slots. For rows only.
-  __device__ __forceinline__ bool Holds(int64_t index) const {
+  // Whether the element at this position in a row is among the slots.
+  __device__ __forceinline__ bool Holds(Offset position) const {
     bool holds = false;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      holds |= Has(i * kLength) & (static_cast<uint64_t>(index - first_ - i * step_) < kLength);
+      const std::make_unsigned_t<Offset> in_vector = position - first_ - i * step_;
+      holds |= Has(i * kLength) & (in_vector < kLength);
     }
 #pragma unroll
-    for (int i = 0; i < kEdges; ++i) holds |= has_edge_[i] & (edges_[i] == index);
+    for (int i = 0; i < kEdges; ++i) holds |= has_edge_[i] & (edges_[i] == position);
     return holds;
   }
 
@@ -119,18 +135,17 @@ class Share {
   // thread's loads are in flight together.
   template <class Math>
   __device__ __forceinline__ Slots<Math> Load(const void* array, uint32_t filling) const {
-    const auto* const elements = static_cast<const typename Math::Element*>(array);
-    const auto* from = elements + first_;
+    const auto* const line = static_cast<const typename Math::Element*>(array) + start_;
     Slots<Math> slots;
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i, from += step_) {
+    for (int i = 0; i < kVectors; ++i) {
       slots.vectors[i].Fill(filling);
-      if (Has(i * kLength)) slots.vectors[i].Load(from);
+      if (Has(i * kLength)) slots.vectors[i].Load(Address(line, i));
     }
 #pragma unroll
     for (int i = 0; i < kEdges; ++i) {
       slots.edges[i].Fill(filling);
-      if (has_edge_[i]) slots.edges[i].Load(elements + edges_[i]);
+      if (has_edge_[i]) slots.edges[i].Load(line + edges_[i]);
     }
     return slots;
   }
@@ -147,19 +162,18 @@ class Share {
   // Stores value(slot) for each slot that is not empty.
   template <class Math, class Value>
   __device__ __forceinline__ void Store(void* array, Value value) const {
-    auto* const elements = static_cast<typename Math::Element*>(array);
-    auto* to = elements + first_;
+    auto* const line = static_cast<typename Math::Element*>(array) + start_;
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i, to += step_) {
+    for (int i = 0; i < kVectors; ++i) {
       float values[kLength];
 #pragma unroll
       for (int j = 0; j < kLength; ++j) values[j] = value(i * kLength + j);
-      if (Has(i * kLength)) Packed<Math, kLength>::Store(to, values);
+      if (Has(i * kLength)) Packed<Math, kLength>::Store(Address(line, i), values);
     }
 #pragma unroll
     for (int i = 0; i < kEdges; ++i) {
       const float edge = value(kInVectors + i);
-      if (has_edge_[i]) Packed<Math, 1>::Store(elements + edges_[i], &edge);
+      if (has_edge_[i]) Packed<Math, 1>::Store(line + edges_[i], &edge);
     }
   }
 
@@ -174,16 +188,21 @@ class Share {
   }
 
  private:
+  template <class Element>
+  __device__ __forceinline__ Element* Address(Element* line, int vector) const {
+    return line + first_ + int64_t{step_} * vector;
+  }
+
   struct KeepAll {
     __device__ bool operator[](int) const { return true; }
   };
 
   int64_t start_;
   int members_;
-  int64_t first_;  // the index of the first slot's element
-  std::conditional_t<kStrided, int64_t, int> step_;  // from one of the thread's vectors to the next
-  int left_;                                         // the vectors from the first slot on: the line's, or if strided the thread's own
-  int64_t edges_[2];
+  int left_;     // the vectors from the first slot on: the line's, or if strided the thread's own
+  Offset first_;  // of the first slot
+  Offset step_;   // from one of the thread's vectors to the next
+  Offset edges_[2];
   bool has_edge_[2];
 };
 

@@ -11,12 +11,11 @@ constexpr float kLikeliest = -0.5f;
 template <class X, class Y, bool kLog, bool kMasked>
 struct SoftmaxGradient {
   using Call = SoftmaxBackward;
-  static constexpr int kVector = kVectorOf<X, Y>, kSumBytes = sizeof(PlainSum);
-  static constexpr int kLarge = kMasked || std::is_same_v<Y, F32> ? 32 : 64;  // what registers allow
+  static constexpr int kVector = kVectorOf<X, Y>, kLarge = 32, kSumBytes = sizeof(PlainSum);
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {
-    using Own = Share<SoftmaxGradient, kLayout>;
+    using Own = Share<kLayout, kVector, kLarge>;
     const Place place = FindPlace<kLayout>(tiling);
     const Team<kLayout> team(tiling, place);
     const float scale = call.scale[place.model];
@@ -51,10 +50,7 @@ struct SoftmaxGradient {
     // The rounds go backward, since the latest are the likeliest to be in the cache still.
     for (;;) {
       // For the likeliest entry, exp(y) - 1 keeps the digits that dy - exp(y) sum(dy) would cancel.
-      float highest = kLikeliest;
-#pragma unroll
-      for (int i = 0; kLog && i < Own::kSlots; ++i) highest = fmaxf(highest, y[i]);
-      const float below_one = ExpMinusOne(highest);
+      const float below_one = kLog ? ExpMinusOne(y.Largest(kLikeliest)) : 0;
       share.template Store<X>(call.dx, [&](int i) {
         if (!kLog) return keeps[i] ? y[i] * (dy[i] - sum.total) * scale : 0;
         float slope = dy[i], p = Exp2(y[i] * kLog2E);

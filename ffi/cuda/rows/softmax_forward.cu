@@ -14,7 +14,7 @@ struct Softmax {
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {
-    using Own = Share<Softmax, kLayout>;
+    using Own = Share<kLayout, kVector, kLarge>;
     const Place place = FindPlace<kLayout>(tiling);
     const Team<kLayout> team(tiling, place);
 
@@ -27,8 +27,9 @@ struct Softmax {
     Own share(tiling, place, round);
     float values[Own::kSlots];
     decltype(share.template LoadMask<kMasked>(call.mask)) keeps;
+    typename Own::template Slots<X> x;
     const auto load = [&] {
-      auto x = share.template Load<X>(call.x, 0);
+      x = share.template Load<X>(call.x, 0);
       keeps = share.template LoadMask<kMasked>(call.mask);
       share.Flip(x, sign, Repeated<X>::kMinusInfinity);
 #pragma unroll
@@ -39,9 +40,9 @@ struct Softmax {
     Sum sum;
     for (;;) {
       load();
-      Sum part{sum.largest};
+      Sum part{kMasked ? sum.largest : x.Largest(sum.largest)};
 #pragma unroll
-      for (int i = 0; i < Own::kSlots; ++i) part.largest = fmaxf(part.largest, values[i]);
+      for (int i = 0; kMasked && i < Own::kSlots; ++i) part.largest = fmaxf(part.largest, values[i]);
 #pragma unroll
       for (int i = 0; i < Own::kSlots; ++i) {
         const float difference = values[i] - part.largest, term = part.AddTerm(difference, rate);

@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kSmallBlock = 128;  // threads, where each team lies within a warp
+// A row that is taken in one round has offsets of 32 bits, and its last block may overshoot it.
+constexpr int64_t kWidestUnmerged = (int64_t{1} << 31) - (1 << 20);
 
 // Rounded up.
 int Log2(int64_t n) {
@@ -69,6 +71,7 @@ Teams ForRows(int64_t width, const Needs& needs, const Device& device) {
   int64_t blocks = CeilDiv(members, kMostThreads / 2);
   const bool merges = needs.sum_bytes > 0;
   if (merges) blocks = std::min(PowerOfTwoFrom(blocks), MostBlocks(device));
+  if (!merges && width > kWidestUnmerged) throw std::invalid_argument("too wide a row for CUDA");
   if (members > blocks * kMostThreads) return {Layout::kStreamed, kMostThreads, blocks};
   const Layout layout = merges && blocks > 1 ? Layout::kCluster : Layout::kBlock;
   return {layout, RoundUp(CeilDiv(members, blocks), kWarp), blocks};

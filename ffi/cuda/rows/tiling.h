@@ -72,7 +72,7 @@ struct Choice {
   Grid grid;
 };
 
-// The array must have at least one line. Throws std::invalid_argument if it has too many.
+// The array must have at least one line. Throws std::invalid_argument if it is too large.
 Choice Choose(const Extents& extents, const Needs& needs, const Device& device);
 
 }  // namespace jaxlstm::cuda::rows

@@ -71,6 +71,8 @@ inline uint32_t PackF16(float low, float high) { return ToF16(low) | uint32_t{To
 inline uint32_t PackBF16(float low, float high) {
   return ToBF16(low) | uint32_t{ToBF16(high)} << 16;
 }
+uint32_t LargerF16(uint32_t a, uint32_t b);
+uint32_t LargerBF16(uint32_t a, uint32_t b);
 float RoundToTF32(float value);
 
 float Exp2(float x);
