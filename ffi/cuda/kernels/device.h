@@ -83,15 +83,20 @@ __device__ T* AlignedAs(Element* address) {
   return reinterpret_cast<T*>(address);
 }
 
-// One aligned store to global memory. Given a plain assignment, nvcc may store word by word.
-__device__ inline void StoreWords(void* address, const uint32_t (&words)[2]) {
-  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)),
-               "r"(words[0]), "r"(words[1])
+// One aligned store to global memory, if `wanted`. Given a plain assignment under an `if`, nvcc
+// branches around it, and may store word by word.
+__device__ inline void StoreWordsIf(bool wanted, void* address, const uint32_t (&words)[2]) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
+               :
+               : "r"(uint32_t{wanted}), "l"(__cvta_generic_to_global(address)), "r"(words[0]),
+                 "r"(words[1])
                : "memory");
 }
-__device__ inline void StoreWords(void* address, const uint32_t (&words)[4]) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+__device__ inline void StoreWordsIf(bool wanted, void* address, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(uint32_t{wanted}), "l"(__cvta_generic_to_global(address)), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 

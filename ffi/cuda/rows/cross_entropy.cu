@@ -98,7 +98,8 @@ struct CrossEntropyGradient {
     if (target.is_class && share.Holds(target.label)) {
       const float log_p = target.logit[0] - saved.largest - saved.log_sum;
       const float slope = (expm1f(log_p) + (call.smoothing - spread)) * dloss;
-      Packed<X, 1>::Store(static_cast<typename X::Element*>(call.dlogits) + target.index, &slope);
+      Packed<X, 1>::StoreIf(true, static_cast<typename X::Element*>(call.dlogits) + target.index,
+                            &slope);
     }
   }
 };

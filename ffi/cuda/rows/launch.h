@@ -74,9 +74,9 @@ void LaunchSoftmax(void* stream, const Call& call) {
       using Y = decltype(y);
       if constexpr (std::is_same_v<X, Y> || std::is_same_v<X, F32> || std::is_same_v<Y, F32>) {
         const auto launch =
-            call.log ? (call.mask ? LaunchOp<Op<X, Y, true, true>> : LaunchOp<Op<X, Y, true, false>>)
-                     : (call.mask ? LaunchOp<Op<X, Y, false, true>>
-                                  : LaunchOp<Op<X, Y, false, false>>);
+            call.log
+                ? (call.mask ? LaunchOp<Op<X, Y, true, true>> : LaunchOp<Op<X, Y, true, false>>)
+                : (call.mask ? LaunchOp<Op<X, Y, false, true>> : LaunchOp<Op<X, Y, false, false>>);
         launch(stream, call, extents);
       } else {
         throw std::invalid_argument("x and y must have the same type, unless one is float32");

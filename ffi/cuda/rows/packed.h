@@ -86,9 +86,9 @@ struct Packed {
   }
 
   // Rounds kLength values, and stores them.
-  static __device__ __forceinline__ void Store(Element* to, const float* values) {
+  static __device__ __forceinline__ void StoreIf(bool wanted, Element* to, const float* values) {
     if constexpr (kLength == 1) {
-      *to = Math::Narrow(values[0]);
+      if (wanted) *to = Math::Narrow(values[0]);
     } else {
       Words words;
 #pragma unroll
@@ -101,7 +101,7 @@ struct Packed {
           words.at[i] = PackF16(values[2 * i], values[2 * i + 1]);
         }
       }
-      StoreWords(to, words.at);
+      StoreWordsIf(wanted, to, words.at);
     }
   }
 };

@@ -31,8 +31,10 @@ __device__ __forceinline__ uint32_t Quotient(uint32_t n, const Divisor& divisor)
 template <Layout kLayout>
 __device__ __forceinline__ Place FindPlace(const Tiling& t) {
   constexpr bool kHasColumns = kLayout == Layout::kStrided;
-  const uint32_t tile = kLayout == Layout::kShort ? blockIdx.x : Quotient(blockIdx.x, t.tile_blocks);
-  const uint32_t model = Quotient(tile, t.model_tiles), in_model = tile - model * t.model_tiles.value;
+  const uint32_t tile =
+      kLayout == Layout::kShort ? blockIdx.x : Quotient(blockIdx.x, t.tile_blocks);
+  const uint32_t model = Quotient(tile, t.model_tiles),
+                 in_model = tile - model * t.model_tiles.value;
   const uint32_t outer_tile = kHasColumns ? Quotient(in_model, t.column_tiles) : in_model;
   const uint32_t in_tile = threadIdx.x >> t.team_bits;
   const uint32_t in_team = threadIdx.x - (in_tile << t.team_bits);
@@ -136,11 +138,12 @@ class Share {
   template <class Math>
   __device__ __forceinline__ Slots<Math> Load(const void* array, uint32_t filling) const {
     const auto* const line = static_cast<const typename Math::Element*>(array) + start_;
+    const auto* from = line + first_;
     Slots<Math> slots;
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
+    for (int i = 0; i < kVectors; ++i, from += step_) {
       slots.vectors[i].Fill(filling);
-      if (Has(i * kLength)) slots.vectors[i].Load(Address(line, i));
+      if (Has(i * kLength)) slots.vectors[i].Load(from);
     }
 #pragma unroll
     for (int i = 0; i < kEdges; ++i) {
@@ -163,17 +166,18 @@ class Share {
   template <class Math, class Value>
   __device__ __forceinline__ void Store(void* array, Value value) const {
     auto* const line = static_cast<typename Math::Element*>(array) + start_;
+    auto* to = line + first_;
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
+    for (int i = 0; i < kVectors; ++i, to += step_) {
       float values[kLength];
 #pragma unroll
       for (int j = 0; j < kLength; ++j) values[j] = value(i * kLength + j);
-      if (Has(i * kLength)) Packed<Math, kLength>::Store(Address(line, i), values);
+      Packed<Math, kLength>::StoreIf(Has(i * kLength), to, values);
     }
 #pragma unroll
     for (int i = 0; i < kEdges; ++i) {
       const float edge = value(kInVectors + i);
-      if (has_edge_[i]) Packed<Math, 1>::Store(line + edges_[i], &edge);
+      Packed<Math, 1>::StoreIf(has_edge_[i], line + edges_[i], &edge);
     }
   }
 
@@ -188,18 +192,13 @@ class Share {
   }
 
  private:
-  template <class Element>
-  __device__ __forceinline__ Element* Address(Element* line, int vector) const {
-    return line + first_ + int64_t{step_} * vector;
-  }
-
   struct KeepAll {
     __device__ bool operator[](int) const { return true; }
   };
 
   int64_t start_;
   int members_;
-  int left_;     // the vectors from the first slot on: the line's, or if strided the thread's own
+  int left_;      // the vectors from the first slot on: the line's, or if strided the thread's own
   Offset first_;  // of the first slot
   Offset step_;   // from one of the thread's vectors to the next
   Offset edges_[2];

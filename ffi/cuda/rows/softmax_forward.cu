@@ -42,7 +42,8 @@ struct Softmax {
       load();
       Sum part{kMasked ? sum.largest : x.Largest(sum.largest)};
 #pragma unroll
-      for (int i = 0; kMasked && i < Own::kSlots; ++i) part.largest = fmaxf(part.largest, values[i]);
+      for (int i = 0; kMasked && i < Own::kSlots; ++i)
+        part.largest = fmaxf(part.largest, values[i]);
 #pragma unroll
       for (int i = 0; i < Own::kSlots; ++i) {
         const float difference = values[i] - part.largest, term = part.AddTerm(difference, rate);
@@ -57,7 +58,8 @@ struct Softmax {
     team.Merge(sum, rate);
 
     // What log_softmax adds to a scaled difference, or softmax multiplies an exponential by.
-    const float about_largest = kLog ? -sum.Log() : Reciprocal(sum.rest), gap = origin - sum.largest;
+    const float about_largest = kLog ? -sum.Log() : Reciprocal(sum.rest),
+                gap = origin - sum.largest;
     float correction = kLog ? gap * size + about_largest : Exp2(gap * rate) * about_largest;
 
     // The rounds go backward, since the latest are the likeliest to be in the cache still.

@@ -26,8 +26,8 @@ struct PlainSum {
 // The sum of 2^(rate * (x - largest)) over some values x. All the sums of a line have one rate,
 // which is positive.
 //
-// With kForLog, the terms that are exactly 1 are counted apart from the rest. The logarithm of a sum
-// that is close to 1 then keeps all the digits of the rest. With kWithPlain, a plain sum rides
+// With kForLog, the terms that are exactly 1 are counted apart from the rest. The logarithm of a
+// sum that is close to 1 then keeps all the digits of the rest. With kWithPlain, a plain sum rides
 // along.
 template <bool kForLog, bool kWithPlain = false>
 struct ExpSum {

@@ -2,8 +2,8 @@
 // block, and through each other's shared memory within a cluster. The order is fixed, so every run
 // gives the same bits.
 //
-// Shared memory holds a sum for each of the block's warps and then for each of the cluster's blocks,
-// times the tile's columns.
+// Shared memory holds a sum for each of the block's warps and then for each of the cluster's
+// blocks, times the tile's columns.
 #pragma once
 
 #include "cuda/rows/share.h"

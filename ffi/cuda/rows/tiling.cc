@@ -103,7 +103,8 @@ Choice Choose(const Extents& e, const Needs& needs, const Device& device) {
     grid.shared_bytes = (warps + teams.blocks) * teams.columns * needs.sum_bytes;
   }
 
-  const int64_t round = int64_t{members} * (teams.layout == Layout::kStrided ? kStridedShare : kStreamedShare);
+  const int64_t round =
+      int64_t{members} * (teams.layout == Layout::kStrided ? kStridedShare : kStreamedShare);
   const Tiling tiling{e,
                       Divisor(teams.blocks),
                       Divisor(model_tiles),
@@ -114,7 +115,7 @@ Choice Choose(const Extents& e, const Needs& needs, const Device& device) {
                       tile_outer,
                       static_cast<int>(teams.block_members),
                       members,
- Log2(members),
+                      Log2(members),
                       std::min(team_threads, kWarp),
                       warps,
                       std::max<int64_t>(CeilDiv(e.width, round), 1)};

@@ -21,7 +21,7 @@ enum class Layout {
   kStrided,   // Elements move one by one: columns, and short rows that vectors do not divide.
 };
 
-constexpr int kMostThreads = 512;      // in a block
+constexpr int kMostThreads = 512;  // in a block
 constexpr int kMostClusterBlocks = 16;
 
 // The elements of a share, in one round. Each operation chooses how many a large one has.
@@ -41,7 +41,7 @@ struct Extents {
 // What the tiling needs to know of an operation.
 struct Needs {
   int vector;     // the elements that move in one instruction
-  int large;  // the elements of a large share
+  int large;      // the elements of a large share
   int sum_bytes;  // of what the members of a team merge; 0 if they work independently
 };
 
@@ -57,13 +57,13 @@ struct Tiling {
   Extents extents;
   Divisor tile_blocks, model_tiles, column_tiles;  // blocks of a tile; tiles of a model; of `inner`
   int columns, column_bits;  // of a tile: a power of two up to 32, and its logarithm
-  int team_bits;    // the thread index, shifted right by this, is the outer position in the tile
-  int tile_outer;   // outer positions in a tile
+  int team_bits;   // the thread index, shifted right by this, is the outer position in the tile
+  int tile_outer;  // outer positions in a tile
   int block_members, members;  // of a team: in one block, and in all
   int member_bits;  // the logarithm of `members`, which in the layout kStrided is a power of two
   int lanes;        // that a warp gives to one outer position
   int warps;        // that a block gives to one outer position
-  int64_t rounds;  // in the layouts kStreamed and kStrided
+  int64_t rounds;   // in the layouts kStreamed and kStrided
 };
 
 struct Choice {

@@ -57,7 +57,8 @@ T* AlignedAs(Element* address) {
 }
 
 template <int kCount>
-void StoreWords(void* address, const uint32_t (&words)[kCount]) {
+void StoreWordsIf(bool wanted, void* address, const uint32_t (&words)[kCount]) {
+  if (!wanted) return;
   if (reinterpret_cast<uintptr_t>(address) % sizeof words) Trap();
   std::memcpy(address, words, sizeof words);
 }
