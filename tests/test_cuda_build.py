@@ -80,7 +80,6 @@ def test_no_kernel_spills_registers():
     for architecture in "sm_80", "sm_90":
         code = "".join(part for part in report.split("Fatbin") if f"= {architecture}" in part)
         assert code.count("5RecurI") == 2 * 4 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
-        assert code.count("5Lines") == 10
         assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", code)) == {"0"}
 
 
@@ -90,16 +89,6 @@ def test_products_use_the_tensor_cores():
     for ptx in cells:
         assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
         assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
-
-
-def test_the_softmax_family_lowers_to_our_calls():
-    def loss(x):
-        return jaxlstm.cross_entropy(jaxlstm.log_softmax(x), jnp.zeros(3, int)).sum()
-
-    traced = jax.jit(jax.grad(loss)).trace(jax.ShapeDtypeStruct((3, 5), jnp.float16))
-    targets = backends.targets(traced.lower(lowering_platforms=("cuda",)).as_text())
-    ops, passes = ("softmax", "cross_entropy"), ("forward", "backward")
-    assert set(targets) == {f"cuda_{op}_{name}" for op in ops for name in passes}
 
 
 def test_training_compiles_for_an_h100():

@@ -11,7 +11,7 @@ set(kernels ${cells} ${rows})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 # The softmax family has hundreds of kernels, which would take longer to optimise than to run.
 set_source_files_properties(${rows} PROPERTIES COMPILE_OPTIONS -O0)
-add_module(_cuda barriers.cc emulator.cc instructions.cc mbarriers.cc
+add_module(_cuda barriers.cc emulator.cc instructions.cc log.cc mbarriers.cc
   ${kernels} "${ffi}/cuda/softmax_handlers.cc" "${ffi}/cuda/rows/tiling.cc"
   "${ffi}/cuda/recurrence_handlers.cc" "${ffi}/cuda/module.cc" "${ffi}/cuda/plan.cc")
 target_include_directories(_cuda BEFORE PRIVATE .)

@@ -6,6 +6,7 @@
 //
 //   EMULATOR_ORDER  0: high threads run ahead. 1: low threads do. More: a seed for a random order.
 //   EMULATOR_FAULT  A name in kFaults, which plants that fault to show that the tests would notice.
+//   EMULATOR_CLUSTER_BLOCKS  The largest cluster that handlers are told of. An A100 has 1.
 #include "emulator.h"
 
 #include <setjmp.h>
@@ -210,6 +211,10 @@ void Emulate(const Grid& grid, const std::function<void()>& thread) {
 }
 
 Cards FindCards() { return {{kH100}, ""}; }
-Device CurrentDevice() { return kH100; }
+Device CurrentDevice() {
+  Device device = kH100;
+  device.cluster_blocks = std::stoi(Setting("EMULATOR_CLUSTER_BLOCKS", "16"));
+  return device;
+}
 
 }  // namespace jaxlstm::cuda

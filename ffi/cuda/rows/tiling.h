@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
+#include "cuda/devices.h"
 #include "cuda/grid.h"
-#include "cuda/plan.h"
 
 namespace jaxlstm::cuda::rows {
 

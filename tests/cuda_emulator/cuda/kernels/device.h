@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <typeinfo>
 
 #include "cuda/grid.h"
 
@@ -91,9 +92,13 @@ inline void Clear(void* /*stream*/, void* address, int64_t bytes) {
 // Runs `thread` as every thread of the grid. Throws std::runtime_error where a card would fail.
 void Emulate(const Grid& grid, const std::function<void()>& thread);
 
+// Appends a line about a launch to the file that EMULATOR_LOG names, if it names one.
+void LogLaunch(const std::type_info& argument, const Grid& grid);
+
 template <class Argument>
 void LaunchKernel(void (*kernel)(Argument), void* /*stream*/, const Grid& grid,
                   const Argument& argument) {
+  LogLaunch(typeid(Argument), grid);
   Emulate(grid, [&] { kernel(argument); });
 }
 
