@@ -160,6 +160,7 @@ def check_loss(card, shape, dtype=F32, smoothing=0.0):
         ((1, 524_301), F32, "streamed 16x512", "streamed 16x512"),
         ((2, 10, 139), BF16, "strided 1x128", "strided 1x128"),
         ((21, 23, 8), F32, "strided 1x128", "strided 1x128"),
+        ((5, 9, 33), F32, "strided 1x128", "strided 1x128"),
         ((3, 100, 41), F16, "strided 1x256", "strided 1x256"),
         ((2, 1100, 19), F32, "strided 4x512", "strided 4x512"),
         ((1, 2111, 9), BF16, "strided 4x512", "strided 4x512"),
@@ -288,7 +289,12 @@ def test_special_lines(card, shape):
 
 
 def test_an_infinite_temperature_gives_equal_shares(card):
-    y, _ = solve_softmax(card, normal((3, 101)), normal((3, 101)), temperature=np.inf)
+    """Only a traced temperature can be infinite. The empty slots of a share must not become NaN."""
+
+    def function(x, temperature):
+        return jaxlstm.softmax(x, temperature=temperature, implementation="cuda")
+
+    y = card.run(function, normal((3, 101)), np.float32(np.inf))
     assert_close(y, np.full((3, 101), 1 / 101))
 
 

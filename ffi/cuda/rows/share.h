@@ -19,9 +19,9 @@ struct Place {
   int model;
   int64_t row;    // the position in [models, outer]
   int64_t start;  // the index of the line's first element
-  int block;      // among those of the tile
+  int block;      // among those of the team
   int member;
-  bool has_line;  // The last tile may have spare threads, which still take part in the shuffles.
+  bool has_line;  // A block may have spare threads, which still take part in the shuffles.
 };
 
 __device__ __forceinline__ uint32_t Quotient(uint32_t n, const Divisor& divisor) {
@@ -30,29 +30,30 @@ __device__ __forceinline__ uint32_t Quotient(uint32_t n, const Divisor& divisor)
 
 template <Layout kLayout>
 __device__ __forceinline__ Place FindPlace(const Tiling& t) {
-  constexpr bool kHasColumns = kLayout == Layout::kStrided;
-  const uint32_t tile =
-      kLayout == Layout::kShort ? blockIdx.x : Quotient(blockIdx.x, t.tile_blocks);
-  const uint32_t model = Quotient(tile, t.model_tiles),
-                 in_model = tile - model * t.model_tiles.value;
-  const uint32_t outer_tile = kHasColumns ? Quotient(in_model, t.column_tiles) : in_model;
-  const uint32_t in_tile = threadIdx.x >> t.team_bits;
-  const uint32_t in_team = threadIdx.x - (in_tile << t.team_bits);
-  const int64_t outer = uint64_t{outer_tile} * static_cast<uint32_t>(t.tile_outer) + in_tile;
+  const uint32_t block = blockIdx.x;
+  const uint32_t group = kLayout == Layout::kShort ? block : Quotient(block, t.team_blocks);
+  const uint32_t model = Quotient(group, t.model_groups);
+  const uint32_t in_model = group - model * t.model_groups.value;
+  const uint32_t in_group = threadIdx.x >> t.tile_bits;
+  const uint32_t in_tile = threadIdx.x - (in_group << t.tile_bits);
+  const int64_t tile = uint64_t{in_model} * static_cast<uint32_t>(t.group_tiles) + in_group;
+
+  int64_t outer = tile, column = 0, inner = 1;
+  uint32_t member = in_tile;
+  if constexpr (kLayout == Layout::kStrided) {
+    inner = t.extents.inner;
+    if (t.column_tiles.value > 1) outer = Quotient(tile, t.column_tiles);
+    column = ((tile - outer * t.column_tiles.value) << t.column_bits) + (in_tile & (t.columns - 1));
+    member >>= t.column_bits;
+  }
 
   Place place;
   place.model = model;
   place.row = model * t.extents.outer + outer;
-  place.start = place.row * t.extents.width;
-  place.block = kLayout == Layout::kShort ? 0 : blockIdx.x - tile * t.tile_blocks.value;
-  place.member = place.block * t.block_members + (kHasColumns ? in_team >> t.column_bits : in_team);
-  place.has_line = outer < t.extents.outer;
-  if constexpr (kHasColumns) {
-    const int64_t column_tile = in_model - outer_tile * t.column_tiles.value;
-    const int64_t column = (column_tile << t.column_bits) + (in_team & (t.columns - 1));
-    place.start = place.start * t.extents.inner + column;
-    place.has_line &= column < t.extents.inner;
-  }
+  place.start = place.row * t.extents.width * inner + column;
+  place.block = kLayout == Layout::kShort ? 0 : block - group * t.team_blocks.value;
+  place.member = place.block * t.block_members + member;
+  place.has_line = outer < t.extents.outer && column < inner;
   return place;
 }
 

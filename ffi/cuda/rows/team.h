@@ -51,7 +51,7 @@ class Team {
   }
 
  private:
-  __device__ __forceinline__ int Blocks() const { return tiling_.tile_blocks.value; }
+  __device__ __forceinline__ int Blocks() const { return tiling_.team_blocks.value; }
 
   __device__ __forceinline__ bool InCluster() const {
     if (kLayout == Layout::kShort || kLayout == Layout::kBlock) return false;

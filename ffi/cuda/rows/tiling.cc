@@ -9,7 +9,7 @@ namespace jaxlstm::cuda::rows {
 namespace {
 
 constexpr int kWarp = 32;
-constexpr int kSmallBlock = 128;  // threads, where each team lies within a warp
+constexpr int kSmallBlock = 128;  // threads, where each tile lies within a warp
 // A row that is taken in one round has offsets of 32 bits, and its last block may overshoot it.
 constexpr int64_t kWidestUnmerged = (int64_t{1} << 31) - (1 << 20);
 
@@ -87,39 +87,41 @@ Divisor::Divisor(int64_t divisor) : value(divisor), shift(31 + Log2(divisor)) {
 
 Choice Choose(const Extents& e, const Needs& needs, const Device& device) {
   const Teams teams = e.inner > 1 ? ForColumns(e, device) : ForRows(e.width, needs, device);
-  const int team_threads = teams.block_members * teams.columns;
-  const int threads = team_threads > kWarp ? team_threads : kSmallBlock;
-  const int members = teams.block_members * teams.blocks, tile_outer = threads / team_threads;
-  const int64_t column_tiles = CeilDiv(e.inner, teams.columns);
-  const int64_t model_tiles = CeilDiv(e.outer, tile_outer) * column_tiles;
-
-  Grid grid{};
-  grid.blocks = e.models * model_tiles * teams.blocks;
-  if (grid.blocks > kMostBlocks) throw std::invalid_argument("too many rows for a CUDA grid");
-  grid.threads = threads;
-  const int warps = CeilDiv(team_threads, kWarp);
-  if (needs.sum_bytes > 0 && warps > 1) {
-    grid.cluster = teams.blocks;
-    grid.shared_bytes = (warps + teams.blocks) * teams.columns * needs.sum_bytes;
+  const int tile_threads = teams.block_members * teams.columns;
+  const int threads = tile_threads > kWarp ? tile_threads : kSmallBlock;
+  const int64_t column_tiles = CeilDiv(e.inner, teams.columns), tiles = e.outer * column_tiles;
+  const int64_t groups = CeilDiv(tiles, threads / tile_threads);
+  const int64_t blocks = e.models * groups * teams.blocks;
+  if (blocks > kMostBlocks || (column_tiles > 1 && tiles > kMostBlocks - kSmallBlock)) {
+    throw std::invalid_argument("too many rows for a CUDA grid");
   }
 
-  const int64_t round =
-      int64_t{members} * (teams.layout == Layout::kStrided ? kStridedShare : kStreamedShare);
-  const Tiling tiling{e,
-                      Divisor(teams.blocks),
-                      Divisor(model_tiles),
-                      Divisor(column_tiles),
-                      static_cast<int>(teams.columns),
-                      Log2(teams.columns),
-                      Log2(team_threads),
-                      tile_outer,
-                      static_cast<int>(teams.block_members),
-                      members,
-                      Log2(members),
-                      std::min(team_threads, kWarp),
-                      warps,
-                      std::max<int64_t>(CeilDiv(e.width, round), 1)};
-  return {teams.layout, tiling, grid};
+  Tiling t;
+  t.extents = e;
+  t.team_blocks = Divisor(teams.blocks);
+  t.model_groups = Divisor(groups);
+  t.column_tiles = Divisor(column_tiles);
+  t.group_tiles = threads / tile_threads;
+  t.tile_bits = Log2(tile_threads);
+  t.columns = teams.columns;
+  t.column_bits = Log2(t.columns);
+  t.block_members = teams.block_members;
+  t.members = teams.block_members * teams.blocks;
+  t.member_bits = Log2(t.members);
+  t.lanes = std::min(tile_threads, kWarp);
+  t.warps = CeilDiv(tile_threads, kWarp);
+  const int64_t share = teams.layout == Layout::kStrided ? kStridedShare : kStreamedShare;
+  t.rounds = std::max<int64_t>(CeilDiv(e.width, t.members * share), 1);
+
+  Grid grid{};
+  grid.blocks = blocks;
+  grid.threads = threads;
+  if (needs.sum_bytes > 0 && t.warps > 1) {
+    grid.cluster = teams.blocks;
+    const int sums = t.warps + (grid.cluster > 1 ? grid.cluster : 0);  // as team.h lays them out
+    grid.shared_bytes = sums * t.columns * needs.sum_bytes;
+  }
+  return {teams.layout, t, grid};
 }
 
 }  // namespace jaxlstm::cuda::rows

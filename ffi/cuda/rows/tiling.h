@@ -1,8 +1,9 @@
 // How the lines of an array are divided among threads. This is arithmetic for the host.
 //
-// A tile is the lines that one block takes, or that several take together. Within a block, the
-// thread index counts first through the tile's columns, then through the members of a team, and
-// then through the outer positions. So neighbouring threads touch neighbouring memory.
+// A *tile* is one row, or up to 32 neighbouring columns. A *group* is the tiles that one block
+// takes, or the one tile that several blocks take together. Within a block, the thread index counts
+// first through a tile's columns, then through the members of a team, and then through the tiles.
+// So neighbouring threads touch neighbouring memory.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 
 namespace jaxlstm::cuda::rows {
 
-// Every operation has a kernel for each of these.
+// Each has its own kernels.
 enum class Layout {
   kShort,     // Part of a warp holds a row, in small shares.
   kBlock,     // Part of a warp, or a block, holds a row in large shares.
@@ -47,6 +48,7 @@ struct Needs {
 
 // Divides a number below 2^31 by multiplying it, since a card has no instruction for division.
 struct Divisor {
+  Divisor() = default;
   explicit Divisor(int64_t divisor);
 
   uint32_t value, multiplier, shift;
@@ -55,15 +57,16 @@ struct Divisor {
 // What a thread needs to find its share.
 struct Tiling {
   Extents extents;
-  Divisor tile_blocks, model_tiles, column_tiles;  // blocks of a tile; tiles of a model; of `inner`
-  int columns, column_bits;  // of a tile: a power of two up to 32, and its logarithm
-  int team_bits;   // the thread index, shifted right by this, is the outer position in the tile
-  int tile_outer;  // outer positions in a tile
-  int block_members, members;  // of a team: in one block, and in all
-  int member_bits;  // the logarithm of `members`, which in the layout kStrided is a power of two
-  int lanes;        // that a warp gives to one outer position
-  int warps;        // that a block gives to one outer position
-  int64_t rounds;   // in the layouts kStreamed and kStrided
+  Divisor team_blocks;   // the blocks that a team spans
+  Divisor model_groups;  // the groups of a model
+  Divisor column_tiles;  // the tiles that cover `inner`
+  int group_tiles;
+  int tile_bits;             // the thread index, shifted right by this, is the tile in the group
+  int columns, column_bits;  // of a tile: a power of two, and its logarithm
+  int block_members;         // of a team, in one block
+  int members, member_bits;  // of a team, and the logarithm, which is exact in the layout kStrided
+  int lanes, warps;          // that a tile has in one warp, and in one block
+  int64_t rounds;            // in the layouts kStreamed and kStrided
 };
 
 struct Choice {
