@@ -382,16 +382,17 @@ def share(kernel):
 
 
 def budget(kernel):
-    """Instructions for each element. docs/softmax.md has what the copy rate leaves room for."""
+    """Instructions for each element: 16, but for these. docs/softmax.md has the reasons."""
     if kernel.layout == "short":
-        return 52 if is_masked(kernel) else 44
+        return 50 if is_masked(kernel) else 45
     if is_masked(kernel):
-        return 36
+        return 33
     is_log = kernel.operation.startswith("Softmax") and kernel.flags[0]
-    if kernel.operation == "SoftmaxGradient":  # which has half the share, and moves more bytes
-        return 22 if is_log else 16 if kernel.layout == "block" else 17
-    if is_log or (kernel.operation == "CrossEntropy" and kernel.flags[0]):
-        return 16 if kernel.layout == "block" and F32 not in kernel.types else 18
+    is_smoothed = kernel.operation == "CrossEntropy" and kernel.flags[0]
+    if kernel.operation == "SoftmaxGradient":
+        return 22 if is_log else 18 if kernel.layout == "cluster" else 16
+    if (is_log or is_smoothed) and (kernel.layout == "cluster" or F32 in kernel.types):
+        return 19
     return 16
 
 
@@ -403,6 +404,23 @@ def test_instructions_for_each_element(code):
         assert all(i.target is None or i.target >= i.address for i in own), kernel
     counts = {kernel: len(own) / share(kernel) for kernel, own in held.items()}
     assert {kernel: n for kernel, n in counts.items() if n > budget(kernel)} == {}
+
+
+@built
+@pytest.mark.parametrize(("layout", "most"), [("streamed", 16), ("strided", 34)])
+def test_instructions_for_each_element_of_a_round(code, layout, most):
+    """A round is one turn of a loop that loads. Here x and y have one type, and there is no mask."""
+    for kernel, own in code.items():
+        if kernel.layout != layout or is_masked(kernel) or len(set(kernel.types)) > 1:
+            continue
+        loops = [
+            [i for i in own if end.target <= i.address <= end.address]
+            for end in own
+            if end.target is not None
+        ]
+        rounds = [loop for loop in loops if any(i.name == "LDG" for i in loop)]
+        assert rounds or kernel.operation == "CrossEntropyGradient", kernel
+        assert all(len(loop) <= most * share(kernel) for loop in rounds), kernel
 
 
 @built
@@ -431,3 +449,20 @@ def test_rows_move_once_and_in_vectors(code):
                 "CrossEntropyGradient": (x, x),
             }
             assert (moved(own, "LDG"), moved(own, "STG")) == expected[kernel.operation], kernel
+
+
+@built
+def test_a_share_is_in_flight_all_at_once(code):
+    """No instruction waits for one of a thread's vectors until it has asked for the last."""
+    waiting = set()
+    for kernel, own in code.items():
+        if kernel.layout not in ("block", "cluster") or is_masked(kernel):
+            continue
+        loads = [n for n, i in enumerate(own) if re.match(r"LDG\S*\.(64|128)", i.opcode)]
+        pending = 0  # a bit for each scoreboard that a vector will signal
+        for n in range(loads[0], loads[-1] + 1):
+            if own[n].schedule >> 11 & pending:
+                waiting.add((kernel, sum(m < n for m in loads), len(loads)))
+            if n in loads:
+                pending |= 1 << (own[n].schedule >> 5 & 7) & 63
+    assert not waiting, "\n".join(map(str, waiting))

@@ -10,6 +10,7 @@ file(GLOB rows CONFIGURE_DEPENDS "${ffi}/cuda/rows/*.cu")
 set(kernels ${cells} ${rows})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 # The softmax family has hundreds of kernels, which would take longer to optimise than to run.
+# At -O2, GCC 12 also folds functions that differ in their array bounds, and gives wrong results.
 set_source_files_properties(${rows} PROPERTIES COMPILE_OPTIONS -O0)
 add_module(_cuda barriers.cc emulator.cc instructions.cc log.cc mbarriers.cc
   ${kernels} "${ffi}/cuda/softmax_handlers.cc" "${ffi}/cuda/rows/tiling.cc"
