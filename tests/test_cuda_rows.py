@@ -177,10 +177,10 @@ def test_each_width_gets_its_kernel(card, shape, dtype, forward, backward):
     [
         ((131, 8), F16, 0.1, "short 1x128", "short 1x128"),
         ((35, 27), BF16, 0.1, "strided 1x128", "strided 1x128"),
-        ((19, 101), F32, 0.0, "short 1x128", "short 1x128"),
+        ((19, 101), F32, 0.0, "short 1x128", "block 1x128"),
         ((9, 1001), BF16, 0.0, "block 1x128", "block 1x128"),
-        ((9, 4099), F16, 0.1, "block 1x64", "block 1x64"),
-        ((4, 50_257), BF16, 0.1, "cluster 4x224", "block 1x224"),
+        ((9, 4099), F16, 0.1, "block 1x64", "block 1x128"),
+        ((4, 50_257), BF16, 0.1, "cluster 4x224", "block 1x256"),
         ((1, 256_000), F32, 0.0, "cluster 16x256", "block 1x256"),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
@@ -377,7 +377,7 @@ def is_masked(kernel):
 def share(kernel):
     """The elements that a thread holds, apart from the two at the edges of a row."""
     if kernel.layout in ("block", "cluster"):
-        return 32 if kernel.operation == "SoftmaxGradient" or is_masked(kernel) else 64
+        return 32 if kernel.operation.endswith("Gradient") or is_masked(kernel) else 64
     return {"short": 8, "streamed": 32, "strided": 16}[kernel.layout]
 
 
@@ -391,8 +391,8 @@ def budget(kernel):
     is_smoothed = kernel.operation == "CrossEntropy" and kernel.flags[0]
     if kernel.operation == "SoftmaxGradient":
         return 22 if is_log else 18 if kernel.layout == "cluster" else 16
-    if (is_log or is_smoothed) and (kernel.layout == "cluster" or F32 in kernel.types):
-        return 19
+    if kernel.layout == "cluster" or F32 in kernel.types:
+        return 19 if is_log else 18 if is_smoothed else 16
     return 16
 
 
@@ -454,15 +454,12 @@ def test_rows_move_once_and_in_vectors(code):
 @built
 def test_a_share_is_in_flight_all_at_once(code):
     """No instruction waits for one of a thread's vectors until it has asked for the last."""
-    waiting = set()
     for kernel, own in code.items():
         if kernel.layout not in ("block", "cluster") or is_masked(kernel):
             continue
         loads = [n for n, i in enumerate(own) if re.match(r"LDG\S*\.(64|128)", i.opcode)]
         pending = 0  # a bit for each scoreboard that a vector will signal
         for n in range(loads[0], loads[-1] + 1):
-            if own[n].schedule >> 11 & pending:
-                waiting.add((kernel, sum(m < n for m in loads), len(loads)))
+            assert not own[n].schedule >> 11 & pending, (kernel, own[n].text)
             if n in loads:
                 pending |= 1 << (own[n].schedule >> 5 & 7) & 63
-    assert not waiting, "\n".join(map(str, waiting))

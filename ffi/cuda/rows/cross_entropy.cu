@@ -52,8 +52,12 @@ struct CrossEntropy {
       Sum part{x.Largest(sum.largest)};
 #pragma unroll
       for (int i = 0; i < Own::kSlots; ++i) {
-        part.AddTerm(x[i] - part.largest, kLog2E);
-        if (kSmooths && share.Has(i)) part.plain += (x[i] - origin) * spread;
+        const float difference = x[i] - part.largest;
+        part.AddTerm(difference, kLog2E);
+        if (kSmooths && share.Has(i)) part.plain += difference * spread;
+      }
+      if (const int full = share.FullSlots(); kSmooths && full > 0) {
+        part.plain += (part.largest - origin) * (spread * full);
       }
       if constexpr (Own::kHasRounds) part.Add(sum, kLog2E);
       sum = part;
@@ -74,7 +78,7 @@ struct CrossEntropy {
 template <class X>
 struct CrossEntropyGradient {
   using Call = CrossEntropyBackward;
-  static constexpr int kVector = kVectorOf<X>, kLarge = 64, kSumBytes = 0;
+  static constexpr int kVector = kVectorOf<X>, kLarge = 32, kSumBytes = 0;
 
   template <Layout kLayout>
   static __device__ __forceinline__ void Run(const Call& call, const Tiling& tiling) {

@@ -121,6 +121,15 @@ class Share {
     return slot < kInVectors ? slot / kLength * members_ < left_ : has_edge_[slot - kInVectors];
   }
 
+  __device__ __forceinline__ int FullSlots() const {
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) count += Has(i * kLength) ? kLength : 0;
+#pragma unroll
+    for (int i = 0; i < kEdges; ++i) count += has_edge_[i];
+    return count;
+  }
+
   // Whether the element at this position in a row is among the slots.
   __device__ __forceinline__ bool Holds(Offset position) const {
     bool holds = false;

@@ -30,12 +30,20 @@ struct SoftmaxGradient {
       if (needs_y) y = share.template Load<Y>(call.y, kLog ? Repeated<Y>::kMinusInfinity : 0);
     };
 
+    // For the likeliest entry, exp(y) - 1 keeps the digits that dy - exp(y) sum(dy) would cancel.
+    float below_one = 0;
+    const auto look_at_y = [&] {
+      if (kLog) below_one = ExpMinusOne(y.Largest(kLikeliest));
+    };
+
     // The sum for log_softmax has no y in it. So with rounds, y is read only once, further down.
     constexpr bool kReadsYLate = kLog && Own::kHasRounds;
     PlainSum sum;
     for (;;) {
       load(!kReadsYLate);
-      PlainSum part;
+      if (!kReadsYLate) look_at_y();
+      // This is 0. Because it needs y, the assembler cannot put off y's loads until dy has arrived.
+      PlainSum part{kLog && !kReadsYLate ? 0 * below_one : 0};
 #pragma unroll
       for (int i = 0; i < Own::kSlots; ++i) {
         if (keeps[i]) part.total += kLog ? dy[i] : dy[i] * y[i];
@@ -44,13 +52,11 @@ struct SoftmaxGradient {
       if (!Own::kHasRounds || round + 1 == tiling.rounds) break;
       share = Own(tiling, place, ++round);
     }
-    if (kReadsYLate) y = share.template Load<Y>(call.y, Repeated<Y>::kMinusInfinity);
+    if (kReadsYLate) y = share.template Load<Y>(call.y, Repeated<Y>::kMinusInfinity), look_at_y();
     team.Merge(sum);
 
     // The rounds go backward, since the latest are the likeliest to be in the cache still.
     for (;;) {
-      // For the likeliest entry, exp(y) - 1 keeps the digits that dy - exp(y) sum(dy) would cancel.
-      const float below_one = kLog ? ExpMinusOne(y.Largest(kLikeliest)) : 0;
       share.template Store<X>(call.dx, [&](int i) {
         if (!kLog) return keeps[i] ? y[i] * (dy[i] - sum.total) * scale : 0;
         float slope = dy[i], p = Exp2(y[i] * kLog2E);
@@ -59,7 +65,7 @@ struct SoftmaxGradient {
       });
       if (!Own::kHasRounds || round == 0) break;
       share = Own(tiling, place, --round);
-      load(true);
+      load(true), look_at_y();
     }
   }
 
