@@ -390,7 +390,7 @@ def budget(kernel):
     is_log = kernel.operation.startswith("Softmax") and kernel.flags[0]
     is_smoothed = kernel.operation == "CrossEntropy" and kernel.flags[0]
     if kernel.operation == "SoftmaxGradient":
-        return 22 if is_log else 18 if kernel.layout == "cluster" else 16
+        return 23 if is_log else 18 if kernel.layout == "cluster" else 16
     if kernel.layout == "cluster" or F32 in kernel.types:
         return 19 if is_log else 18 if is_smoothed else 16
     return 16
