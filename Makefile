@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find benchmarks ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+# The cards that a developer's build has code for. An install from source adds the newer ones.
+export CUDAARCHS ?= 80-real;90
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
 
 .PHONY: demo test stress lint benchmark gpu-check
@@ -27,7 +29,7 @@ benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/softmax.py
 	$(BIN)/python benchmarks/vecmath.py
 
-# Uses the Python on the path as it is, and needs no network. ARGS names stages, or --rehearse.
+# Uses the Python on the path as it is, and needs no network. Try ARGS=quick or ARGS=--help.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 

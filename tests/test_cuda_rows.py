@@ -409,7 +409,7 @@ def test_instructions_for_each_element(code):
 @built
 @pytest.mark.parametrize(("layout", "most"), [("streamed", 16), ("strided", 34)])
 def test_instructions_for_each_element_of_a_round(code, layout, most):
-    """A round is one turn of a loop that loads. Here x and y have one type, and there is no mask."""
+    """A round is one turn of a loop that loads. These have one type, and no mask."""
     for kernel, own in code.items():
         if kernel.layout != layout or is_masked(kernel) or len(set(kernel.types)) > 1:
             continue

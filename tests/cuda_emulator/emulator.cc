@@ -39,7 +39,7 @@ struct Fiber {
 
 namespace {
 
-constexpr Device kH100{90, 132, 227 << 10, 16, true};
+constexpr Device kH100 = WithNominalClusters({90, 132, 227 << 10, 16, true});
 constexpr size_t kGuardBytes = 4096;  // on each side of a block's shared memory
 
 const std::map<std::string, Fault> kFaults = {{"", Fault::kNone},
@@ -216,5 +216,6 @@ Device CurrentDevice() {
   device.cluster_blocks = std::stoi(Setting("EMULATOR_CLUSTER_BLOCKS", "16"));
   return device;
 }
+Device MeasureCard(int) { return kH100; }
 
 }  // namespace jaxlstm::cuda

@@ -17,24 +17,27 @@ __device__ __forceinline__ void WaitUntil(Condition holds) {
   constexpr int kTickShift = 20, kMostTicksAtOnce = 64;  // a tick is about a millisecond
   uint32_t last = 0, waited = 0;
 #pragma unroll 1
-  for (uint32_t tries = 1; !holds(); ++tries) {
-    if (tries % kTriesBetweenClockReads != 0) continue;
-    const uint32_t now = Nanoseconds() >> kTickShift;
-    waited += now - last < kMostTicksAtOnce ? now - last : kMostTicksAtOnce;
-    last = now;
-    if (waited > kPatienceInNanoseconds >> kTickShift) Trap();
+  for (uint32_t tries = 1;; ++tries) {
+    if (tries % kTriesBetweenClockReads == 0) {
+      const uint32_t now = Nanoseconds() >> kTickShift;
+      waited += now - last < kMostTicksAtOnce ? now - last : kMostTicksAtOnce;
+      last = now;
+      if (waited > kPatienceInNanoseconds >> kTickShift) Trap();
+    }
+    if (holds()) return;
   }
 }
 
 // A barrier in two halves for the blocks of a group, which a cooperative launch has put on the card
 // together. The counter starts at zero and counts every arrival. Whole blocks call both halves.
+// The last thread acts for the block, since it is the least likely to have other work.
 __device__ inline void ArriveAtCounter(uint32_t* counter) {
   __syncthreads();
-  if (threadIdx.x == 0) IncrementCounter(counter);
+  if (threadIdx.x == blockDim.x - 1) IncrementCounter(counter);
 }
 
 __device__ inline void WaitForCounter(const uint32_t* counter, uint32_t arrivals) {
-  if (threadIdx.x == 0) {
+  if (threadIdx.x == blockDim.x - 1) {
     // The difference stays right when the counter wraps around.
     WaitUntil([&] { return static_cast<int32_t>(LoadCounter(counter) - arrivals) >= 0; });
   }
