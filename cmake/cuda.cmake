@@ -17,7 +17,10 @@ if(JAXLSTM_CUDA STREQUAL "AUTO")
   endif()
 endif()
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES)
   set(chooses_architectures ON)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second comes with PTX, for newer cards
 endif()
@@ -35,7 +38,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.4)  # whose libcu++ wrap
   list(APPEND engines Fast)
 endif()
 write_cuda_cells(cells ${engines})
-add_library(jaxlstm_cuda_kernels OBJECT ffi/cuda/devices.cu ffi/cuda/kernels/softmax.cu ${cells})
+add_library(jaxlstm_cuda_kernels OBJECT ffi/cuda/devices.cu ${cuda_row_sources} ${cells})
 target_include_directories(jaxlstm_cuda_kernels PRIVATE ffi)
 target_compile_options(jaxlstm_cuda_kernels PRIVATE --threads=2)
 

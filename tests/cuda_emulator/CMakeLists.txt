@@ -6,9 +6,12 @@ project(jaxlstm_cuda_emulator LANGUAGES CXX)
 include(../../cmake/common.cmake)
 
 write_cuda_cells(cells General Fast)
-set(kernels ${cells} "${ffi}/cuda/kernels/softmax.cu")
+set(kernels ${cells} ${cuda_row_sources})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-add_module(_cuda barriers.cc emulator.cc instructions.cc mbarriers.cc
+# The softmax family has hundreds of kernels, which would take longer to optimise than to run.
+# At -O2, GCC 12 also folds functions that differ in their array bounds, and gives wrong results.
+set_source_files_properties(${cuda_row_sources} PROPERTIES COMPILE_OPTIONS -O0)
+add_module(_cuda barriers.cc emulator.cc instructions.cc log.cc mbarriers.cc
   ${kernels} ${cuda_host_sources})
 target_compile_definitions(_cuda PRIVATE JAXLSTM_FAST_KERNELS=1)
 target_include_directories(_cuda BEFORE PRIVATE .)

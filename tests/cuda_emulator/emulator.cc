@@ -4,9 +4,10 @@
 // threads get as far ahead of others as the barriers allow, which is what exposes a missing one. It
 // cannot show a missing memory fence. These environment variables are read at each launch:
 //
-//   EMULATOR_ORDER  0: high threads run ahead. 1: low threads do. More: a seed for a random order.
+//   EMULATOR_ORDER            0: high threads run ahead. 1: low ones do. More: a random seed.
+//   EMULATOR_FAULT            A name in kFaults, which is planted to show that tests would notice.
 //   EMULATOR_MULTIPROCESSORS  How many the card has, so that a small batch can fill it.
-//   EMULATOR_FAULT  A name in kFaults, which plants that fault to show that the tests would notice.
+//   EMULATOR_CLUSTER_BLOCKS   The largest cluster. An A100 has 1.
 #include "emulator.h"
 
 #include <setjmp.h>
@@ -213,7 +214,8 @@ void Emulate(const Grid& grid, const std::function<void()>& thread) {
 // An H100.
 Device CurrentDevice() {
   const int multiprocessors = std::stoi(Setting("EMULATOR_MULTIPROCESSORS", "132"));
-  return WithNominalClusters({90, multiprocessors, 227 << 10, kLargestCluster, true});
+  const int cluster_blocks = std::stoi(Setting("EMULATOR_CLUSTER_BLOCKS", "16"));
+  return WithNominalClusters({90, multiprocessors, 227 << 10, cluster_blocks, true});
 }
 
 Device MeasureCard(int) { return CurrentDevice(); }
