@@ -12,6 +12,7 @@ add_library(jaxlstm_simd STATIC
   "${simd}/rnn/forward.cc"
   "${simd}/rnn/run.cc"
   "${simd}/rnn/schedule.cc"
+  "${simd}/rows/output_layer.cc"
   "${simd}/rows/run.cc"
   "${simd}/team.cc")
 target_include_directories(jaxlstm_simd PUBLIC "${ffi}")

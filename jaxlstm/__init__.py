@@ -7,7 +7,7 @@ from jaxlstm import vecmath
 from jaxlstm._cells.any_cell import explain, zero_carry
 from jaxlstm._cells.gru import GRUWeights, gru, gru_step
 from jaxlstm._cells.lstm import Carry, LSTMWeights, lstm, lstm_step
-from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
+from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy, soft_cross_entropy
 from jaxlstm._extras.clipping import clip_by_average_norm
 from jaxlstm._extras.crelu import crelu
 from jaxlstm._runtime.dispatch import Explanation
@@ -34,6 +34,7 @@ __all__ = [
     "log_softmax",
     "lstm",
     "lstm_step",
+    "soft_cross_entropy",
     "softmax",
     "softmin",
     "vecmath",

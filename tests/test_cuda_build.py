@@ -69,7 +69,11 @@ def test_no_kernel_spills_registers():
 
 
 def test_products_use_the_tensor_cores():
-    cells = [part for part in machine_code.dump(MODULE.__file__, "-ptx").split("Fatbin") if "5RecurI" in part]
+    cells = [
+        part
+        for part in machine_code.dump(MODULE.__file__, "-ptx").split("Fatbin")
+        if "5RecurI" in part
+    ]
     assert len(cells) == 4
     for ptx in cells:
         assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))

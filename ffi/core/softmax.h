@@ -31,12 +31,19 @@ struct SoftmaxBackward : SoftmaxSetup {
 // As in jaxlstm/_cross_entropy/types.py. Any other label outside [0, V) gives NaN.
 constexpr int32_t kIgnoredLabel = -1;
 
+// The logits are [R / I, V, I], and a *row* is the V of them that have one loss.
 struct CrossEntropySetup {
   int64_t rows, width;  // R, V
   Type type;
   float smoothing;
-  const void* logits;     // [R, V]
+  const void* logits;
   const int32_t* labels;  // [R]
+
+  // Only the CPU's kernels take anything but these defaults.
+  int64_t inner = 1;  // I
+  // As the logits. With these, smoothing means nothing, and a label only tells if its row counts.
+  const void* targets = nullptr;
+  Type target_type = Type::kF32;  // that, or the logits' type
 };
 
 // A row's log-sum-exp in two parts. Their sum would round the second away if the logits are large.
@@ -50,9 +57,10 @@ struct CrossEntropyForward : CrossEntropySetup {
 };
 
 struct CrossEntropyBackward : CrossEntropySetup {
-  const LogSumExp* saved;  // [R]
-  const float* dloss;      // [R]
-  void* dlogits;           // [R, V]
+  const LogSumExp* saved;       // [R]
+  const float* dloss;           // [R]
+  void* dlogits;                // as the logits
+  const float* dlse = nullptr;  // [R]: the cotangent of the log-sum-exp, if it has one
 };
 
 }  // namespace jaxlstm

@@ -8,7 +8,8 @@
 NB_MODULE(_simd, module) {
   using namespace jaxlstm::simd;
   using namespace jaxlstm;
-  ExportTargets(module, {RecurrenceTargets(), SoftmaxTargets(), VecmathTargets()});
+  ExportTargets(module,
+                {RecurrenceTargets(), SoftmaxTargets(), OutputLayerTargets(), VecmathTargets()});
   module.def("describe", [] { return std::string("instruction set ") + ActiveKernels().name; });
   module.def("instruction_set", [] { return ActiveKernels().name; });
   module.def("instruction_sets", SupportedInstructionSets);

@@ -15,14 +15,22 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
   });
 }
 
+template <auto kRead>
+ffi::Error RunLoss(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                   float smoothing, int64_t axis, bool has_targets) {
+  return Run<kRead>(pool, args, results, CrossEntropyForm{smoothing, axis, has_targets});
+}
+
+auto BindLoss() {
+  return BindWithPool().Attr<float>("smoothing").Attr<int64_t>("axis").Attr<bool>("has_targets");
+}
+
 XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool, int64_t>),
                        BindWithPool().Attr<bool>("log").Attr<int64_t>("axis"));
 XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool, int64_t>),
                        BindWithPool().Attr<bool>("log").Attr<int64_t>("axis"));
-XLA_FFI_DEFINE_HANDLER(kLoss, (Run<ReadCrossEntropyForward, float>),
-                       BindWithPool().Attr<float>("smoothing"));
-XLA_FFI_DEFINE_HANDLER(kLossBackward, (Run<ReadCrossEntropyBackward, float>),
-                       BindWithPool().Attr<float>("smoothing"));
+XLA_FFI_DEFINE_HANDLER(kLoss, RunLoss<ReadCrossEntropyForward>, BindLoss());
+XLA_FFI_DEFINE_HANDLER(kLossBackward, RunLoss<ReadCrossEntropyBackward>, BindLoss());
 
 }  // namespace
 

@@ -12,6 +12,12 @@ ffi::Error Run(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results
   return Guarded([&] { cuda::Launch(stream, kRead(args, results, options...)); });
 }
 
+template <auto kRead>
+ffi::Error RunLoss(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
+                   float smoothing) {
+  return Run<kRead>(stream, args, results, CrossEntropyForm{smoothing});
+}
+
 template <class Option>
 auto Binding(const char* option) {
   return ffi::Ffi::Bind().Ctx<cuda::StreamContext>().RemainingArgs().RemainingRets().Attr<Option>(
@@ -24,9 +30,9 @@ XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool, int64_t>),
 XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool, int64_t>),
                        Binding<bool>("log").Attr<int64_t>("axis"),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kLoss, (Run<ReadCrossEntropyForward, float>), Binding<float>("smoothing"),
+XLA_FFI_DEFINE_HANDLER(kLoss, RunLoss<ReadCrossEntropyForward>, Binding<float>("smoothing"),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kLossBackward, (Run<ReadCrossEntropyBackward, float>),
+XLA_FFI_DEFINE_HANDLER(kLossBackward, RunLoss<ReadCrossEntropyBackward>,
                        Binding<float>("smoothing"), {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

@@ -39,25 +39,30 @@ class SoftmaxReader : public BufferReader {
 
 class CrossEntropyReader : public BufferReader {
  public:
-  CrossEntropyReader(ffi::RemainingArgs args, ffi::RemainingRets results, float smoothing)
-      : BufferReader(args, results), rows(SizesOf(1, "labels")) {
-    const int64_t width = SizesOf(0, "logits", rows.size() + 1).back();
-    const Type type = TypeOf(0, "logits");
-    setup = {Count(rows, 0, rows.size()),
-             width,
-             type,
-             smoothing,
-             Argument("logits", ToXla(type), RowsOf(width)).data,
-             Argument("labels", ffi::S32, rows).Slice<int32_t>(0)};
+  CrossEntropyReader(ffi::RemainingArgs args, ffi::RemainingRets results,
+                     const CrossEntropyForm& form)
+      : BufferReader(args, results), sizes(SizesOf(0, "logits")), rows(sizes) {
+    const int64_t rank = sizes.size(), axis = rank + form.axis;
+    if (axis < 0 || axis >= rank) {
+      throw std::invalid_argument("axis must be one of the logits', counted from the end");
+    }
+    rows.erase(rows.begin() + axis);
+    pairs = rows;
+    pairs.push_back(2);
+    setup.rows = Count(rows, 0, rows.size());
+    setup.width = sizes[axis];
+    setup.inner = Count(sizes, axis + 1, rank);
+    setup.type = TypeOf(0, "logits");
+    setup.smoothing = form.smoothing;
+    setup.logits = Argument("logits", ToXla(setup.type), sizes).data;
+    setup.labels = Argument("labels", ffi::S32, rows).Slice<int32_t>(0);
+    if (!form.has_targets) return;
+    if (TypeOf(2, "targets") != Type::kF32) setup.target_type = setup.type;
+    setup.targets = Argument("targets", ToXla(setup.target_type), sizes).data;
   }
 
-  Shape RowsOf(int64_t width) const {
-    Shape shape = rows;
-    shape.push_back(width);
-    return shape;
-  }
-
-  const Shape rows;
+  const Shape sizes;
+  Shape rows, pairs;
   CrossEntropySetup setup;
 };
 
@@ -86,24 +91,24 @@ SoftmaxBackward ReadSoftmaxBackward(ffi::RemainingArgs args, ffi::RemainingRets 
 }
 
 CrossEntropyForward ReadCrossEntropyForward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                            float smoothing) {
-  CrossEntropyReader r(args, results, smoothing);
-  const CrossEntropySetup& s = r.setup;
-  const CrossEntropyForward call{
-      s, r.Result("loss", ffi::F32, r.rows).Slice<float>(0),
-      r.Result("log-sum-exp", ffi::F32, r.RowsOf(2)).Slice<LogSumExp>(0)};
+                                            const CrossEntropyForm& form) {
+  CrossEntropyReader r(args, results, form);
+  const CrossEntropyForward call{r.setup, r.Result("loss", ffi::F32, r.rows).Slice<float>(0),
+                                 r.Result("log-sum-exp", ffi::F32, r.pairs).Slice<LogSumExp>(0)};
   r.Finish();
   return call;
 }
 
 CrossEntropyBackward ReadCrossEntropyBackward(ffi::RemainingArgs args, ffi::RemainingRets results,
-                                              float smoothing) {
-  CrossEntropyReader r(args, results, smoothing);
-  const CrossEntropySetup& s = r.setup;
-  const CrossEntropyBackward call{
-      s, r.Argument("log-sum-exp", ffi::F32, r.RowsOf(2)).Slice<LogSumExp>(0),
-      r.Argument("dloss", ffi::F32, r.rows).Slice<float>(0),
-      r.Result("dlogits", ToXla(s.type), r.RowsOf(s.width)).data};
+                                              const CrossEntropyForm& form) {
+  CrossEntropyReader r(args, results, form);
+  CrossEntropyBackward call{r.setup,
+                            r.Argument("log-sum-exp", ffi::F32, r.pairs).Slice<LogSumExp>(0),
+                            r.Argument("dloss", ffi::F32, r.rows).Slice<float>(0),
+                            r.Result("dlogits", ToXla(r.setup.type), r.sizes).data};
+  if (args.size() > 4u + form.has_targets) {
+    call.dlse = r.Argument("dlse", ffi::F32, r.rows).Slice<float>(0);
+  }
   r.Finish();
   return call;
 }

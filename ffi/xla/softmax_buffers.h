@@ -12,11 +12,19 @@ namespace jaxlstm {
 SoftmaxForward ReadSoftmaxForward(ffi::RemainingArgs, ffi::RemainingRets, bool log, int64_t axis);
 // y, dy, scale[, mask] -> dx
 SoftmaxBackward ReadSoftmaxBackward(ffi::RemainingArgs, ffi::RemainingRets, bool log, int64_t axis);
-// logits, labels -> loss, log-sum-exp
+
+// The attributes of a cross-entropy. CUDA's targets have only the first.
+struct CrossEntropyForm {
+  float smoothing;
+  int64_t axis = -1;  // of the classes, counted from the end
+  bool has_targets = false;
+};
+
+// logits, labels[, targets] -> loss, log-sum-exp
 CrossEntropyForward ReadCrossEntropyForward(ffi::RemainingArgs, ffi::RemainingRets,
-                                            float smoothing);
-// logits, labels, log-sum-exp, dloss -> dlogits
+                                            const CrossEntropyForm&);
+// logits, labels[, targets], log-sum-exp, dloss[, dlse] -> dlogits
 CrossEntropyBackward ReadCrossEntropyBackward(ffi::RemainingArgs, ffi::RemainingRets,
-                                              float smoothing);
+                                              const CrossEntropyForm&);
 
 }  // namespace jaxlstm

@@ -16,6 +16,7 @@ struct Target {
 // Each module defines those of these that its implementation has.
 std::vector<Target> RecurrenceTargets();
 std::vector<Target> SoftmaxTargets();
+std::vector<Target> OutputLayerTargets();
 std::vector<Target> VecmathTargets();
 
 }  // namespace jaxlstm

@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-import numbers
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference
+from jaxlstm._cross_entropy import dispatch, gradient, reference, validation, weighting
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
 from jaxlstm._runtime import arguments, axes, numerics, sharding
+from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray
 
 
 def cross_entropy(
@@ -22,8 +21,15 @@ def cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     implementation: str = "auto",
+    reduction: str = "none",
+    class_weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    z_loss: float = 0.0,
+    axis: int = -1,
 ) -> jax.Array:
     """The softmax cross-entropy of each row with its integer label.
+
+    For example, `cross_entropy(logits, labels, where=is_word, reduction="mean")`.
 
     Args:
         logits: Floats [..., V].
@@ -31,16 +37,64 @@ def cross_entropy(
         ignore_index: A label whose rows have a loss and a gradient of 0.
         label_smoothing: The share of the target, in [0, 1], that is spread evenly over all classes.
         implementation: "auto", "xla", "simd" or "cuda", as in `lstm`.
+        reduction: "none", "sum" or "mean". The mean divides by the number of rows that are not
+            ignored, or by the sum of their labels' weights. It is 0 if that is.
+        class_weights: Floats [V], which multiply each class's part of the loss, as in PyTorch.
+        where: Booleans [...]. A row where it is false is ignored, whatever its label and logits.
+        z_loss: Each row's loss gains this times the square of its logits' log-sum-exp.
+        axis: The axis of `logits` that has the classes. The labels have the others.
 
     Returns:
-        The losses [...], in float32, or in float64 if the logits are.
+        The losses [...] or their reduction, in float32, or in float64 if the logits are.
     """
-    logits = arguments.floats("logits", logits)
-    if logits.ndim == 0:
-        raise ValueError("`logits` must have shape [..., V], but is a scalar.")
-    labels = _check_labels(labels, "logits", logits.shape[:-1], logits.shape[-1], ignore_index)
-    options = _options(implementation, logits.dtype, labels.ndim, label_smoothing)
-    return _run(options, {"logits": logits, "labels": labels})
+    logits, axis, rows = validation.logits(logits, axis)
+    classes = logits.shape[axis]
+    other = "`logits` without its " + ("last axis" if axis == -1 else f"axis {logits.ndim + axis}")
+    labels = validation.labels(labels, other, rows, classes, ignore_index)
+    options = validation.options(
+        implementation, logits.dtype, len(rows), label_smoothing, z_loss, class_weights
+    )
+    values = {"logits": logits, "labels": validation.ignore(labels, where)}
+    values |= validation.class_weights(class_weights, classes, logits.dtype)
+    return _run(dataclasses.replace(options, axis=axis), validation.reduction(reduction), values)
+
+
+def soft_cross_entropy(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    label_smoothing: float = 0.0,
+    implementation: str = "auto",
+    reduction: str = "none",
+    class_weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    z_loss: float = 0.0,
+    axis: int = -1,
+) -> jax.Array:
+    """The cross-entropy of each row with a distribution: `-sum(targets * log_softmax(logits))`.
+
+    For example, `soft_cross_entropy(student, jaxlstm.softmax(teacher), reduction="mean")`.
+
+    `targets` are floats with the logits' shape, and need not sum to 1. A class whose target is 0
+    adds nothing, even if its logit is -inf. The other arguments are those of `cross_entropy`, except
+    that, as in PyTorch, the mean divides by the number of rows even if there are class weights.
+    """
+    logits, axis, rows = validation.logits(logits, axis)
+    targets = arguments.floats("targets", targets)
+    arguments.check_shape("targets", targets, logits.shape, "that of `logits`")
+    options = validation.options(
+        implementation, logits.dtype, len(rows), label_smoothing, z_loss, class_weights
+    )
+    options = dataclasses.replace(options, has_dense_targets=True, axis=axis)
+    labels = validation.ignore(jnp.zeros(rows, jnp.int32), where)
+    weights = validation.class_weights(class_weights, logits.shape[axis], logits.dtype)
+    if (weights or options.smoothing) and targets.size != 0:
+        targets = reference.widened(options, targets, labels)
+        targets = weighting.dense_targets(options, targets, weights.get("class_weights"))
+    elif targets.dtype != logits.dtype:
+        targets = targets.astype(numerics.accumulator(logits.dtype))
+    values = {"logits": logits, "labels": labels, "targets": targets}
+    return _run(options, validation.reduction(reduction), values)
 
 
 def linear_cross_entropy(
@@ -51,86 +105,101 @@ def linear_cross_entropy(
     *,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    chunk_size: int = 128,
+    chunk_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: str = "auto",
+    reduction: str = "none",
+    class_weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    z_loss: float = 0.0,
+    transposed: bool = False,
 ) -> jax.Array:
-    """`cross_entropy(x @ kernel + bias, labels)`, with neither pass holding all the logits.
+    """`cross_entropy(x @ kernel + bias, labels)`, holding only a bounded number of the logits.
+
+    For example, `linear_cross_entropy(y, table, labels, transposed=True, reduction="mean")`. A
+    `reduction` is faster than reducing the result, since the gradients are then formed together
+    with the loss. The arguments that are not listed here are those of `cross_entropy`.
 
     Args:
         x: Floats [..., D]. The kernel and bias are cast to its type. Logits are at least float32.
         kernel: [D, V].
-        labels: As in `cross_entropy`.
         bias: [V], or None.
-        ignore_index: As in `cross_entropy`.
-        label_smoothing: As in `cross_entropy`.
-        chunk_size: The most rows whose logits exist at once.
-        precision: As in `jax.lax.dot`.
-        implementation: As in `cross_entropy`.
+        chunk_size: The most rows whose logits exist at once. The default suits the platform.
+        precision: As in `jax.lax.dot`. `simd` always has the highest.
+        transposed: Whether `kernel` is [V, D], as an embedding's table is.
     """
     x, kernel = arguments.floats("x", x), arguments.floats("kernel", kernel)
-    if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
+    transposed = arguments.flag("transposed", transposed)
+    shape = kernel.shape[::-1] if transposed else kernel.shape
+    if kernel.ndim != 2 or x.shape[-1:] != shape[:1]:
         raise ValueError(
-            f"`x` must have shape [..., D] and `kernel` [D, V], but they have {x.shape} and "
-            f"{kernel.shape}."
+            f"`x` must have shape [..., D] and `kernel` {'[V, D]' if transposed else '[D, V]'}, "
+            f"but they have {x.shape} and {kernel.shape}."
         )
-    classes = kernel.shape[1]
+    rows, classes, wide = x.shape[:-1], shape[1], numerics.accumulator(x.dtype)
     bias = jnp.zeros(classes, x.dtype) if bias is None else arguments.floats("bias", bias)
     arguments.check_shape("bias", bias, (classes,), f"to match `kernel` of shape {kernel.shape}")
-    labels = _check_labels(labels, "x", x.shape[:-1], classes, ignore_index)
+    labels = validation.labels(labels, "`x` without its last axis", rows, classes, ignore_index)
     options = dataclasses.replace(
-        _options(implementation, numerics.accumulator(x.dtype), labels.ndim, label_smoothing),
-        chunk_size=arguments.count("chunk_size", chunk_size),
+        validation.options(implementation, wide, len(rows), label_smoothing, z_loss, class_weights),
+        transposed=transposed,
+        chunk_size=None if chunk_size is None else arguments.count("chunk_size", chunk_size),
         precision=arguments.precision(precision),
     )
-    weights = {"kernel": kernel.astype(x.dtype), "bias": bias.astype(x.dtype)}
-    return _run(options, {"x": x, "labels": labels, **weights})
+    values = {"x": x, "kernel": kernel.astype(x.dtype), "bias": bias.astype(x.dtype)}
+    values["labels"] = validation.ignore(labels, where)
+    values |= validation.class_weights(class_weights, classes, wide)
+    return _run(options, validation.reduction(reduction), values)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(options: Options, values: axes.Values) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(options: Options, reduction: str, values: axes.Values) -> jax.Array:
     may_be_native = dispatch.request(options).may_be_native()  # which raises if it is refused
-    operands, labels = sharding.align(axes.named(values, options.axes_of)), values["labels"]
-    loss = axes.ArrayType(options.axes_of("loss"), numerics.accumulator(options.dtype))
+    operands = sharding.align(axes.named(values, options.axes_of))
+    labels = operands["labels"].value
+    row = ArrayType(options.axes_of("loss"), numerics.accumulator(options.dtype))
     if labels.size == 0 or axes.sizes(operands)["classes"] == 0:  # so no label is a class
         coded = jnp.where(labels == IGNORED, IGNORED, INVALID)
-        return reference.by_label(coded, jnp.ones_like(labels, loss.dtype))
-    if may_be_native:
-        op = gradient.CROSS_ENTROPY if "logits" in operands else gradient.LINEAR_CROSS_ENTROPY
-        return op(options, operands)["loss"].value
-    if "logits" in operands:
-        return reference.loss(options, **axes.values(operands))
-
-    def in_chunks(operands: axes.Arrays) -> axes.Arrays:
-        return chunked.forward(lambda *args: {"loss": reference.loss(*args)}, options, operands, {})
-
-    return sharding.run_automatic(in_chunks, operands, {"loss": loss})["loss"].value
-
-
-def _options(implementation: Any, dtype: np.dtype, batch_rank: int, smoothing: Any) -> Options:
-    if not isinstance(smoothing, numbers.Real) or not 0 <= float(smoothing) <= 1:
-        raise ValueError(f"`label_smoothing` must be a number in [0, 1], but is {smoothing!r}.")
-    return Options(arguments.implementation(implementation), dtype, batch_rank, float(smoothing))
+        losses = reference.by_label(coded, jnp.ones_like(labels, row.dtype))
+        return losses if reduction == "none" else losses.sum()
+    if "kernel" in operands and reduction != "none":
+        return _linear_total(options, reduction, operands, row)
+    if may_be_native or "kernel" in operands:
+        losses = gradient.LOSSES(options, operands)["loss"].value
+    else:
+        losses = _by_row(functools.partial(weighting.plain_loss, options), operands, row)
+    if reduction == "none":
+        return losses
+    return losses.sum() * _share_of_a_row(operands, row) if reduction == "mean" else losses.sum()
 
 
-def _check_labels(
-    labels: Any, other: str, shape: tuple[int, ...], classes: int, ignore_index: Any
+def _linear_total(options: Options, reduction: str, operands: Arrays, row: ArrayType) -> jax.Array:
+    share = _share_of_a_row(operands, row) if reduction == "mean" else jnp.ones((), row.dtype)
+    # The op scales the gradients as it forms them, which saves a pass over each.
+    constant = jax.lax.stop_gradient(share)
+    dloss = jnp.where(operands["labels"].value == IGNORED, 0, constant)
+    total = gradient.TOTAL(options, operands | {"dloss": NamedArray(dloss, row.axes)})["loss"].value
+    if reduction == "mean" and "class_weights" in operands:  # a factor of 1, with a derivative
+        total *= 1 + (share - constant) / jnp.where(constant == 0, 1, constant)
+    return total
+
+
+def _share_of_a_row(operands: Arrays, row: ArrayType) -> jax.Array:
+    """What a mean multiplies the sum by."""
+    if "class_weights" in operands:
+        given = axes.select(operands, "labels", "class_weights")
+        total = _by_row(lambda own: weighting.label_weights(**own), given, row).sum()
+    else:
+        total = (operands["labels"].value != IGNORED).sum().astype(row.dtype)
+    return jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
+
+
+def _by_row(
+    function: Callable[[axes.Values], jax.Array], operands: Arrays, row: ArrayType
 ) -> jax.Array:
-    """Returns int32 labels that are each a class, IGNORED or INVALID."""
-    if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer | None):
-        raise TypeError(f"`ignore_index` must be an integer or None, but is {ignore_index!r}.")
-    if classes >= 2**31:
-        raise ValueError(f"There must be fewer than 2**31 classes, but there are {classes}.")
-    # NumPy's labels are judged by NumPy, since JAX would wrap 64-bit values.
-    on_host = isinstance(labels, np.ndarray | np.generic)
-    labels = labels if on_host else arguments.array("labels", labels)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"`labels` must be integer, but is {labels.dtype}.")
-    arguments.check_shape("labels", labels, shape, f"that of `{other}` without its last axis")
-    where: Any = np.where if on_host else jnp.where
-    limits, number = np.iinfo(labels.dtype), labels.dtype.type
-    last = number(min(max(classes - 1, 0), limits.max))
-    coded = where((labels >= 0) & (labels <= last), labels.astype(np.int32), INVALID)
-    if ignore_index is not None and limits.min <= ignore_index <= limits.max:
-        coded = where(labels == number(ignore_index), IGNORED, coded)
-    return jnp.asarray(coded, jnp.int32)
+    """Runs plain JAX that gives a value for each row, on any kind of mesh."""
+
+    def named(operands: Arrays) -> Arrays:
+        return {"loss": NamedArray(function(axes.values(operands)), row.axes)}
+
+    return sharding.run_automatic(named, operands, {"loss": row})["loss"].value

@@ -1,123 +1,91 @@
-"""An output projection and its cross-entropy, a chunk of rows at a time.
+"""An output layer from XLA's products and a cross-entropy's passes, a chunk of rows at a time.
 
-Both passes take x, the kernel, the bias and the labels, with any mapped axes. A mapped axis along
-which the weights are shared joins the rows, so that a chunk is no larger under `vmap`.
+The operands decide which of three things a call does:
+
+- Without the residuals, it is the forward pass.
+- With dloss too, it also forms the gradients while it has the logits.
+- With the residuals and dloss, it is the backward pass. It forms the logits unless they were kept.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._cross_entropy.types import IGNORED, ROWS, WEIGHTS, Options
+from jaxlstm._cross_entropy import models, weighting
+from jaxlstm._cross_entropy.types import IGNORED, ROWS, WEIGHTS, Options, Passes
 from jaxlstm._runtime import axes
-from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
+from jaxlstm._runtime.axes import Arrays, Types, Values
 from jaxlstm._runtime.dispatch import is_symbolic
 
-Pass = Callable[..., Values]  # of the cross-entropy: `reference.forward`, or the like
-
-# Differentiating a loop would store the logits of all its chunks, so each forms them again. The
-# loop keeps the passes apart, unless there is one chunk, whose logits XLA may then reuse.
+# Differentiating a loop would store the logits of all its chunks, so each forms them again.
 _without_storing = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
-def forward(loss_forward: Pass, options: Options, operands: Arrays, results: Types) -> Arrays:
-    """What `loss_forward` returns for the logits, `x @ kernel + bias`."""
-
-    def one_model(weights: Values, chunks: Values) -> Values:
-        def one_chunk(chunk: Values) -> Values:
-            return loss_forward(options, _logits(options, weights | chunk), chunk["labels"])
-
-        return jax.lax.map(_without_storing(one_chunk), chunks)
-
-    return _in_chunks(one_model, options, operands, results)
-
-
-def backward(loss_backward: Pass, options: Options, operands: Arrays, wanted: Types) -> Arrays:
-    """The wanted gradients. `operands` also has the residuals, and dloss."""
-
-    def one_model(weights: Values, chunks: Values) -> Values:
-        def one_chunk(totals: Values, chunk: Values) -> tuple[Values, Values]:
-            given = weights | chunk
-            logits, pull_back = jax.vjp(
-                lambda varied: _logits(options, given | varied), axes.select(given, *wanted)
-            )
-            rest = axes.select(chunk, "labels", "largest", "log_sum", "dloss")
-            (found,) = pull_back(loss_backward(options, logits, **rest)["logits"])
-            return {name: totals[name] + found[name] for name in totals}, axes.select(found, "x")
-
-        zeros = jax.tree.map(jnp.zeros_like, axes.select(weights, *wanted))
-        totals, by_row = jax.lax.scan(_without_storing(one_chunk), zeros, chunks)
-        return totals | by_row
-
-    return _in_chunks(one_model, options, operands, wanted)
-
-
-def _logits(options: Options, given: Values) -> jax.Array:
-    # A NaN in an ignored row must not reach the kernel's gradient.
-    x = jnp.where(given["labels"][:, None] == IGNORED, 0, given["x"])
-    kernel = given["kernel"].astype(x.dtype)
-    product = jnp.matmul(
-        x, kernel, precision=options.precision, preferred_element_type=options.dtype
-    )
-    return product + given["bias"][None]
-
-
-def _in_chunks(
-    function: Callable[[Values, Values], Values], options: Options, operands: Arrays, results: Types
-) -> Arrays:
-    """Calls `function(weights, chunks)` for each model. Chunks are [chunk, row of the chunk, ...].
-
-    The weights are widened, so that their gradients are summed over the chunks in the wide type.
-    """
-    weights, sizes = axes.select(operands, *WEIGHTS), axes.sizes(operands)
-    models = axes.mapped_axes([*weights.values(), *axes.select(results, *WEIGHTS).values()])
-    shared = (axis for axis in axes.mapped_axes(operands.values()) if axis not in models)
-    rows = (*shared, *axes.batch_axes(options.batch_rank))
-    row_count = axes.count(rows, sizes)
-    count, height = _divide(row_count, options.chunk_size)
-
-    def groups(name: str, own_models: axes.Axes) -> list[axes.Axes]:
-        return [*((axis,) for axis in own_models), rows, *((axis,) for axis in ROWS[name])]
-
-    def merged(name: str, array: NamedArray) -> NamedArray:
-        own = tuple(axis for axis in models if axis in array.axes)
-        return NamedArray(axes.merge(array, groups(name, own), sizes), (*own, "rows", *ROWS[name]))
-
-    def resize(array: jax.Array, added: Any, fill: int = 0) -> jax.Array:
-        widths = [(0, added, 0)] + [(0, 0, 0)] * (array.ndim - 1)
-        return jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
-
-    def to_chunks(name: str, array: jax.Array) -> jax.Array:
-        # A chunk takes every n-th row, so that a batch that XLA has sharded shards each chunk.
-        padded = resize(array, height * count - row_count, IGNORED if name == "labels" else 0)
-        return padded.reshape(height, count, *array.shape[1:]).swapaxes(0, 1)
-
-    def from_chunks(array: jax.Array) -> jax.Array:
-        return resize(jax.lax.collapse(array.swapaxes(0, 1), 0, 2), row_count - height * count)
-
+def run(passes: Passes, options: Options, operands: Arrays, results: Types) -> Arrays:
     def one_model(given: Values) -> Values:
-        found = function(
-            {name: given[name].astype(options.dtype) for name in WEIGHTS},
-            {name: to_chunks(name, given[name]) for name in given if name in ROWS},
+        weights, rows = axes.select(given, *WEIGHTS), given["labels"].shape[0]
+        count, height = _divide(rows, options.most_rows(rows, given["bias"].shape[0]))
+
+        def to_chunks(name: str) -> jax.Array:
+            # A chunk takes every n-th row, so that a batch that XLA has sharded shards each chunk.
+            padded = _resize(given[name], height * count - rows, IGNORED if name == "labels" else 0)
+            return padded.reshape(height, count, *padded.shape[1:]).swapaxes(0, 1)
+
+        def from_chunks(array: jax.Array) -> jax.Array:
+            return _resize(jax.lax.collapse(array.swapaxes(0, 1), 0, 2), rows - height * count)
+
+        def step(totals: Values, chunk: Values) -> tuple[Values, Values]:
+            found = axes.select(_one_chunk(passes, options, weights | chunk, results), *results)
+            return {name: totals[name] + found[name] for name in totals}, axes.select(found, *ROWS)
+
+        zeros = {n: jnp.zeros_like(weights[n], options.dtype) for n in results if n in weights}
+        chunks = {name: to_chunks(name) for name in given if name in ROWS}
+        totals, by_row = jax.lax.scan(_without_storing(step), zeros, chunks)
+        return totals | jax.tree.map(from_chunks, by_row)
+
+    return models.for_each(one_model, options, operands, results)
+
+
+def _one_chunk(passes: Passes, options: Options, given: Values, results: Types) -> Values:
+    def product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            subscripts.replace("K", "vd" if options.transposed else "dv"),
+            left,
+            right,
+            precision=options.precision,
+            preferred_element_type=options.dtype,
         )
-        return {name: from_chunks(a) if name in ROWS else a for name, a in found.items()}
 
-    by_row = {name: merged(name, array) for name, array in operands.items() if name in ROWS}
-    found = axes.over_mapped_axes(one_model, weights | by_row, options.axes_of)
-    return {
-        name: axes.split(array.value, groups(name, models), sizes) if name in ROWS else array
-        for name, array in found.items()
-    }
+    # A NaN in an ignored row must not reach the kernel's gradient.
+    x, kernel = jnp.where(given["labels"][:, None] == IGNORED, 0, given["x"]), given["kernel"]
+    found = {}
+    if "logits" not in given:
+        found["logits"] = product("rd,K->rv", x, kernel) + given["bias"].astype(options.dtype)[None]
+    if "largest" not in given:
+        found |= weighting.forward(passes, options, given | found)
+    if "dloss" not in given:
+        return found
+    gradients = weighting.backward(passes, options, given | found, results)
+    dlogits = gradients.pop("logits")
+    # The gradient of most logits is too small for float16.
+    operand = jnp.bfloat16 if x.dtype == jnp.bfloat16 else options.dtype
+    x, kernel, narrow = (array.astype(operand) for array in (x, kernel, dlogits))
+    dx = jnp.where(given["labels"][:, None] == IGNORED, 0, product("rv,K->rd", narrow, kernel))
+    dkernel = product("rd,rv->K", x, narrow)
+    return found | gradients | {"x": dx, "kernel": dkernel, "bias": dlogits.sum(0)}
 
 
-def _divide(rows: Any, chunk_size: int) -> tuple[Any, Any]:
+def _resize(array: jax.Array, added_rows: int, fill: int = 0) -> jax.Array:
+    widths = [(0, added_rows, 0)] + [(0, 0, 0)] * (array.ndim - 1)
+    return jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
+
+
+def _divide(rows: int, most_rows: int) -> tuple[int, int]:
     """The number of chunks, and the rows in each."""
-    fewest = (rows + chunk_size - 1) // chunk_size
+    fewest = (rows + most_rows - 1) // most_rows
     if is_symbolic(rows):
-        return fewest, chunk_size
+        return fewest, most_rows
     fewest = max(fewest, 1)
     # Padding would move rows between devices, so a count that divides them is better if it is near.
     count = next((n for n in range(fewest, 2 * fewest + 1) if rows % n == 0), fewest)

@@ -10,7 +10,11 @@ from jaxlstm._runtime.trials.types import Case
 
 def request(options: Options) -> Request:
     def lacks(name: str) -> str | None:
-        return "it has no cross-entropy" if name == "onednn" else lacks_type(name, options.dtype)
+        if name == "onednn":
+            return "it has no cross-entropy"
+        if name == "cuda" and options.has_dense_targets:
+            return "it has neither soft targets nor smoothing with class weights"
+        return lacks_type(name, options.dtype)
 
     return Request(
         options.implementation,
@@ -23,12 +27,16 @@ def request(options: Options) -> Request:
 
 def _cuda_case(options: Options, operands: axes.Arrays) -> Case | str:
     """In a linear cross-entropy the kernels see one chunk of logits, so that is what is tried."""
+    if options.axis != -1:
+        return "the kernels would need a transposed copy of the logits"
     sizes = dispatch.typical_sizes(operands)
     rows = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes)
+    if "kernel" in operands:
+        rows = min(rows, options.most_rows(rows, sizes["classes"]))
     whole = Case(
         "cross_entropy",
         options.dtype.name,
-        rows=rows if "logits" in operands else min(rows, options.chunk_size),
+        rows=rows,
         width=sizes["classes"],
         traits=("smoothed",) if options.smoothing else (),
     )

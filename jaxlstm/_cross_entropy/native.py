@@ -4,37 +4,68 @@ ffi/xla/softmax_buffers.h is the other side. Handlers take any number of batch a
 it is enough to give every argument the mapped axis.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._cross_entropy.types import Options
+from jaxlstm._cross_entropy.types import Options, Passes
 from jaxlstm._runtime.axes import Values
 
 
-def forward(implementation: str, options: Options, logits: jax.Array, labels: jax.Array) -> Values:
-    types = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (labels.shape, (*labels.shape, 2))]
-    loss, parts = _call(implementation, options, "forward", types, logits, labels)
-    return {"loss": loss, "largest": parts[..., 0], "log_sum": parts[..., 1]}
+def passes(implementation: str) -> Passes:
+    return Passes(*(functools.partial(own, implementation) for own in (_forward, _backward)))
 
 
-def backward(
+def _forward(
     implementation: str,
     options: Options,
     logits: jax.Array,
     labels: jax.Array,
-    largest: jax.Array,
-    log_sum: jax.Array,
-    dloss: jax.Array,
+    targets: jax.Array | None,
 ) -> Values:
-    arguments = logits, labels, jnp.stack([largest, log_sum], -1), dloss
-    result = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
-    return {"logits": _call(implementation, options, "backward", result, *arguments)}
+    types = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (labels.shape, (*labels.shape, 2))]
+    logits = jnp.moveaxis(logits, options.axis, _native_axis(implementation, options))
+    loss, parts = _call(implementation, options, "forward", types, logits, labels, targets)
+    return {"loss": loss, "largest": parts[..., 0], "log_sum": parts[..., 1]}
 
 
-def _call(implementation: str, options: Options, name: str, results: Any, *args: jax.Array) -> Any:
+def _backward(
+    implementation: str,
+    options: Options,
+    logits: jax.Array,
+    labels: jax.Array,
+    targets: jax.Array | None,
+    residuals: Values,
+    dloss: jax.Array,
+    dlse: jax.Array | None,
+) -> jax.Array:
+    axis = _native_axis(implementation, options)
+    logits = jnp.moveaxis(logits, options.axis, axis)
+    parts = jnp.stack([residuals["largest"], residuals["log_sum"]], -1)
+    types = [jax.ShapeDtypeStruct(logits.shape, logits.dtype)]
+    arguments = logits, labels, targets, parts, dloss, dlse
+    (dlogits,) = _call(implementation, options, "backward", types, *arguments)
+    return jnp.moveaxis(dlogits, axis, options.axis)
+
+
+def _native_axis(implementation: str, options: Options) -> int:
+    """CUDA's kernels take the classes last."""
+    return options.axis if implementation == "simd" else -1
+
+
+def _call(
+    implementation: str,
+    options: Options,
+    name: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    *arguments: jax.Array | None,
+) -> Sequence[jax.Array]:
+    attributes: dict[str, np.generic | bool] = {"smoothing": np.float32(options.smoothing)}
+    if implementation == "simd":
+        attributes |= {"axis": np.int64(options.axis), "has_targets": options.has_dense_targets}
     target = f"jaxlstm_{implementation}_cross_entropy_{name}"
     call = jax.ffi.ffi_call(target, results, vmap_method="broadcast_all")
-    return call(*args, smoothing=np.float32(options.smoothing))
+    return call(*(array for array in arguments if array is not None), **attributes)

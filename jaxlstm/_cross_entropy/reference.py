@@ -1,56 +1,78 @@
-"""Cross-entropy in plain JAX: its definition, the `xla` implementation, and both passes."""
+"""Cross-entropy in plain JAX: the definition of what the row kernels do in each pass.
 
-import functools
-from typing import Any
+`targets` are None, or else take the place of the smoothed labels. `weighting.py` adds the class
+weights and the z-loss, around these passes or around the kernels.
+"""
 
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
+from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options, Passes
 from jaxlstm._runtime import numerics
 from jaxlstm._runtime.axes import Values
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def loss(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The `xla` implementation. Its slope at the label does not cancel, as `forward`'s may."""
-    return forward(options, logits, labels)["loss"]
-
-
-@loss.defjvp
-def _differentiate_loss(options: Options, primals: Any, tangents: Any) -> Any:
-    (logits, labels), (dlogits, _) = primals, tangents
-    results = forward(options, logits, labels)
-    slopes = _slopes(options, logits, labels, results["largest"], results["log_sum"])
-    change = numerics.row_sum(slopes * _widened(dlogits, labels), -1)[..., 0]
-    return results["loss"], by_label(labels, change)
-
-
-def forward(options: Options, logits: jax.Array, labels: jax.Array) -> Values:
-    """Returns the loss, and the residuals: largest and log_sum."""
-    x = _widened(logits, labels)
-    largest = numerics.row_largest(x, -1)
+def forward(
+    options: Options,
+    logits: jax.Array,
+    labels: jax.Array,
+    targets: jax.Array | None,
+    residuals: Values | None = None,
+) -> Values:
+    """Returns the loss, and the residuals, largest and log_sum. It takes those if it is given them."""
+    x, axis = widened(options, logits, labels), options.axis
+    if residuals is None:
+        largest = numerics.row_largest(x, axis)
+        log_sum = numerics.log_sum_exp(numerics.minus_largest(x, largest), axis)
+    else:
+        largest, log_sum = (by_row(options, residuals[name]) for name in ("largest", "log_sum"))
     shifted = numerics.minus_largest(x, largest)
-    loss = log_sum = numerics.log_sum_exp(shifted, -1)[..., 0]
-    # A term whose weight is 0 is left out, since it may be infinite.
-    if options.smoothing < 1:
-        loss -= (1 - options.smoothing) * jnp.where(_is_label(x, labels), shifted, 0).sum(-1)
-    if options.smoothing > 0:  # each term is weighted first, or their sum could overflow
-        loss -= (shifted * (options.smoothing / x.shape[-1])).sum(-1)
-    return {"loss": by_label(labels, loss), "largest": largest[..., 0], "log_sum": log_sum}
+    if targets is not None:
+        loss = weighted(widened(options, targets, labels), log_sum - shifted).sum(axis)
+    else:
+        loss = log_sum.squeeze(axis)
+        # A term whose weight is 0 is left out, since it may be infinite.
+        if options.smoothing < 1:
+            at_label = jnp.where(is_label(options, x, labels), shifted, 0).sum(axis)
+            loss -= (1 - options.smoothing) * at_label
+        if options.smoothing > 0:  # each term is weighted first, or their sum could overflow
+            loss -= (shifted * (options.smoothing / x.shape[axis])).sum(axis)
+    return {
+        "loss": by_label(labels, loss),
+        "largest": largest.squeeze(axis),
+        "log_sum": log_sum.squeeze(axis),
+    }
 
 
 def backward(
     options: Options,
     logits: jax.Array,
     labels: jax.Array,
-    largest: jax.Array,
-    log_sum: jax.Array,
+    targets: jax.Array | None,
+    residuals: Values,
     dloss: jax.Array,
-) -> Values:
-    """Returns the gradient of the logits, under their name."""
-    dlogits = _slopes(options, logits, labels, largest, log_sum) * dloss[..., None]
-    return {"logits": by_label(labels[..., None], dlogits).astype(logits.dtype)}
+    dlse: jax.Array | None,
+) -> jax.Array:
+    """The gradient of the logits, from the cotangents of the loss and of the log-sum-exp."""
+    x, axis = widened(options, logits, labels), options.axis
+    shifted = numerics.minus_largest(x, by_row(options, residuals["largest"]))
+    p = jnp.exp(shifted - by_row(options, residuals["log_sum"]))
+    if targets is not None:
+        targets = widened(options, targets, labels)
+        slopes = p * numerics.row_sum(targets, axis) - targets
+    else:
+        others = jnp.where(is_label(options, x, labels), 0, p)
+        # At the label it is p - 1, which would cancel if p is close to 1.
+        at_label = options.smoothing - numerics.row_sum(others, axis)
+        slopes = jnp.where(is_label(options, x, labels), at_label, others)
+        slopes -= options.smoothing / x.shape[axis]
+    dlogits = slopes * by_row(options, dloss)
+    if dlse is not None:
+        dlogits += p * by_row(options, dlse)
+    return by_label(by_row(options, labels), dlogits)
+
+
+PASSES = Passes(forward, backward)
 
 
 def by_label(labels: jax.Array, value: jax.Array) -> jax.Array:
@@ -61,24 +83,22 @@ def by_label(labels: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.where(labels == IGNORED, 0, value * factor)
 
 
-def _slopes(
-    options: Options, logits: jax.Array, labels: jax.Array, largest: jax.Array, log_sum: jax.Array
-) -> jax.Array:
-    """The derivative of each row's loss in each of its logits."""
-    x = _widened(logits, labels)
-    log_p = numerics.minus_largest(x, largest[..., None]) - log_sum[..., None]
-    others = jnp.where(_is_label(x, labels), 0, jnp.exp(log_p))
-    # At the label it is p - 1, which would cancel if p is close to 1.
-    slope = jnp.where(
-        _is_label(x, labels), options.smoothing - numerics.row_sum(others, -1), others
-    )
-    return slope - options.smoothing / x.shape[-1]
+def weighted(weight: jax.Array, value: jax.Array) -> jax.Array:
+    """Their product, which is 0 where the weight is, even if the value is infinite."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 
-def _widened(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    wide = logits.astype(numerics.accumulator(logits.dtype))
-    return jnp.where(labels[..., None] == IGNORED, 0, wide)
+def by_row(options: Options, value: jax.Array) -> jax.Array:
+    """A value for each row, shaped to broadcast with the logits."""
+    return jnp.expand_dims(value, options.axis)
 
 
-def _is_label(x: jax.Array, labels: jax.Array) -> jax.Array:
-    return jax.lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) == labels[..., None]
+def widened(options: Options, array: jax.Array, labels: jax.Array) -> jax.Array:
+    """An array like the logits, in the type of their sums, with zeros in the ignored rows."""
+    wide = array.astype(numerics.accumulator(options.dtype))
+    return jnp.where(by_row(options, labels) == IGNORED, 0, wide)
+
+
+def is_label(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim + options.axis)
+    return classes == by_row(options, labels)

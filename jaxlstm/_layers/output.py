@@ -1,10 +1,11 @@
 """A dense output layer and its loss: everything that the NNX and Linen layers have in common."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxlstm._cross_entropy.api import linear_cross_entropy
 from jaxlstm._runtime import arguments, numerics
@@ -12,6 +13,12 @@ from jaxlstm._softmax.api import log_softmax
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 BIAS_INIT = jax.nn.initializers.zeros
+
+
+class Weights(NamedTuple):
+    kernel: jax.Array  # [D, V], or an embedding's [V, D] table if it is tied
+    bias: jax.Array | None
+    is_tied: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,27 +34,30 @@ class Output:
             arguments.float_dtype("dtype", self.dtype)
         arguments.implementation(self.implementation)
 
-    def log_probabilities(self, x: Any, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
-        x = self._cast(x, kernel)
-        wide = numerics.accumulator(x.dtype)
+    def log_probabilities(self, x: ArrayLike, weights: Weights) -> jax.Array:
+        x = self._cast(x, weights)
+        wide, kernel = numerics.accumulator(x.dtype), weights.kernel.astype(x.dtype)
         logits = jnp.matmul(
-            x, kernel.astype(x.dtype), precision=self.precision, preferred_element_type=wide
+            x,
+            kernel.T if weights.is_tied else kernel,
+            precision=self.precision,
+            preferred_element_type=wide,
         )
-        if bias is not None:
-            logits += jnp.expand_dims(bias.astype(x.dtype).astype(wide), range(x.ndim - 1))
+        if weights.bias is not None:
+            logits += jnp.expand_dims(weights.bias.astype(x.dtype).astype(wide), range(x.ndim - 1))
         return log_softmax(logits, dtype=x.dtype, implementation=self.implementation)
 
-    def loss(
-        self, x: Any, kernel: jax.Array, bias: jax.Array | None, labels: Any, **options: Any
-    ) -> jax.Array:
+    def loss(self, x: ArrayLike, weights: Weights, labels: ArrayLike, **options: Any) -> jax.Array:
         options |= {"precision": self.precision, "implementation": self.implementation}
-        return linear_cross_entropy(self._cast(x, kernel), kernel, labels, bias, **options)
+        x, (kernel, bias, is_tied) = self._cast(x, weights), weights
+        return linear_cross_entropy(x, kernel, labels, bias, transposed=is_tied, **options)
 
-    def _cast(self, x: Any, kernel: jax.Array) -> jax.Array:
-        x = arguments.floats("x", x)
-        if x.shape[-1:] != kernel.shape[:1]:
+    def _cast(self, x: ArrayLike, weights: Weights) -> jax.Array:
+        x, kernel = arguments.floats("x", x), weights.kernel
+        inputs = kernel.shape[1 if weights.is_tied else 0]
+        if x.shape[-1:] != (inputs,):
             raise ValueError(
-                f"The last axis of `x` must have size {len(kernel)}, to match the layer's kernel, "
+                f"The last axis of `x` must have size {inputs}, to match the layer's kernel, "
                 f"but `x` has shape {x.shape}."
             )
         with jax.numpy_dtype_promotion("standard"):
@@ -56,7 +66,7 @@ class Output:
             )
 
 
-def tied_kernel(table: jax.Array, in_features: int, classes: int) -> jax.Array:
-    """The kernel that shares an embedding's table."""
+def checked_table(table: jax.Array, in_features: int, classes: int) -> jax.Array:
+    """An embedding's table, if it can serve as the kernel."""
     arguments.check_shape("embedding", table, (classes, in_features), "a row for each class")
-    return table.T
+    return table

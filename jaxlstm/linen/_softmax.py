@@ -66,28 +66,29 @@ class SoftmaxOutput(nn.Module):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """From [..., D], the log-probabilities [..., V]."""
-        return self._settings().log_probabilities(x, *self._weights(x))
+        return self._settings().log_probabilities(x, self._weights(x))
 
     def loss(self, x: ArrayLike, labels: ArrayLike, **options: Any) -> jax.Array:
-        """Each row's loss, from `jaxlstm.linear_cross_entropy`, which takes the `options`."""
-        return self._settings().loss(x, *self._weights(x), labels, **options)
+        """The loss from `jaxlstm.linear_cross_entropy`, which takes the `options`."""
+        return self._settings().loss(x, self._weights(x), labels, **options)
 
     @nn.nowrap
     def _settings(self) -> output.Output:
         return output.Output(self.dtype, self.precision, self.implementation)
 
     @nn.compact
-    def _weights(self, x: Any) -> tuple[jax.Array, jax.Array | None]:
+    def _weights(self, x: Any) -> output.Weights:
         x, classes = arguments.floats("x", x), arguments.count("features", self.features)
         dtype = arguments.float_dtype("param_dtype", self.param_dtype)
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
         if self.embedding is not None:
-            kernel = output.tied_kernel(self.embedding.embedding, self.embedding.features, classes)
+            table = self.embedding.embedding
+            kernel = output.checked_table(table, self.embedding.features, classes)
         else:
             saved = self.variables.get("params", {}).get("kernel")
             # The kernel's own width, so that a mismatch is reported as one between it and x.
             width = x.shape[-1] if saved is None else len(nn.unbox(saved))
             kernel = self.param("kernel", self.kernel_init, (width, classes), dtype)
         bias = self.param("bias", self.bias_init, (classes,), dtype) if self.use_bias else None
-        return kernel, bias
+        return output.Weights(kernel, bias, is_tied=self.embedding is not None)

@@ -102,19 +102,21 @@ class SoftmaxOutput(nnx.Module):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """From [..., D], the log-probabilities [..., V]."""
-        return self._settings.log_probabilities(x, *self._weights())
+        return self._settings.log_probabilities(x, self._weights())
 
     def loss(self, x: ArrayLike, labels: ArrayLike, **options: Any) -> jax.Array:
-        """Each row's loss, from `jaxlstm.linear_cross_entropy`.
+        """The loss from `jaxlstm.linear_cross_entropy`, as in `loss(x, labels, reduction="mean")`.
 
-        `options` may hold its `ignore_index`, `label_smoothing` and `chunk_size`.
+        `options` may hold its `reduction`, `where`, `ignore_index`, `class_weights`,
+        `label_smoothing`, `z_loss` and `chunk_size`.
         """
-        return self._settings.loss(x, *self._weights(), labels, **options)
+        return self._settings.loss(x, self._weights(), labels, **options)
 
-    def _weights(self) -> tuple[jax.Array, jax.Array | None]:
+    def _weights(self) -> output.Weights:
         bias = None if self.bias is None else self.bias[...]
         if self.kernel is not None:
-            return self.kernel[...], bias
+            return output.Weights(self.kernel[...], bias, is_tied=False)
         assert self.embedding is not None
         table = self.embedding.embedding[...]
-        return output.tied_kernel(table, self.in_features, self.num_classes), bias
+        kernel = output.checked_table(table, self.in_features, self.num_classes)
+        return output.Weights(kernel, bias, is_tied=True)

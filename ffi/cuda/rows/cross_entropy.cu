@@ -89,19 +89,22 @@ struct CrossEntropyGradient {
     const LogSumExp saved = target.is_class ? call.saved[place.row] : LogSumExp{};
     const float dloss = target.is_class ? call.dloss[place.row] : target.Otherwise();
     const float spread = target.is_class ? call.smoothing * Reciprocal(call.width) : 0;
+    const float dlse = target.is_class && call.dlse ? call.dlse[place.row] : 0;
+    const float on_p = dloss + dlse, less = spread * dloss;
 
     // With no sum to merge, the tiling gives a row as many threads as hold it in one round.
     const Own share(tiling, place, 0);
     const auto x = Own(tiling, target.to_read, 0).template Load<X>(call.logits, 0);
     share.template Store<X>(call.dlogits, [&](int i) {
-      return (Exp2((x[i] - saved.largest) * kLog2E - saved.log_sum * kLog2E) - spread) * dloss;
+      return Exp2((x[i] - saved.largest) * kLog2E - saved.log_sum * kLog2E) * on_p - less;
     });
 
     // At the label, p - 1 would cancel in a confident row. The thread that has just stored that
     // element stores it again, so the two stores keep their order.
     if (target.is_class && share.Holds(target.label)) {
       const float log_p = target.logit[0] - saved.largest - saved.log_sum;
-      const float slope = (expm1f(log_p) + (call.smoothing - spread)) * dloss;
+      const float slope =
+          (expm1f(log_p) + (call.smoothing - spread)) * dloss + Exp2(log_p * kLog2E) * dlse;
       Packed<X, 1>::StoreIf(true, static_cast<typename X::Element*>(call.dlogits) + target.index,
                             &slope);
     }

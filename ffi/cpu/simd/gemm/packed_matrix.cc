@@ -44,11 +44,24 @@ Range PackedMatrix::Elements(Range words) const {
 }
 
 void PackedMatrix::Pack(const void* matrix, int groups, int64_t width, Range parts) {
+  PackParts({matrix, groups, width, groups * width}, parts);
+}
+
+void PackedMatrix::PackTransposed(const void* matrix, Range parts) {
+  PackTransposedParts(matrix, layout_.depth, parts);
+}
+
+void PackedMatrix::PackWindow(const void* window, int64_t stride, bool is_transposed) {
+  if (is_transposed) return PackTransposedParts(window, stride, {0, parts_});
+  PackParts({window, /*groups=*/1, layout_.columns, stride}, {0, parts_});
+}
+
+void PackedMatrix::PackParts(const Source& source, Range parts) {
   const Panel* const end = panels_.data() + first_panel_[parts.end];
   for (const Panel* first = panels_.data() + first_panel_[parts.begin]; first != end;) {
     const auto is_deeper = [&](const Panel& p) { return p.words.begin != first->words.begin; };
     const Panel* const last = std::find_if(first, end, is_deeper);
-    PackBlock({matrix, groups, width}, first, last);
+    PackBlock(source, first, last);
     first = last;
   }
 }
@@ -60,7 +73,7 @@ void PackedMatrix::PackBlock(const Source& source, const Panel* first, const Pan
     const Range depth = Elements({word, std::min(word + kPackRows, words.end)});
     const void* rows[2 * kPackRows];
     for (int64_t k = depth.begin; k < depth.end; ++k) {
-      rows[k - depth.begin] = Offset(source.matrix, type_, k * source.groups * source.width);
+      rows[k - depth.begin] = Offset(source.matrix, type_, k * source.stride);
     }
     for (const Panel* panel = first; panel != last; ++panel) {
       PackRows(source, rows, depth.size(), *panel,
@@ -80,13 +93,13 @@ void PackedMatrix::PackRows(const Source& source, const void* const* rows, int64
   }
 }
 
-void PackedMatrix::PackTransposed(const void* matrix, Range parts) {
+void PackedMatrix::PackTransposedParts(const void* matrix, int64_t stride, Range parts) {
   for (int64_t i = first_panel_[parts.begin]; i < first_panel_[parts.end]; ++i) {
     const Panel& panel = panels_[i];
     const Range depth = Elements(panel.words);
-    const void* from = Offset(matrix, type_, panel.columns.begin * layout_.depth + depth.begin);
-    gemm_.pack_transposed(type_, from, layout_.depth, panel.columns.size(), depth.size(),
-                          panel.data, panel.width);
+    const void* from = Offset(matrix, type_, panel.columns.begin * stride + depth.begin);
+    gemm_.pack_transposed(type_, from, stride, panel.columns.size(), depth.size(), panel.data,
+                          panel.width);
   }
 }
 

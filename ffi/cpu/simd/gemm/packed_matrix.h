@@ -37,6 +37,9 @@ class PackedMatrix {
   void Pack(const void* matrix, int groups, int64_t width, Range parts);
   // From [columns, depth].
   void PackTransposed(const void* matrix, Range parts);
+  // All the parts, from [depth, columns] or its transpose, within a matrix whose rows have `stride`
+  // elements.
+  void PackWindow(const void* window, int64_t stride, bool is_transposed);
 
   // c[r][the columns of the parts] = (or +=) a[r] times those parts, for r < rows.
   void Multiply(const float* const* a, float* const* c, int64_t rows, Range parts,
@@ -52,11 +55,13 @@ class PackedMatrix {
   struct Source {
     const void* matrix;
     int groups;
-    int64_t width;
+    int64_t width, stride;
   };
 
   int64_t FirstVector(int64_t part) const;
   Range Elements(Range words) const;
+  void PackParts(const Source& source, Range parts);
+  void PackTransposedParts(const void* matrix, int64_t stride, Range parts);
   void PackBlock(const Source& source, const Panel* first, const Panel* last) const;
   void PackRows(const Source& source, const void* const* rows, int64_t count, const Panel& panel,
                 float* to) const;

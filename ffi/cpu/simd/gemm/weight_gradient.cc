@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/simd/team.h"
-
 namespace jaxlstm::simd {
 namespace {
 
@@ -58,16 +56,22 @@ void WeightGradient::Gather(int64_t rows, int thread) {
 
 void WeightGradient::Add(int64_t rows, bool accumulate, int thread) {
   if (out_.empty()) return;
-  const int64_t lanes = gemm_.lanes, width = gemm_.tile_vectors * lanes;
+  const int64_t width = gemm_.tile_vectors * gemm_.lanes;
+  const auto [panels, inputs] = ShareOf(CeilDiv(columns_, width), left_.size(), threads_, thread);
+  const Range columns{panels.begin * width, std::min(panels.end * width, columns_)};
+  AddTo({inputs, columns, /*offset=*/0}, rows, accumulate, thread);
+}
+
+void WeightGradient::AddTo(const Window& window, int64_t rows, bool accumulate, int thread) {
+  const int64_t lanes = gemm_.lanes, vectors = CeilDiv(window.columns.size(), lanes);
   const int64_t per_word = gemm_.PerWord(type_), words = CeilDiv(rows, per_word);
-  const int64_t blocks = CeilDiv(words, kDepthBlock);
-  const Share share = ShareOf(CeilDiv(columns_, width), left_.size(), threads_, thread);
+  const int64_t blocks = CeilDiv(words, kDepthBlock), panels = CeilDiv(vectors, gemm_.tile_vectors);
   Product product{};
-  product.rows = share.rows.size();
-  product.a = left_.data() + share.rows.begin;
+  product.rows = window.inputs.size();
+  product.a = left_.data() + window.inputs.begin;
   product.a_is_blocked = true;
   product.panel = panels_[thread];
-  product.c = out_.data() + share.rows.begin;
+  product.c = out_.data() + window.inputs.begin;
   for (int64_t block = 0; block < blocks; ++block) {
     const Range depth = Part(words, blocks, block);
     const Range own{depth.begin * per_word, std::min(depth.end * per_word, rows)};
@@ -75,9 +79,11 @@ void WeightGradient::Add(int64_t rows, bool accumulate, int thread) {
     product.depth = depth.size();
     product.a_offset = depth.begin;
     product.accumulate = accumulate || block > 0;
-    for (int64_t at = share.parts.begin * width; at < share.parts.end * width; at += width) {
-      product.columns = std::min(width, columns_ - at);
-      product.c_offset = at;
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const Range part = Part(vectors, panels, panel);
+      const int64_t at = window.columns.begin + part.begin * lanes;
+      product.columns = std::min(part.size() * lanes, window.columns.end - at);
+      product.c_offset = window.offset + at;
       gemm_.pack_panel(gemm_.Operand(type_), right, own.size(), at, product.columns,
                        panels_[thread], RoundUp(product.columns, lanes));
       gemm_.multiply(type_, product);

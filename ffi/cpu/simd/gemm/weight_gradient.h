@@ -10,6 +10,7 @@
 
 #include "cpu/simd/gemm/kernels.h"
 #include "cpu/simd/memory.h"
+#include "cpu/simd/team.h"
 
 namespace jaxlstm::simd {
 
@@ -30,6 +31,14 @@ class WeightGradient {
   // For each batch, all the threads gather, and after that they all add.
   void Gather(int64_t rows, int thread);
   void Add(int64_t rows, bool accumulate, int thread);
+
+  // In place of `Add`, for a caller that has only some of the inputs or cotangents at a time. Their
+  // product goes `offset` floats further into the gradients than their own positions say.
+  struct Window {
+    Range inputs, columns;
+    int64_t offset;
+  };
+  void AddTo(const Window& window, int64_t rows, bool accumulate, int thread);
 
   // In place of all that, when there are no rows.
   void Zero();

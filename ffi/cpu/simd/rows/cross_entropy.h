@@ -1,74 +1,24 @@
-// Cross-entropy with integer labels.
+// Cross-entropy with integer labels, and the choice of a kernel for any cross-entropy.
 #pragma once
 
-#include "cpu/simd/rows/columns.h"
-#include "cpu/simd/rows/kernels.h"
-#include "cpu/simd/rows/lines.h"
+#include <type_traits>
+
+#include "cpu/simd/rows/labels.h"
+#include "cpu/simd/rows/soft_cross_entropy.h"
 
 namespace jaxlstm::simd {
 namespace {
 
-// The labels of `count` rows, one to a lane.
-class Labels {
- public:
-  Labels(const CrossEntropySetup& call, int64_t first, int64_t count) : width_(call.width) {
-    for (int64_t row = 0; row < count; row += kLanes) {
-      labels_[row / kLanes] = (Ints)Load(call.labels, first + row, LanesUpTo(row, count));
-    }
-  }
-
-  JAXLSTM_INLINE Ints AreAt(Place place) const {
-    return labels_[place.vector] == static_cast<int32_t>(place.entry);
-  }
-
-  JAXLSTM_INLINE Ints AreClasses(int vector) const { return (Bits)labels_[vector] < width_; }
-
-  // `value` where the label is a class, 0 where it is ignored, and otherwise NaN.
-  JAXLSTM_INLINE Vec Apply(int vector, Vec value) const {
-    const Vec otherwise = labels_[vector] == kIgnoredLabel ? Vec{} : Splat(__builtin_nanf(""));
-    return AreClasses(vector) ? value : otherwise;
-  }
-
- private:
-  const uint32_t width_;
-  Ints labels_[kNarrowRows / kLanes];
-};
-
-JAXLSTM_INLINE bool IsClass(const CrossEntropySetup& call, int32_t label) {
-  return label >= 0 && label < call.width;
-}
-
-// Writes the results of up to a vector of rows. `expected` is the mean, under the smoothed target,
-// of the logits less the largest.
-void Finish(const CrossEntropyForward& call, int64_t first, int count, Vec largest, Vec others,
-            Vec expected) {
-  const Labels labels(call, first, count);
-  const Vec top = labels.AreClasses(0) ? largest : Vec{};
-  const Vec log_sum = labels.AreClasses(0) ? Log1p(others) : Vec{};
-  Store(labels.Apply(0, log_sum - expected), call.loss, first, count);
-  for (int i = 0; i < count; ++i) call.saved[first + i] = {top[i], log_sum[i]};
-}
-
 template <class T>
-void WideRows(const CrossEntropyForward& call, int64_t first, int count) {
+void LabelRows(const CrossEntropyForward& call, int64_t first, int count) {
   const void* const logits = call.logits;
   const int32_t* const labels = call.labels + first;
-  const auto line_of = [&](int i) {  // a row with no class is not read
-    return Line<false>{(first + i) * call.width, IsClass(call, labels[i]) ? call.width : 0,
-                       nullptr};
-  };
-  Vec by_lane[kLanes];
-  for (int i = 0; i < count; ++i) {
-    const Line<false> line = line_of(i);
-    by_lane[i] = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      return line.Keep(Load<T>(logits, at, lanes), at, lanes, -kInfinity);
-    });
-  }
-  const Vec largest = LargestOfEach(by_lane, count);
+  const Vec largest = LargestOfRows<T>(call, first, count);
   const float spread = call.smoothing / call.width;
   SumsOfOthers others;
+  Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
-    const Line<false> line = line_of(i);
+    const Line<false> line = LineOf(call, first + i);
     const auto shifted = [&](float beyond) {
       return [=, top = largest[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
         return line.Keep(Load<T>(logits, at, lanes) - top, at, lanes, beyond);
@@ -87,97 +37,129 @@ void WideRows(const CrossEntropyForward& call, int64_t first, int count) {
                                  JAXLSTM_LAMBDA { return shifted(0)(at, lanes) * spread; });
     }
   }
-  Finish(call, first, count, largest, others.Result(), SumOfEach(by_lane, count));
+  Finish(call, first, count, {largest, others.Result(), SumOfEach(by_lane, count), Splat(1)});
 }
 
 template <class T>
-void WideRows(const CrossEntropyBackward& call, int64_t first, int count) {
+void LabelRows(const CrossEntropyBackward& call, int64_t first, int count) {
   const void* const logits = call.logits;
   void* const dlogits = call.dlogits;
   const float spread = call.smoothing / call.width;
-  // At the label, p - 1 would cancel in a confident row.
-  Vec at_labels{};
+  // At the label, p - 1 would cancel if p is close to 1.
+  Vec log_ps{};
   for (int i = 0; i < count; ++i) {
     const int64_t row = first + i;
     if (!IsClass(call, call.labels[row])) continue;
     const float logit = Load<T>(logits, row * call.width + call.labels[row], 1)[0];
-    at_labels[i] = logit - call.saved[row].largest - call.saved[row].log_sum;
+    log_ps[i] = logit - call.saved[row].largest - call.saved[row].log_sum;
   }
-  at_labels = Expm1OfNegative(at_labels) + (call.smoothing - spread);
+  const Vec dloss = Load(call.dloss, first, count);
+  const Vec dlse = call.dlse ? Load(call.dlse, first, count) : Vec{};
+  const Vec at_labels =
+      (Expm1OfNegative(log_ps) + (call.smoothing - spread)) * dloss + ExpOfNegative(log_ps) * dlse;
   for (int i = 0; i < count; ++i) {
     const int64_t row = first + i;
-    const Line<false> line{row * call.width, call.width, nullptr};
-    const int32_t label = call.labels[row];
-    if (!IsClass(call, label)) {
-      const Vec fill = Splat(label == kIgnoredLabel ? 0 : __builtin_nanf(""));
-      line.Write<T>(dlogits, [&](int64_t, int) { return fill; });
-      continue;
-    }
+    if (FillUnlessClass<T>(call, row)) continue;
+    const Line<false> line = LineOf(call, row);
     const LogSumExp saved = call.saved[row];
-    const float dloss = call.dloss[row];
+    const float on_p = dloss[i] + dlse[i], less = spread * dloss[i];
     line.Write<T>(dlogits, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec log_p = Load<T>(logits, at, lanes) - saved.largest - saved.log_sum;
-      return (ExpOfNegative(log_p) - spread) * dloss;
+      return ExpOfNegative(log_p) * on_p - less;
     });
-    Store<T>(Splat(at_labels[i] * dloss), dlogits, line.start + label, 1);
+    Store<T>(Splat(at_labels[i]), dlogits, line.start + call.labels[row], 1);
   }
 }
 
-void NarrowRows(const CrossEntropyForward& call, int64_t first, int64_t count) {
-  TransposedRows logits(first, count, call.width);
-  logits.Read(call.type, call.logits);
-  const Columns block = logits.AsColumns();
-  const Labels labels(call, first, count);
+// The columns of `block` are the rows from `first` on.
+template <class T>
+__attribute__((noinline)) void LabelBlock(const CrossEntropyForward& call, const Columns block,
+                                          int64_t first) {
+  const void* const logits = call.logits;
+  const Labels labels(call, block, first);
   const float spread = call.smoothing / call.width, on_label = 1 - call.smoothing + spread;
   PerColumn largest, others, expected;
-  const auto shifted = [&](Place p)
-                           JAXLSTM_LAMBDA { return Load(logits.data(), p.at) - largest[p.vector]; };
-  block.Largest(largest, [&](Place p) JAXLSTM_LAMBDA { return Load(logits.data(), p.at); });
-  block.SumOfOthers(others, shifted, [](Place, Vec) JAXLSTM_LAMBDA {});
+  SumExponentials<T>(block, logits, largest, others);
   block.Sum(expected, [&](Place p) JAXLSTM_LAMBDA {
+    const Vec shifted = Load<T>(logits, p.at, p.lanes) - largest[p.vector];
     // A term whose weight is 0 is left out, since it may be infinite.
-    return labels.AreAt(p) ? shifted(p) * on_label : spread > 0 ? shifted(p) * spread : Vec{};
+    return labels.AreAt(p) ? shifted * on_label : spread > 0 ? shifted * spread : Vec{};
   });
   for (int v = 0; v < block.vectors(); ++v) {
-    const int64_t row = first + v * kLanes;
-    Finish(call, row, LanesUpTo(row, first + count), largest[v], others[v], expected[v]);
+    Finish(call, first + v * kLanes, RowsIn(call, block, first, v),
+           {largest[v], others[v], expected[v], Splat(1)});
   }
 }
 
-void NarrowRows(const CrossEntropyBackward& call, int64_t first, int64_t count) {
-  TransposedRows values(first, count, call.width);
-  values.Read(call.type, call.logits);
-  const Labels labels(call, first, count);
-  float largest[kNarrowRows] = {}, log_sum[kNarrowRows] = {}, dloss[kNarrowRows] = {};
-  for (int64_t row = 0; row < count; ++row) {
-    largest[row] = call.saved[first + row].largest;
-    log_sum[row] = call.saved[first + row].log_sum;
-    dloss[row] = call.dloss[first + row];
-  }
+template <class T>
+__attribute__((noinline)) void LabelBlock(const CrossEntropyBackward& call, const Columns block,
+                                          int64_t first) {
+  const void* const logits = call.logits;
+  const SavedColumns rows(call, block, first);
   const float smoothing = call.smoothing, spread = smoothing / call.width;
-  values.AsColumns().Write<F32>(values.data(), [&](Place p) JAXLSTM_LAMBDA {
-    const int row = p.vector * kLanes;
-    const Vec log_p = Load(values.data(), p.at) - Load(largest, row) - Load(log_sum, row);
-    // At the label, p - 1 would cancel in a confident row.
-    const Vec slope = labels.AreAt(p) ? Expm1OfNegative(log_p) + (smoothing - spread)
-                                      : ExpOfNegative(log_p) - spread;
-    return labels.Apply(p.vector, slope * Load(dloss, row));
+  block.Write<T>(call.dlogits, [&](Place p) JAXLSTM_LAMBDA {
+    const int v = p.vector;
+    const Vec log_p = rows.LogP(Load<T>(logits, p.at, p.lanes), v);
+    const Vec probability = ExpOfNegative(log_p);
+    // At the label, p - 1 would cancel if p is close to 1.
+    const Vec slope =
+        rows.labels.AreAt(p) ? Expm1OfNegative(log_p) + (smoothing - spread) : probability - spread;
+    return rows.labels.Apply(v, slope * rows.dloss[v] + probability * rows.dlse[v]);
   });
-  values.Write(call.type, call.dlogits);
+}
+
+// Calls `body` with the storage types of the logits and of the targets.
+template <class Body>
+JAXLSTM_INLINE void WithTypes(const CrossEntropySetup& call, Body body) {
+  WithType(call.type, [&](auto type) JAXLSTM_LAMBDA {
+    call.target_type == Type::kF32 ? body(type, F32{}) : body(type, type);
+  });
+}
+
+template <class T, class Q, class Call>
+JAXLSTM_INLINE void AnyBlock(const Call& call, const Columns& block, int64_t first) {
+  call.targets ? SoftBlock<T, Q>(call, block, first) : LabelBlock<T>(call, block, first);
+}
+
+// Works in place on transposed copies of `count` rows.
+template <class Call>
+void NarrowRows(const Call& call, int64_t first, int64_t count) {
+  constexpr bool kIsBackward = std::is_same_v<Call, CrossEntropyBackward>;
+  TransposedRows values(first, count, call.width), targets(first, count, call.width);
+  Call copied = call;
+  copied.rows = first + count;
+  values.Read(call.type, call.logits);
+  copied.logits = values.data();
+  if (call.targets) {
+    targets.Read(call.target_type, call.targets);
+    copied.targets = targets.data();
+  }
+  if constexpr (kIsBackward) copied.dlogits = values.data();
+  AnyBlock<F32, F32>(copied, values.AsColumns(), first);
+  if constexpr (kIsBackward) values.Write(call.type, call.dlogits);
 }
 
 template <class Call>
 void CrossEntropyRows(const Call& call, int64_t begin, int64_t end) {
-  if (call.width <= kWidestNarrowRow) {
+  if (call.inner == 1 && call.width <= kWidestNarrowRow) {
     for (int64_t row = begin; row < end; row += kNarrowRows) {
       NarrowRows(call, row, Least(kNarrowRows, end - row));
     }
     return;
   }
-  WithType(call.type, [&](auto type) {
-    const int64_t together = RowsTogether(call.width);
-    for (int64_t row = begin; row < end; row += together) {
-      WideRows<decltype(type)>(call, row, Least(together, end - row));
+  WithTypes(call, [&](auto type, auto target_type) {
+    using T = decltype(type);
+    using Q = decltype(target_type);
+    const int64_t inner = call.inner, together = RowsTogether(call.width);
+    for (int64_t row = begin, count; row < end; row += count) {
+      if (inner == 1) {
+        count = Least(together, end - row);
+        call.targets ? SoftRows<T, Q>(call, row, count) : LabelRows<T>(call, row, count);
+      } else {
+        const int64_t column = row % inner, start = (row - column) * call.width + column;
+        count = Least<int64_t>(kMostColumnVectors * kLanes, Least(end - row, inner - column));
+        AnyBlock<T, Q>(call, {start, call.width, inner, count, nullptr}, row);
+      }
     }
   });
 }

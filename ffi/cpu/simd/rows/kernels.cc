@@ -3,6 +3,7 @@
 
 #include "cpu/simd/rows/cross_entropy.h"
 #include "cpu/simd/rows/elementwise.h"
+#include "cpu/simd/rows/logit_tiles.h"
 #include "cpu/simd/rows/softmax.h"
 
 namespace jaxlstm::simd {
@@ -16,6 +17,10 @@ constexpr RowKernels RowTable() {
   table.cross_entropy_forward = CrossEntropyRows;
   table.cross_entropy_backward = CrossEntropyRows;
   table.elementwise = ApplyElementwise;
+  table.add_logits = AddLogits;
+  table.merge_logit_sums = MergeLogitSums;
+  table.logs_of_sums = LogsOfSums;
+  table.logit_gradients = ByType<LogitGradients<F32>, LogitGradients<BF16>, LogitGradients<F32>>;
   return table;
 }
 

@@ -42,6 +42,9 @@ __attribute__((noinline)) Vec LargestOfEach(const Vec (&rows)[kLanes], int count
   return AcrossLanes(rows, count, [](Vec a, Vec b) JAXLSTM_LAMBDA { return Larger(a, b); });
 }
 
+// weight * value, but 0 where the weight is, even if the value is infinite.
+JAXLSTM_INLINE Vec Weighted(Vec weight, Vec value) { return weight == 0 ? Vec{} : weight * value; }
+
 // The exponentials leave memory idle, so the rows that come next are fetched meanwhile. Those may
 // lie past the array's end, where a pointer must not point.
 template <class T>

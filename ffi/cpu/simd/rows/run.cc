@@ -41,6 +41,13 @@ void RunSoftmax(const ThreadPool& pool, int lanes, void (*kernel)(const Call&, i
          call.inner == 1 ? 1 : kMostColumnVectors);
 }
 
+template <class Call>
+void RunCrossEntropy(const ThreadPool& pool, int lanes,
+                     void (*kernel)(const Call&, int64_t, int64_t), const Call& call) {
+  Divide(pool, kernel, call, call.rows, call.rows * call.width,
+         call.inner == 1 ? 1 : kMostColumnVectors * lanes);
+}
+
 // XLA's threads flush subnormal numbers to zero. While this lives the thread does not, and nor does
 // a team that it starts.
 class KeepSubnormals {
@@ -66,12 +73,12 @@ void Run(const RowKernels& kernels, const ThreadPool& pool, const SoftmaxBackwar
 }
 
 void Run(const RowKernels& kernels, const ThreadPool& pool, const CrossEntropyForward& call) {
-  Divide(pool, kernels.cross_entropy_forward, call, call.rows, call.rows * call.width);
+  RunCrossEntropy(pool, kernels.lanes, kernels.cross_entropy_forward, call);
 }
 
 void Run(const RowKernels& kernels, const ThreadPool& pool, const CrossEntropyBackward& call) {
   AdviseHugePages(call.dlogits, call.rows * call.width * SizeOf(call.type));
-  Divide(pool, kernels.cross_entropy_backward, call, call.rows, call.rows * call.width);
+  RunCrossEntropy(pool, kernels.lanes, kernels.cross_entropy_backward, call);
 }
 
 void Run(const RowKernels& kernels, const ThreadPool& pool, const Elementwise& call) {

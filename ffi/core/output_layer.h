@@ -1,0 +1,39 @@
+// A dense layer and the cross-entropy of its logits, as the kernels see them. Arrays are dense and
+// row-major, no output overlaps another array, and all of them outlive the call.
+//
+// jaxlstm/_cross_entropy/reference.py defines the loss. A row whose label is ignored is never read,
+// and gets zeros.
+#pragma once
+
+#include <cstdint>
+
+#include "core/softmax.h"
+
+namespace jaxlstm {
+
+// There are three kinds of call:
+//   - forward alone, without `dloss`;
+//   - forward with `dloss`, which also forms the gradients while it has the logits;
+//   - backward, without `loss`. It reads `saved`, and reads the logits or forms them again.
+struct OutputLayer {
+  int64_t rows, inputs, classes;  // R, D, V
+  Type type;                      // of x, the kernel and the bias
+  bool transposed;                // whether the kernel and its gradient are [V, D]
+  float smoothing, z_loss;
+  int64_t most_rows;  // whose logits may be held at once, besides `logits`
+
+  const void* x;               // [R, D]
+  const void* kernel;          // [D, V]
+  const void* bias;            // [V]
+  const int32_t* labels;       // [R]
+  const float* class_weights;  // [V], or null
+  const float* dloss;          // [R], or null
+
+  float* loss;       // [R], or null
+  LogSumExp* saved;  // [R]
+  float* logits;     // [R, V], if they are kept from one pass to the other; or null
+
+  float *dx, *dkernel, *dbias;  // each is null if it is not wanted
+};
+
+}  // namespace jaxlstm

@@ -1,0 +1,401 @@
+"""Every option of the three cross-entropies, against PyTorch in float64 and against Optax."""
+
+import backends
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from backends import sample
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from oracle import assert_close, assert_equal, wide
+from test_transforms import on_mesh
+
+import jaxlstm
+
+F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
+SIMD = ["simd-avx512", "simd-avx2", "simd-baseline"]
+CPU = ["xla", *SIMD]
+
+
+def on(*labels):
+    return pytest.mark.parametrize("backend", labels, indirect=True)
+
+
+def normal(*shape, dtype=F32):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def draw_options(names, rows, classes):
+    """The options that `names` lists, for labels of shape `rows`."""
+    rng = np.random.default_rng(1)
+    values = {
+        "mean": {"reduction": "mean"},
+        "sum": {"reduction": "sum"},
+        "weights": {"class_weights": rng.uniform(0.2, 3, classes).astype(F32)},
+        "where": {"where": np.arange(np.prod(rows, dtype=int)).reshape(rows) % 4 != 1},
+        "smooth": {"label_smoothing": 0.2},
+        "z": {"z_loss": 0.03},
+    }
+    return {key: value for name in names.split() for key, value in values[name].items()}
+
+
+def in_pytorch(logits_of, arrays, labels, dloss, options):
+    """The loss and its gradients. Soft targets are the last of `arrays`, and have no `labels`."""
+    leaves = [torch.tensor(wide(array), requires_grad=True) for array in arrays]
+    logits = logits_of(*leaves).movedim(options.get("axis", -1), -1)
+    is_kept = torch.tensor(options.get("where", np.ones(logits.shape[:-1], bool)))
+    soft = labels is None
+    targets = leaves[-1].movedim(options.get("axis", -1), -1) if soft else torch.tensor(labels)
+    weights = torch.tensor(wide(options.get("class_weights", np.ones(logits.shape[-1]))))
+    logits, targets, reduction = logits[is_kept], targets[is_kept], options.get("reduction", "none")
+    loss = torch.nn.functional.cross_entropy(
+        logits,
+        targets,
+        weights,
+        reduction=reduction,
+        label_smoothing=options.get("label_smoothing", 0),
+    )
+    z = options.get("z_loss", 0) * logits.logsumexp(-1) ** 2
+    if reduction == "none":
+        loss = torch.zeros(is_kept.shape, dtype=z.dtype).masked_scatter(is_kept, loss + z)
+    else:
+        count = len(logits) if soft else weights[targets].sum()
+        loss = loss + z.sum() / (count if reduction == "mean" else 1)
+    gradients = torch.autograd.grad(loss, leaves, torch.tensor(wide(dloss)))
+    return loss.detach().numpy(), [gradient.numpy() for gradient in gradients]
+
+
+def check(backend, function, logits_of, arrays, labels, options):
+    """Compares `function(*arrays, **options)` with PyTorch, and returns the targets that ran."""
+    dloss = normal(*jax.eval_shape(lambda: function(*arrays, **options)).shape) + F32(1.5)
+    loss, gradients = in_pytorch(logits_of, arrays, labels, dloss, options)
+    arrays = list(arrays)
+    if "where" in options:  # what is ignored may hold anything
+        is_kept = np.expand_dims(options["where"], options.get("axis", -1))
+        arrays[0] = np.where(is_kept, arrays[0], np.nan).astype(arrays[0].dtype)
+
+    def program(dloss, first, *rest):
+        def loss_of(first, *rest):
+            return function(first * 0.5, *rest, **options, implementation=backend.name)
+
+        loss, pull_back = jax.vjp(loss_of, first, *rest)
+        return loss, pull_back(dloss)
+
+    arguments = dloss, (arrays[0] * 2).astype(arrays[0].dtype), *arrays[1:]
+    lowered = jax.jit(program).lower(*arguments)
+    targets = backends.targets(text := lowered.as_text())
+    assert {target.split("_")[0] for target in targets} == {backend.name} - {"xla"}
+    if text not in backends.compiled_programs:
+        backends.compiled_programs[text] = lowered.compile()
+    actual, found = backends.compiled_programs[text](*arguments)
+    assert_close(actual, loss)
+    gradients[0] = gradients[0] / 2
+    for array, one, expected in zip(arrays, found, gradients, strict=True):
+        assert one.dtype == array.dtype
+        assert_close(one, expected, arrays[0].dtype)
+    return targets, text
+
+
+# The shape, the axis, the type and the options. They reach wide rows, narrow ones and columns.
+ROW_CASES = [
+    ((3, 7, 37), -1, F32, "mean weights where z"),
+    ((83, 6), 1, BF16, "sum where z smooth"),
+    ((2, 11, 531), 1, F32, "weights where z"),
+    ((140, 3, 7), 0, F16, "mean smooth z"),
+]
+DENSE_CASES = [
+    ((5, 301), -1, BF16, "mean weights smooth where z"),
+    ((70, 5), -1, F32, "weights smooth where"),
+    ((2, 9, 19), 1, F32, "sum weights smooth"),
+]
+
+
+def check_labels(backend, shape, axis, dtype, names):
+    rows = tuple(np.delete(shape, axis))
+    options = draw_options(names, rows, shape[axis]) | {"axis": axis}
+    labels = np.random.default_rng(0).integers(0, shape[axis], rows)
+    spoiled = np.where(options.get("where", True), labels, -7)
+
+    def loss(logits, **options):
+        return jaxlstm.cross_entropy(logits, spoiled, **options)
+
+    check(backend, loss, lambda x: x, [3 * normal(*shape, dtype=dtype)], labels, options)
+
+
+@pytest.mark.parametrize("case", ROW_CASES, ids=str)
+def test_labels(exact_backend, case):
+    check_labels(exact_backend, *case)
+
+
+@on(*CPU)
+@pytest.mark.parametrize("case", DENSE_CASES, ids=str)
+def test_smoothing_with_class_weights(backend, case):
+    check_labels(backend, *case)
+
+
+@on(*CPU)
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "names"),
+    [((3, 2100), -1, F16, "where z"), ((67, 9), -1, F32, "z"), ((3, 5, 21), 1, BF16, "mean where")]
+    + sample(DENSE_CASES, DENSE_CASES[0]),
+    ids=str,
+)
+def test_soft_targets(backend, shape, axis, dtype, names):
+    options = draw_options(names, tuple(np.delete(shape, axis)), shape[axis]) | {"axis": axis}
+    targets = np.random.default_rng(0).random(shape).astype(dtype)  # which do not sum to 1
+    arrays = [3 * normal(*shape, dtype=dtype), targets]
+    check(backend, jaxlstm.soft_cross_entropy, lambda x, _: x, arrays, None, options)
+
+
+@on("xla", "simd")
+def test_soft_targets_match_optax_on_masked_logits(backend):
+    logits = np.where(np.arange(40)[None] % 3 == 0, -np.inf, normal(4, 40)).astype(F32)
+    targets = jax.nn.softmax(2 * logits)
+
+    def both(loss, **options):
+        return jax.value_and_grad(lambda x: loss(x, targets, **options).sum())
+
+    actual = both(jaxlstm.soft_cross_entropy, implementation=backend.name)
+    expected = both(optax.safe_softmax_cross_entropy)(logits)
+    assert_close(backend.run(actual, logits, loops=False), expected)
+
+
+def check_linear(backend, rows, inputs, classes, dtype, names, **options):
+    options |= draw_options(names, rows, classes)
+    transposed = options.get("transposed", False)
+    kernel = (normal(inputs, classes) * 2 / inputs**0.5).astype(dtype)
+    arrays = [normal(*rows, inputs, dtype=dtype), kernel.T if transposed else kernel]
+    labels = np.random.default_rng(0).integers(0, classes, rows)
+
+    def loss(x, kernel, bias, **options):
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, bias, **options)
+
+    def logits_of(x, kernel, bias):
+        return x @ (kernel.T if transposed else kernel) + bias
+
+    return check(backend, loss, logits_of, [*arrays, normal(classes, dtype=dtype)], labels, options)
+
+
+# Between them they take several tiles, chunks and blocks of depth, and both divisions among threads.
+LINEAR_CASES = {
+    "one row": ((), 3, 5, F32, "sum", {}),
+    "tiles": ((3, 23), 37, 1301, F32, "mean where weights smooth z", {}),
+    "chunks": ((1201,), 67, 1031, BF16, "mean where", {"transposed": True}),
+    "by row": ((1100,), 33, 29, F16, "sum weights z", {"transposed": True}),
+    "deep": ((41,), 531, 277, F32, "mean", {"transposed": True, "chunk_size": 9}),
+    "kept logits": ((5, 31), 45, 791, BF16, "where smooth z", {}),
+    "logits formed again": ((603,), 19, 531, F32, "where weights", {"chunk_size": 250}),
+}
+
+
+@on(*CPU, *sample(["simd-avx512_bf16", "simd"], "simd"))
+@pytest.mark.parametrize("name", LINEAR_CASES)
+def test_linear(backend, name):
+    *case, options = LINEAR_CASES[name]
+    targets, text = check_linear(backend, *case, **options)
+    is_reduced = "mean" in case[-1] or "sum" in case[-1]
+    if backend.name == "simd":
+        passes = ["forward"] if is_reduced else ["backward", "forward"]
+        assert sorted(targets) == [f"simd_linear_cross_entropy_{own}" for own in passes]
+    products = 0 if backend.name == "simd" else 4 if name == "logits formed again" else 3
+    assert text.count("stablehlo.dot_general") == products
+
+
+@on("cuda-planned")
+@pytest.mark.parametrize("names", ["mean where weights z", "smooth z"])
+def test_linear_on_cuda(backend, names):
+    check_linear(backend, (13,), 6, 19, F32, names, chunk_size=5, transposed=True)
+
+
+@on(*CPU)
+def test_linear_with_confident_masked_and_invalid_rows(backend):
+    def run(bias, labels):
+        def total(x, bias):
+            options = {"reduction": "sum", "implementation": backend.name}
+            return jaxlstm.linear_cross_entropy(x, jnp.ones((2, 900)), labels, bias, **options)
+
+        return jax.value_and_grad(total, (0, 1))(jnp.zeros((1, 2)), bias)
+
+    bias = np.full(900, -np.inf, F32)  # so that whole tiles are masked
+    bias[[300, 899]] = -30, 0
+    loss, (_, dbias) = run(bias, np.array([899]))
+    np.testing.assert_allclose([loss, dbias[300], -dbias[899]], np.exp(-30), rtol=1e-5)
+    assert np.count_nonzero(dbias) == 2
+    assert run(bias, np.array([0]))[0] == np.inf
+    assert all(np.isnan(a).all() for a in jax.tree.leaves(run(bias, np.array([900]))))
+
+
+X, KERNEL, LABELS = normal(4, 6, 5), normal(5, 33), np.arange(24).reshape(4, 6) * 5 % 33
+WEIGHTS = np.linspace(0.5, 2, 33, dtype=F32)
+
+
+@on("xla", "simd")
+def test_the_mean_of_no_rows_is_zero(backend):
+    options = {"reduction": "mean", "where": LABELS < 0, "implementation": backend.name}
+
+    def total(x, kernel):
+        fused = jaxlstm.linear_cross_entropy(x, kernel, LABELS, class_weights=WEIGHTS, **options)
+        soft = jaxlstm.soft_cross_entropy(x, x, **options)
+        return fused + soft + jaxlstm.cross_entropy(x, LABELS, **options)
+
+    found = backend.run(jax.value_and_grad(total, (0, 1)), X * np.nan, KERNEL)
+    assert not any(np.any(array) for array in jax.tree.leaves(found))
+    assert jaxlstm.cross_entropy(X[:0], LABELS[:0], reduction="mean") == 0
+
+
+def ours(name, smoothing=0.0, fused=True):
+    def loss(kernel, weights, x, labels):
+        options = {"reduction": "mean", "class_weights": weights, "z_loss": 0.1}
+        options |= {"label_smoothing": smoothing, "implementation": name}
+        if fused:
+            return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, labels, **options)
+        return jaxlstm.cross_entropy(jnp.tanh(x) @ kernel, labels, **options)
+
+    return loss
+
+
+def by_hand(smoothing=0.0):
+    def loss(kernel, weights, x, labels):
+        logits, one_hot = jnp.tanh(x) @ kernel, jax.nn.one_hot(labels, 33)
+        weights = jnp.broadcast_to(weights, logits.shape)
+        targets = optax.smooth_labels(one_hot, smoothing) * weights
+        losses = optax.softmax_cross_entropy(logits, targets)
+        return (losses + 0.1 * jax.nn.logsumexp(logits, -1) ** 2).sum() / (one_hot * weights).sum()
+
+    return loss
+
+
+def squares(function):
+    return lambda *args: sum((a**2).sum() for a in jax.tree.leaves(function(*args)))
+
+
+def models(kernel):
+    return jnp.stack([kernel, kernel[::-1], -kernel])
+
+
+BY_ROW, BY_MODEL = (None, None, 0, 0), (0, None, None, None)
+TRANSFORMS = {
+    "class weights": lambda f: jax.grad(f, (0, 1, 2)),
+    "grad of vmap": lambda f: jax.grad(squares(jax.vmap(f, BY_ROW)), (0, 2)),
+    "vmap of grad": lambda f: jax.vmap(jax.value_and_grad(f, (0, 2)), BY_ROW),
+    "models": lambda f: jax.grad(
+        lambda k, *rest: squares(jax.vmap(f, BY_MODEL))(models(k), *rest), (0, 2)
+    ),
+    "jacrev of vmap": lambda f: jax.jacrev(jax.vmap(f, BY_ROW), (0, 2)),
+    "jvp": lambda f: lambda *a: jax.jvp(lambda *own: f(*own, a[3]), a[:3], a[:3]),
+    "grad of grad": lambda f: jax.grad(squares(jax.grad(f, (0, 1))), (0, 1, 2)),
+    "remat": lambda f: jax.value_and_grad(jax.checkpoint(f), (0, 2)),
+}
+TRANSFORM_CASES = [
+    (label, name, smoothing, fused)
+    for name in TRANSFORMS
+    for label in ("simd", "xla")
+    for smoothing in (0.0, 0.2)
+    for fused in (True, False)
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "smoothing", "fused"),
+    sample(
+        TRANSFORM_CASES,
+        *(("simd", name, 0.0, True) for name in TRANSFORMS),
+        ("simd", "class weights", 0.2, False),
+        ("xla", "class weights", 0.2, False),
+        ("xla", "grad of vmap", 0.2, True),
+    ),
+    indirect=["backend"],
+)
+def test_transform(backend, name, smoothing, fused):
+    args = KERNEL, WEIGHTS, X, LABELS
+    actual = jax.jit(TRANSFORMS[name](ours(backend.name, smoothing, fused)))(*args)
+    assert_close(actual, jax.jit(TRANSFORMS[name](by_hand(smoothing)))(*args))
+
+
+@on(*sample(["simd", "xla"], "simd"))
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("fused", sample([True, False], True))
+def test_sharded_mean(backend, kind, fused):
+    args, specs = (KERNEL, WEIGHTS, X, LABELS), (P(), P(), P("d"), P("d"))
+    function = jax.value_and_grad(ours(backend.name, fused=fused), (0, 2))
+    actual, text = on_mesh(kind, function, args, specs)
+    assert_close(actual, jax.jit(jax.value_and_grad(by_hand(), (0, 2)))(*args))
+    assert "all-gather" not in text
+    assert bool(backends.targets(text)) == (backend.name == "simd")
+
+
+@on("simd")
+def test_every_run_gives_the_same_bits(backend):
+    x, kernel, labels = normal(600, 40), normal(40, 2000), np.arange(600) * 3
+    function = jax.jit(jax.value_and_grad(ours(backend.name), (0, 2)))
+    first, *others = (function(kernel, np.ones(2000, F32), x, labels) for _ in range(5))
+    for other in others:
+        assert_equal(other, first)
+
+
+@on("xla", "simd")
+def test_a_scaled_float16_loss_keeps_its_small_gradients(backend):
+    x, kernel = normal(2000, 4, dtype=F16) / F16(64), normal(4, 3000, dtype=F16)
+
+    def gradient(x, kernel):
+        options = {"reduction": "mean", "implementation": backend.name}
+        labels = np.zeros(2000, int)
+        return jax.grad(lambda k: 2**14 * jaxlstm.linear_cross_entropy(x, k, labels, **options))(
+            kernel
+        )[:, 1:]
+
+    assert_close(gradient(x, kernel), gradient(x.astype(F32), kernel.astype(F32)), F16)
+
+
+@on("xla", "simd")
+def test_temporaries_do_not_grow_with_the_logits(backend):
+    def temporaries(rows):
+        def total(x, table, labels):
+            options = {"reduction": "mean", "transposed": True, "implementation": backend.name}
+            return jaxlstm.linear_cross_entropy(x, table, labels, **options)
+
+        arrays = [jax.ShapeDtypeStruct(shape, F32) for shape in ((rows, 64), (32_768, 64))]
+        lowered = jax.jit(jax.grad(total, (0, 1))).lower(*arrays, np.zeros(rows, np.int32))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(8192) - temporaries(2048) < 0.01 * 6144 * 32_768 * 4
+    if backend.name == "simd":  # so there is no transposed copy of the table
+        assert temporaries(2048) < 32_768 * 64
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reduction": "average"}, "`reduction` must be one of"),
+        ({"class_weights": np.ones(4, F32)}, r"`class_weights` must have shape \(5,\)"),
+        ({"where": np.ones((4, 6), F32)}, "`where` must be boolean"),
+        ({"where": np.ones(6, bool)}, r"`where` must have shape \(4, 6\)"),
+        ({"z_loss": -1.0}, "`z_loss` must be"),
+        ({"axis": 3}, "`axis` is 3"),
+        ({"axis": (1, 2)}, "`axis` must be an integer"),
+    ],
+)
+def test_bad_options(options, message):
+    for function, second in (jaxlstm.cross_entropy, LABELS), (jaxlstm.soft_cross_entropy, X):
+        with pytest.raises((TypeError, ValueError), match=message):
+            function(X, second, **options)
+
+
+def test_bad_arrays():
+    with pytest.raises(ValueError, match=r"\(4, 5\), that of `logits` without its axis 1"):
+        jaxlstm.cross_entropy(X, LABELS, axis=1)
+    with pytest.raises(TypeError, match="`targets` must be float"):
+        jaxlstm.soft_cross_entropy(X, LABELS)
+    with pytest.raises(ValueError, match=r"`targets` must have shape \(4, 6, 5\)"):
+        jaxlstm.soft_cross_entropy(X, X[0])
+    with pytest.raises(ValueError, match=r"`kernel` \[V, D\]"):
+        jaxlstm.linear_cross_entropy(X, KERNEL, LABELS, transposed=True)
+
+
+@on("cuda-planned")
+def test_cuda_refuses_soft_targets(backend):
+    with pytest.raises(ValueError, match="'cuda'` cannot run: it has neither soft targets"):
+        jaxlstm.soft_cross_entropy(X, X, implementation=backend.name)
