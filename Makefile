@@ -21,12 +21,14 @@ stress: $(VENV)/.test
 	$(BIN)/pytest tests/stress
 
 benchmark: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/lstm.py
 	$(BIN)/python benchmarks/lstm.py --cell gru
 	$(BIN)/python benchmarks/lstm.py --cell projected
 	$(BIN)/python benchmarks/lstm_cases.py
 	$(BIN)/python benchmarks/idioms.py
 	$(BIN)/python benchmarks/softmax.py
+	$(BIN)/python benchmarks/output_layer.py
 	$(BIN)/python benchmarks/vecmath.py
 
 # Uses the Python on the path as it is, and needs no network. Try ARGS=quick or ARGS=--help.

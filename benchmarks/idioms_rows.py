@@ -76,7 +76,7 @@ def rows_in_a_loop(shapes: Shapes) -> Cases:
 
 def output_layer(shapes: Shapes) -> Cases:
     """linear_cross_entropy with its gradients and D = 128, against xla."""
-    for rows, classes in shapes or [(4096, 4), (4096, 100), (512, 10_000)]:
+    for rows, classes in shapes or [(4096, 4), (4096, 100), (4, 10_000), (512, 10_000)]:
 
         def idiom(name: str, wanted: tuple[int, ...]) -> Program:
             def total(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:

@@ -70,34 +70,13 @@ def measure(work: str, dtype: str, shape: tuple[int, int], rounds: int) -> dict[
     return timing.interleave(runners | {"copy": timing.jitted(jnp.negative, x)}, rounds)
 
 
-def measure_projection(rows: int, inputs: int, classes: int, rounds: int) -> None:
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((rows, inputs), np.float32)
-    kernel = rng.standard_normal((inputs, classes), np.float32) / inputs**0.5
-    args = x, kernel, rng.integers(0, classes, rows, np.int32), np.zeros(classes, np.float32)
-    losses = {
-        "fused": lambda *args: jaxlstm.linear_cross_entropy(*args).sum(),
-        "unfused": lambda x, w, labels, b: jaxlstm.cross_entropy(x @ w + b, labels).sum(),
-    }
-    functions = {name: jax.value_and_grad(loss, (0, 1, 3)) for name, loss in losses.items()}
-    runners = {name: timing.jitted(function, *args) for name, function in functions.items()}
-    results = (jax.tree.leaves(run()) for run in runners.values())
-    if not all(error < 1e-2 for error in map(timing.relative_error, *results)):
-        raise SystemExit("the fused and unfused losses differ")
-    print(f"\nlinear_cross_entropy with gradients, {rows} rows, D = {inputs}, V = {classes}")
-    for name, time in timing.interleave(runners, rounds).items():
-        memory = jax.jit(functions[name]).lower(*args).compile().memory_analysis()
-        share = memory.temp_size_in_bytes / (4 * rows * classes)
-        print(f"{name}: {time} ms, with temporaries of {share:.2f} times the logits")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
         "--shape", nargs=2, type=int, action="append", metavar=("ROWS", "V"), help="may be repeated"
     )
-    add("--work", nargs="+", choices=(*WORK, "projection"), default=(*WORK, "projection"))
+    add("--work", nargs="+", choices=WORK, default=WORK)
     add("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     add("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -105,16 +84,13 @@ def main() -> None:
         timing.machine(), "\nMedian ms; cross_entropy is with its gradient, and its XLA is Optax\n"
     )
     table = timing.Table("work", "type", "rows x V")
-    for work in (work for work in args.work if work in WORK):
+    for work in args.work:
         for dtype in args.dtype:
             for rows, width in args.shape or SHAPES:
                 table.add(
                     [work, dtype, f"{rows} x {width}"],
                     measure(work, dtype, (rows, width), args.rounds),
                 )
-    if "projection" in args.work:
-        rows, classes = args.shape[0] if args.shape else (4096, 33_278)
-        measure_projection(rows, 256, classes, args.rounds)
 
 
 if __name__ == "__main__":

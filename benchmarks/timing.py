@@ -41,7 +41,7 @@ class Table:
             header = [*self.labels, *times, *(f"against {peer}" for peer in peers)]
             print("| " + " | ".join(header) + " |\n" + "| --- " * len(header) + "|")
             self.labels = ()
-        ratios = (f"{times[peer].milliseconds / times[ours].milliseconds:.1f}x" for peer in peers)
+        ratios = (f"{times[peer].milliseconds / times[ours].milliseconds:.2f}x" for peer in peers)
         print("| " + " | ".join([*labels, *map(str, times.values()), *ratios]) + " |", flush=True)
 
 

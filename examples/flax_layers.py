@@ -43,10 +43,10 @@ class SoftmaxOutput(nnx.Module):
         self.embedding, self.kernel, self.bias = fused.embedding, fused.kernel, fused.bias
         self.dtype = dtype
 
-    def loss(self, x: jax.Array, labels: jax.Array, ignore_index: int, **_: Any) -> jax.Array:
+    def loss(self, x: jax.Array, labels: jax.Array, ignore_index: int, reduction: str) -> jax.Array:
         assert self.bias is not None
         table: Any = self.embedding.embedding[...].T if self.embedding else self.kernel
         x, kernel = x.astype(self.dtype), table[...].astype(self.dtype)
         logits = jnp.matmul(x, kernel, preferred_element_type=jnp.float32) + self.bias[...]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return jnp.where(labels == ignore_index, 0, losses)
+        return getattr(jnp, reduction)(losses, where=labels != ignore_index)

@@ -37,9 +37,9 @@ class Model(nnx.Module):
     def score(self, words: jax.Array, tags: jax.Array, lengths: jax.Array) -> training.Metrics:
         """The mean loss and accuracy over a batch's words, padding aside."""
         logits = self.output(self.lstm(self.embed(words), seq_lengths=lengths))
-        losses = jaxlstm.cross_entropy(logits, tags, ignore_index=PADDING)
+        loss = jaxlstm.cross_entropy(logits, tags, ignore_index=PADDING, reduction="mean")
         is_right = logits.argmax(-1) == tags
-        return {"loss": losses.sum() / lengths.sum(), "accuracy": is_right.sum() / lengths.sum()}
+        return {"loss": loss, "accuracy": is_right.sum() / lengths.sum()}
 
 
 def sentence(key: jax.Array, longest: int) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -62,13 +62,13 @@ class Model(nnx.Module):
             self.output = flax_layers.SoftmaxOutput(self.output, args.dtype)
 
     def __call__(self, carry: Any, batch: tuple, **dropout: Any) -> tuple[Any, jax.Array]:
-        """The next carry, and the [B, T] losses of a batch of inputs and labels."""
+        """The next carry, and the summed loss of a batch of inputs and labels."""
         inputs, labels = batch
         x = self.dropout(self.embed(inputs), **dropout)
         carry, y = self.lstm(x, carry, return_carry=True, **dropout)
         y = self.dropout(y, **dropout)
-        # A preset's batch fits one chunk of this size, so its logits are formed only once.
-        return carry, self.output.loss(y, labels, ignore_index=corpus.PADDING, chunk_size=1024)
+        # With a reduction, the gradients are formed together with the loss, which is faster.
+        return carry, self.output.loss(y, labels, ignore_index=corpus.PADDING, reduction="sum")
 
 
 def learning_rate(args: argparse.Namespace, epoch: Any) -> jax.Array:
@@ -92,8 +92,8 @@ def prepare(
         carry = jax.tree.map(lambda array: jnp.where(position == 0, 0, array), carry)
         batch = tuple(array[position] for array in batches)
         rngs = nnx.Rngs(dropout=jax.random.fold_in(jax.random.key(args.seed), index))
-        carry, losses = nnx.merge(graph, params, rest)(carry, batch, rngs=rngs)
-        return losses.sum() / args.batch, (carry, {"loss": losses.mean()})
+        carry, total = nnx.merge(graph, params, rest)(carry, batch, rngs=rngs)
+        return total / args.batch, (carry, {"loss": total / (args.batch * args.window)})
 
     state = training.State(params, optimizer.init(params), model.lstm.initialize_carry(args.batch))
     return training.make_step(loss_of, optimizer), state

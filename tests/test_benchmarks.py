@@ -19,7 +19,19 @@ def run(script, *args):
 def test_softmax():
     output = run("softmax.py", "--shape", 3, 50, "--dtype", "bfloat16")
     assert "| cross_entropy | bfloat16 | 3 x 50 |" in output
-    assert "times the logits" in output
+
+
+@stress_only
+@pytest.mark.parametrize("flags", [(), ("--reduction", "none", "--tied")], ids=str)
+def test_output_layer(flags):
+    assert "Against PyTorch" in run("output_layer.py", "--shape", 30, 5, 70, *flags)
+
+
+@pytest.mark.parametrize("work", sample(["small", "tagger", "ppo"], "ppo"))
+def test_steps(work):
+    output = run("steps.py", "--work", work)
+    assert "| against Flax | against PyTorch |" in output
+    assert f"| {work} |" in output
 
 
 def test_lstm(tmp_path):

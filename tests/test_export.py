@@ -40,7 +40,8 @@ def softmaxes(on, x, n):
 def losses(on, x, n):
     labels = jnp.broadcast_to(n[:, None] % 3, x.shape[:2])
     fused = jaxlstm.linear_cross_entropy(x, W.kernel, labels, chunk_size=4, **on)
-    return fused, jaxlstm.cross_entropy(x, labels, ignore_index=1, **on)
+    mean = jaxlstm.linear_cross_entropy(x, W.kernel, labels, reduction="mean", **on)
+    return fused, mean, jaxlstm.cross_entropy(x, labels, ignore_index=1, **on)
 
 
 def linen_layers(on, x, n):

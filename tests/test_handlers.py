@@ -36,8 +36,13 @@ def record_calls(name):
             y += jaxlstm.lstm(x, whole, implementation=name)[1].sum(-1, keepdims=True)
         if name == "simd":
             y = jaxlstm.vecmath.exp(y, implementation=name)
-        if name != "onednn":
-            y = jaxlstm.cross_entropy(y, jnp.zeros((3, 5), int), implementation=name)
+        labels, loss = jnp.zeros((3, 5), int), {"z_loss": 0.1, "implementation": name}
+        if name == "simd":
+            kernel, ones = weights.recurrent_kernel, jnp.ones(24)
+            y *= jaxlstm.linear_cross_entropy(y, kernel, labels, class_weights=ones, **loss).sum()
+            y = jaxlstm.soft_cross_entropy(y, y, **loss)
+        if name == "cuda":
+            y = jaxlstm.cross_entropy(y, labels, **loss)
         return y.sum()
 
     gru = problem(5, 3, 4, 6, cell="gru")
@@ -85,6 +90,15 @@ def test_each_buffer_is_checked(native):
                 run(target, *case, attributes)
 
 
+SIMD_ATTRIBUTES = [
+    ("cross_entropy_forward", {"axis": np.int64(0)}),
+    ("cross_entropy_forward", {"axis": np.int64(-4)}),
+    ("linear_cross_entropy_forward", {"most_rows": np.int64(0)}),
+    ("linear_cross_entropy_forward", {"transposed": True}),
+    ("linear_cross_entropy_backward", {"has_dloss": False}),
+]
+
+
 def test_attributes_are_checked(native):
     calls = record_calls(native.name)
     for target, change in [
@@ -94,6 +108,7 @@ def test_attributes_are_checked(native):
         ("lstm_inference", {"peepholes": True}),
         ("softmax_forward", {"axis": np.int64(4)}),
         ("softmax_forward", {"axis": np.int64(-1)}),
+        *(SIMD_ATTRIBUTES if native.name == "simd" else []),
     ]:
         arrays, operands, attributes = calls[target := f"jaxlstm_{native.name}_{target}"]
         with pytest.raises(Exception, match="INVALID_ARGUMENT: jaxlstm: "):

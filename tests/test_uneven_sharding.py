@@ -61,7 +61,8 @@ def test_the_fused_loss_of_rows_that_chunks_do_not_divide(by_row, implementation
     labels = p.x.argmax(-1)
 
     def loss(kernel, x, labels):
-        return jaxlstm.linear_cross_entropy(x, kernel, labels, implementation=implementation).mean()
+        options = {"chunk_size": 128, "implementation": implementation}
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, **options).mean()
 
     def unfused(kernel, x, labels):
         return optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels).mean()
@@ -71,6 +72,26 @@ def test_the_fused_loss_of_rows_that_chunks_do_not_divide(by_row, implementation
     compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*args).compile()
     assert_close(compiled(*args), jax.jit(jax.value_and_grad(unfused, (0, 1)))(*args))
     assert implementation == "xla" or "all-gather" not in compiled.as_text()
+
+
+def test_a_reduced_loss_leaves_out_the_padding(by_row):
+    """The forward pass sums the kernel's gradient, where a padded row has the label of class 0."""
+    p = problem(5, 8, 3, 4)
+    labels = p.x[:7].argmax(-1)
+
+    def loss(kernel, bias, x):
+        x = jax.lax.with_sharding_constraint(jnp.log(x[:7] ** 2), by_row)
+        options = {"reduction": "mean", "implementation": "simd"}
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, bias, **options)
+
+    def unfused(kernel, bias, x):
+        logits = jnp.log(x[:7] ** 2) @ kernel + bias[None, None]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    args = p.weights.kernel, p.weights.bias, jax.device_put(p.x, by_row)
+    compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*args).compile()
+    assert re.search(r"jaxlstm_simd_linear_cross_entropy_forward.*f32\[10,3\]", compiled.as_text())
+    assert_close(compiled(*args), jax.jit(jax.value_and_grad(unfused, (0, 1)))(*args[:2], p.x))
 
 
 def in_halves(implementation, w, x):

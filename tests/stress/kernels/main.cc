@@ -10,6 +10,7 @@
 
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/simd/rnn/run.h"
+#include "cpu/simd/rows/output_layer.h"
 #include "cpu/simd/rows/run.h"
 
 namespace jaxlstm::simd {
@@ -117,11 +118,14 @@ void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64
   for (int32_t& label : labels) label = generator() % (width + 1) - 1;
   std::vector<LogSumExp> saved(rows);
   Array loss(kWide, rows);
-  const CrossEntropySetup setup{rows, width, type, 0.1f, x.data(), labels.data()};
-  Run(ActiveKernels().rows, pool, CrossEntropyForward{setup, loss.floats(), saved.data()});
-  Run(ActiveKernels().rows, pool,
-      CrossEntropyBackward{setup, saved.data(), loss.floats(), dx.data()});
-  loss.Print(type), dx.Print(type);
+  for (const void* targets : {static_cast<void*>(nullptr), dy.data()}) {
+    const CrossEntropySetup setup{rows,          width, type,    0.1f, x.data(),
+                                  labels.data(), inner, targets, type};
+    Run(ActiveKernels().rows, pool, CrossEntropyForward{setup, loss.floats(), saved.data()});
+    Run(ActiveKernels().rows, pool,
+        CrossEntropyBackward{setup, saved.data(), loss.floats(), dx.data(), loss.floats()});
+    loss.Print(type), dx.Print(type);
+  }
 
   for (Function f : {Function::kErf, Function::kTanh, Function::kSigmoid, Function::kExp}) {
     Run(ActiveKernels().rows, pool, Elementwise{f, false, type, count, x.data(), y.data()});
@@ -130,6 +134,35 @@ void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64
   Run(ActiveKernels().rows, pool,
       Elementwise{Function::kLog, false, type, count, y.data(), dx.data()});
   dx.Print(type);
+}
+
+// In one call, and then in two, with and without the logits kept between them.
+void Output(const ThreadPool& pool, Type type, int64_t rows, int64_t inputs, int64_t classes) {
+  Array x(type, rows * inputs, 1), kernel(type, inputs * classes, 0.3f), bias(type, classes, 1);
+  Array class_weights(kWide, classes, 1), dloss(kWide, rows, 1), loss(kWide, rows);
+  Array dx(kWide, x.count), dkernel(kWide, kernel.count), dbias(kWide, classes);
+  Array logits(kWide, rows * classes);
+  std::vector<int32_t> labels(rows);
+  for (int32_t& label : labels) label = generator() % 5 ? generator() % classes : kIgnoredLabel;
+  std::vector<LogSumExp> saved(rows);
+  OutputLayer call{};
+  call.rows = rows, call.inputs = inputs, call.classes = classes, call.most_rows = 300;
+  call.type = type, call.smoothing = 0.1f, call.z_loss = 0.01f;
+  call.x = x.data(), call.kernel = kernel.data(), call.bias = bias.data();
+  call.labels = labels.data(), call.class_weights = class_weights.floats();
+  call.dloss = dloss.floats(), call.loss = loss.floats(), call.saved = saved.data();
+  call.dx = dx.floats(), call.dkernel = dkernel.floats(), call.dbias = dbias.floats();
+  const auto run = [&](const OutputLayer& own) {
+    RunOutputLayers(ActiveKernels(), pool, {own});
+    for (const Array* a : {&loss, &dx, &dkernel, &dbias}) a->Print(type);
+  };
+  run(call);
+  for (float* kept : {logits.floats(), static_cast<float*>(nullptr)}) {
+    call.transposed = !call.transposed, call.logits = kept;
+    OutputLayer forward = call, backward = call;
+    forward.dloss = forward.dx = forward.dkernel = forward.dbias = backward.loss = nullptr;
+    run(forward), run(backward);
+  }
 }
 
 void Everything(int threads) {
@@ -147,6 +180,7 @@ void Everything(int threads) {
     }
     Rows(pool, type, 3, 5, 1), Rows(pool, type, 2, 7, 13), Rows(pool, type, 67, 4099, 1);
     Rows(pool, type, 14001, 10, 1), Rows(pool, type, 67, 19, 1), Rows(pool, type, 1, 263, 531);
+    Output(pool, type, 1, 1, 1), Output(pool, type, 37, 19, 1301), Output(pool, type, 901, 35, 27);
   }
   for (std::thread& helper : helpers) helper.join();
 }

@@ -25,18 +25,22 @@ void UnpackRow(const float* from, int64_t depth, void* to) {
 template <class T, class Operand>
 void PackPanel(const void* const* from, int64_t depth, int64_t at, int64_t columns, float* to,
                int64_t to_stride) {
-  const auto pack = [=](int64_t j, int lanes) JAXLSTM_LAMBDA {
-    for (int64_t k = 0; k < depth; k += kPerWord<Operand>) {
-      Bits words = (Bits)Load<T>(from[k], at + j, lanes);
-      if constexpr (kPerWord<Operand> == 2) {  // a widened bfloat16 is the high half of its word
-        words = words >> 16 | (Bits)(k + 1 < depth ? Load<T>(from[k + 1], at + j, lanes) : Vec{});
+  constexpr int kPer = kPerWord<Operand>;
+  // A row at a time, since each may lie in a page of its own.
+  for (int64_t k = 0; k < depth; k += kPer, to += to_stride) {
+    const void* const row = from[k];
+    const void* const odd_row = kPer == 2 && k + 1 < depth ? from[k + 1] : nullptr;
+    const auto pack = [=](int64_t j, int lanes) JAXLSTM_LAMBDA {
+      Bits words = (Bits)Load<T>(row, at + j, lanes);
+      if constexpr (kPer == 2) {  // a widened bfloat16 is the high half of its word
+        words = words >> 16 | (Bits)(odd_row ? Load<T>(odd_row, at + j, lanes) : Vec{});
       }
-      Store((Vec)words, to, k / kPerWord<Operand> * to_stride + j);
-    }
-  };
-  int64_t j = 0;
-  for (; j + kLanes <= columns; j += kLanes) pack(j, kLanes);
-  if (j < columns) pack(j, columns - j);
+      Store((Vec)words, to, j);
+    };
+    int64_t j = 0;
+    for (; j + kLanes <= columns; j += kLanes) pack(j, kLanes);
+    if (j < columns) pack(j, columns - j);
+  }
 }
 
 // A vector of words from `count` elements of a row.

@@ -86,6 +86,9 @@ void PackedMatrix::PackRows(const Source& source, const void* const* rows, int64
                             const Panel& panel, float* to) const {
   const int64_t lanes = gemm_.lanes, first = panel.columns.begin / lanes;
   int64_t group = first % source.groups, column = first / source.groups * lanes;
+  if (source.groups == 1) {
+    return gemm_.pack_panel(type_, rows, count, column, panel.columns.size(), to, panel.width);
+  }
   for (int64_t j = 0; j < panel.width; j += lanes) {
     gemm_.pack_panel(type_, rows, count, group * source.width + column,
                      std::min(lanes, source.width - column), to + j, panel.width);

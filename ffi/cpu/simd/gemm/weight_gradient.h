@@ -6,6 +6,7 @@
 // wide, which lets the tiles read it as if it were transposed.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "cpu/simd/gemm/kernels.h"
@@ -56,6 +57,7 @@ class WeightGradient {
   const ScratchMatrix panels_;           // one for each thread
   std::vector<const float*> left_;       // for each row of the gradients, its column of the inputs
   std::vector<float*> out_;
+  std::vector<std::atomic<bool>> is_taken_;  // for each panel of columns, in this batch
 };
 
 }  // namespace jaxlstm::simd

@@ -230,6 +230,14 @@ JAXLSTM_INLINE void Store(Vec v, void* array, int64_t at, int count = kLanes) {
 #endif
 }
 
+// Fetches an element's line into the cache. It may lie past the array's end, where a pointer must
+// not point.
+template <class T>
+JAXLSTM_INLINE void Prefetch(const void* array, int64_t at) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + at * sizeof(typename T::Element);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
+}
+
 // How many of the elements [at, end) one vector holds.
 JAXLSTM_INLINE int LanesUpTo(int64_t at, int64_t end) { return Least<int64_t>(kLanes, end - at); }
 

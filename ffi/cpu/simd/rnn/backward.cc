@@ -288,16 +288,24 @@ class BackwardPass {
   std::vector<bool> is_cut_;  // for each row, whether a reset cuts it off from its later steps
 };
 
+// Its parts differ by at most one vector, since every step waits for the widest.
+PackedMatrix Transposed(const GemmKernels& gemm, Type type, int64_t depth, int64_t columns,
+                        int threads, int64_t rows) {
+  const int64_t most_parts = CeilDiv(columns, kNarrowestPart * gemm.lanes);
+  const int parts = std::min<int64_t>(threads, most_parts);
+  return {gemm, type, {depth, columns, /*granule=*/1, parts, rows}};
+}
+
 }  // namespace
 
 BackwardWeights::BackwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads,
                                  int64_t rows, bool wants_dx)
-    : kernel(kernels.gemm, shape.type,
-             {shape.gates(), wants_dx * shape.inputs, kNarrowestPart, threads, rows * shape.steps}),
-      recurrent_kernel(kernels.gemm, shape.type,
-                       {shape.gates(), shape.outputs, kNarrowestPart, threads, rows}),
-      projection(kernels.gemm, shape.type,
-                 {shape.outputs, shape.projected * shape.units, kNarrowestPart, threads, rows}) {}
+    : kernel(Transposed(kernels.gemm, shape.type, shape.gates(), wants_dx * shape.inputs, threads,
+                        rows * shape.steps)),
+      recurrent_kernel(
+          Transposed(kernels.gemm, shape.type, shape.gates(), shape.outputs, threads, rows)),
+      projection(Transposed(kernels.gemm, shape.type, shape.outputs, shape.projected * shape.units,
+                            threads, rows)) {}
 
 void BackwardWeights::Pack(const RecurrenceShape&, const Weights& weights, Team& team) {
   team.Run([&](int thread) {

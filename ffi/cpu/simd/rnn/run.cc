@@ -5,60 +5,18 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <type_traits>
 
 #include "cpu/simd/rnn/backward.h"
 #include "cpu/simd/rnn/forward.h"
+#include "cpu/simd/rnn/plan.h"
 
 namespace jaxlstm::simd {
 namespace {
 
-// A thread is worth waking for this many multiply-adds, about 20 microseconds of them.
-constexpr double kWorkPerThread = 1e6;
-
-// A thread is worth meeting at every step for this many multiply-adds of the recurrent product.
-constexpr int64_t kStepWorkPerThread = 24000;
-
-// Threads that take rows never wait for each other, but each reads all the weights at every step.
-// That pays while the recurrent weights fit a core's cache.
-constexpr int64_t kCachedWeightBytes = 1 << 20;
-
-// Going backward, each of those threads also has weight gradients of its own. This bounds them all.
-constexpr int64_t kMostRowSplitBytes = 256 << 20;
-
 // Rows that share their weights and, going backward, their weight gradients.
 template <class Call>
 using Model = std::vector<Row<Call>>;
-
-enum class Split { kModels, kRows, kUnits };
-
-struct Plan {
-  Split split;
-  int threads;
-};
-
-Plan MakePlan(const Kernels& kernels, const RecurrenceShape& shape, int64_t models, int64_t rows,
-              int64_t pool_threads) {
-  const double recurrent = 1.0 * shape.outputs * (shape.gates() + shape.projected * shape.units);
-  const double weights = recurrent + 1.0 * shape.inputs * shape.gates();
-  const auto at_most = [](double wanted, int64_t limit) -> int {
-    return std::max(1.0, std::min<double>(wanted, limit));
-  };
-  // Packing the weights costs about as much as multiplying 16 rows by them.
-  const int threads =
-      at_most(weights * models * (rows * shape.steps + 16) / kWorkPerThread, pool_threads);
-  if (threads == 1 || models % threads == 0 || models >= 4 * threads) {
-    return {Split::kModels, threads};
-  }
-  const bool cached = recurrent * sizeof(float) <= kCachedWeightBytes &&
-                      weights * sizeof(float) * threads <= kMostRowSplitBytes;
-  if (cached && rows / threads >= std::min(4, kernels.gemm.tile_rows))
-    return {Split::kRows, threads};
-  const int by_unit = at_most(recurrent * rows / kStepWorkPerThread, threads);
-  const int by_row = cached ? at_most(rows, threads) : 1;
-  const int by_model = at_most(models, threads);
-  if (by_model >= std::max(by_unit, by_row)) return {Split::kModels, by_model};
-  return by_row > by_unit ? Plan{Split::kRows, by_row} : Plan{Split::kUnits, by_unit};
-}
 
 void RunWhole(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
               const Model<RecurrenceForward>& model, Team& team) {
@@ -163,7 +121,10 @@ void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
   if (range.size() == 0) return;
   const int64_t rows = CeilDiv(models[range.begin].size(), by_row ? team.size() : 1);
   const Call& first = *models[range.begin].front().call;
-  auto packed = AllocatePacked(kernels, shape, first, by_row ? 1 : team.size(), rows);
+  // Threads that take rows read every part, but can share the packing if the parts stay wide.
+  const int64_t wide_parts = std::max<int64_t>(shape.outputs / (6 * kernels.gemm.lanes), 1);
+  const int parts = by_row ? std::min<int64_t>(wide_parts, team.size()) : team.size();
+  auto packed = AllocatePacked(kernels, shape, first, parts, rows);
   for (int64_t i = range.begin; i < range.end; ++i) {
     const Weights& weights = models[i].front().call->in.weights;
     if (i == range.begin || !(weights == models[i - 1].front().call->in.weights)) {
@@ -210,7 +171,8 @@ template <class Call>
 void Run(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
          const std::vector<Model<Call>>& models) {
   const int64_t count = models.size();
-  const Plan plan = MakePlan(kernels, shape, count, models.front().size(), pool.threads);
+  const Plan plan = MakePlan(kernels.gemm, shape, std::is_same_v<Call, RecurrenceBackward>, count,
+                             models.front().size(), pool.threads);
   Team team(pool, plan.threads);
   if (plan.split != Split::kModels) {
     return RunModels(kernels, shape, models, {0, count}, team, plan.split == Split::kRows);

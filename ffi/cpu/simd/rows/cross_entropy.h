@@ -10,38 +10,34 @@ namespace jaxlstm::simd {
 namespace {
 
 template <class T>
-void LabelRows(const CrossEntropyForward& call, int64_t first, int count) {
+__attribute__((noinline)) void LabelRows(const CrossEntropyForward& call, int64_t first,
+                                         int count) {
   const void* const logits = call.logits;
-  const int32_t* const labels = call.labels + first;
-  const Vec largest = LargestOfRows<T>(call, first, count);
   const float spread = call.smoothing / call.width;
-  SumsOfOthers others;
+  RowSums sums = SumExponentials<T>(call, first, count);
   Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
     const Line<false> line = LineOf(call, first + i);
-    const auto shifted = [&](float beyond) {
-      return [=, top = largest[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
-        return line.Keep(Load<T>(logits, at, lanes) - top, at, lanes, beyond);
-      };
+    const auto shifted = [&, top = sums.largest[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Keep(Load<T>(logits, at, lanes) - top, at, lanes, 0);
     };
-    others.AddRow(line, shifted(-kInfinity), [&](int64_t at, Vec) JAXLSTM_LAMBDA {
-      Prefetch<T>(logits, at + count * line.width);
-    });
     // A term whose weight is 0 is left out, since it may be infinite.
     by_lane[i] = Vec{};
     if (call.smoothing < 1 && line.width > 0) {
-      by_lane[i] = (1 - call.smoothing) * shifted(0)(line.start + labels[i], 1);
+      by_lane[i] = (1 - call.smoothing) * shifted(line.start + call.labels[first + i], 1);
     }
     if (call.smoothing > 0) {  // each term is weighted first, or their sum could overflow
       by_lane[i] += line.Sum([&](int64_t at, int lanes)
-                                 JAXLSTM_LAMBDA { return shifted(0)(at, lanes) * spread; });
+                                 JAXLSTM_LAMBDA { return shifted(at, lanes) * spread; });
     }
   }
-  Finish(call, first, count, {largest, others.Result(), SumOfEach(by_lane, count), Splat(1)});
+  sums.expected = SumOfEach(by_lane, count), sums.mass = Splat(1);
+  Finish(call, first, count, sums);
 }
 
 template <class T>
-void LabelRows(const CrossEntropyBackward& call, int64_t first, int count) {
+__attribute__((noinline)) void LabelRows(const CrossEntropyBackward& call, int64_t first,
+                                         int count) {
   const void* const logits = call.logits;
   void* const dlogits = call.dlogits;
   const float spread = call.smoothing / call.width;

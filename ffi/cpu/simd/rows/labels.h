@@ -24,8 +24,17 @@ JAXLSTM_INLINE Line<false> LineOf(const CrossEntropySetup& call, int64_t row) {
   return {row * call.width, IsClass(call, call.labels[row]) ? call.width : 0, nullptr};
 }
 
+// Of up to a vector of rows.
+struct RowSums {
+  Vec largest, others;  // as in `SumsOfOthers`
+  Vec expected;         // the sum of each target times its logit less the largest
+  Vec mass;             // the sum of the targets
+};
+
+// Finds the first two of those.
 template <class T>
-JAXLSTM_INLINE Vec LargestOfRows(const CrossEntropySetup& call, int64_t first, int count) {
+__attribute__((noinline)) RowSums SumExponentials(const CrossEntropySetup& call, int64_t first,
+                                                  int count) {
   const void* const logits = call.logits;
   Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
@@ -34,7 +43,19 @@ JAXLSTM_INLINE Vec LargestOfRows(const CrossEntropySetup& call, int64_t first, i
       return line.Keep(Load<T>(logits, at, lanes), at, lanes, -kInfinity);
     });
   }
-  return LargestOfEach(by_lane, count);
+  const Vec largest = LargestOfEach(by_lane, count);
+  SumsOfOthers others;
+  for (int i = 0; i < count; ++i) {
+    const Line<false> line = LineOf(call, first + i);
+    const auto shifted = [&, top = largest[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Keep(Load<T>(logits, at, lanes) - top, at, lanes, -kInfinity);
+    };
+    // The exponentials leave memory idle, so the rows that come next are fetched meanwhile.
+    others.AddRow(line, shifted, [&](int64_t at, Vec) JAXLSTM_LAMBDA {
+      Prefetch<T>(logits, at + count * line.width);
+    });
+  }
+  return {largest, others.Result(), Vec{}, Vec{}};
 }
 
 // Writes the gradient of a row whose label is not a class. Returns whether it was such a row.
@@ -46,13 +67,6 @@ __attribute__((noinline)) bool FillUnlessClass(const CrossEntropyBackward& call,
   line.Write<T>(call.dlogits, [&](int64_t, int) { return fill; });
   return true;
 }
-
-// Of up to a vector of rows.
-struct RowSums {
-  Vec largest, others;  // as in `SumsOfOthers`
-  Vec expected;         // the sum of each target times its logit less the largest
-  Vec mass;             // the sum of the targets
-};
 
 __attribute__((noinline)) void Finish(const CrossEntropyForward& call, int64_t first, int count,
                                       const RowSums& sums) {

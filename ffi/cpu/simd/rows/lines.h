@@ -45,14 +45,6 @@ __attribute__((noinline)) Vec LargestOfEach(const Vec (&rows)[kLanes], int count
 // weight * value, but 0 where the weight is, even if the value is infinite.
 JAXLSTM_INLINE Vec Weighted(Vec weight, Vec value) { return weight == 0 ? Vec{} : weight * value; }
 
-// The exponentials leave memory idle, so the rows that come next are fetched meanwhile. Those may
-// lie past the array's end, where a pointer must not point.
-template <class T>
-JAXLSTM_INLINE void Prefetch(const void* array, int64_t at) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + at * sizeof(typename T::Element);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
-}
-
 template <bool kMayMask = false>
 struct Line {
   int64_t start, width;

@@ -6,40 +6,46 @@
 namespace jaxlstm::simd {
 namespace {
 
-template <class T, class Q>
-void SoftRows(const CrossEntropyForward& call, int64_t first, int count) {
-  const void *const logits = call.logits, *const targets = call.targets;
-  const Vec largest = LargestOfRows<T>(call, first, count);
-  SumsOfOthers others;
-  Vec masses[kLanes], expected[kLanes];
+// The sum of the targets, in a lane for each row.
+template <class Q>
+__attribute__((noinline)) Vec SumTargets(const CrossEntropySetup& call, int64_t first, int count) {
+  const void* const targets = call.targets;
+  Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
-    const Line<false> line = LineOf(call, first + i);
-    const auto shifted = [&, top = largest[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      return line.Keep(Load<T>(logits, at, lanes) - top, at, lanes, -kInfinity);
-    };
-    others.AddRow(line, shifted, [&](int64_t at, Vec) JAXLSTM_LAMBDA {
-      Prefetch<Q>(targets, at);
-      Prefetch<T>(logits, at + count * line.width);
-    });
-    const auto target = [&](int64_t at, int lanes)
-                            JAXLSTM_LAMBDA { return Load<Q>(targets, at, lanes); };
-    masses[i] = line.Sum(target);
-    expected[i] = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      return Weighted(target(at, lanes), shifted(at, lanes));
+    by_lane[i] = LineOf(call, first + i).Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return Load<Q>(targets, at, lanes);
     });
   }
-  Finish(call, first, count,
-         {largest, others.Result(), SumOfEach(expected, count), SumOfEach(masses, count)});
+  return SumOfEach(by_lane, count);
+}
+
+template <class Q>
+__attribute__((noinline)) void SumTargets(const Columns block, const void* targets,
+                                          PerColumn& masses) {
+  block.Sum(masses, [&](Place p) JAXLSTM_LAMBDA { return Load<Q>(targets, p.at, p.lanes); });
 }
 
 template <class T, class Q>
-void SoftRows(const CrossEntropyBackward& call, int64_t first, int count) {
+__attribute__((noinline)) void SoftRows(const CrossEntropyForward& call, int64_t first, int count) {
   const void *const logits = call.logits, *const targets = call.targets;
-  const auto target = [&](int64_t at, int lanes)
-                          JAXLSTM_LAMBDA { return Load<Q>(targets, at, lanes); };
+  RowSums sums = SumExponentials<T>(call, first, count);
+  sums.mass = SumTargets<Q>(call, first, count);
   Vec by_lane[kLanes];
-  for (int i = 0; i < count; ++i) by_lane[i] = LineOf(call, first + i).Sum(target);
-  const Vec masses = SumOfEach(by_lane, count);
+  for (int i = 0; i < count; ++i) {
+    const float top = sums.largest[i];
+    by_lane[i] = LineOf(call, first + i).Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return Weighted(Load<Q>(targets, at, lanes), Load<T>(logits, at, lanes) - top);
+    });
+  }
+  sums.expected = SumOfEach(by_lane, count);
+  Finish(call, first, count, sums);
+}
+
+template <class T, class Q>
+__attribute__((noinline)) void SoftRows(const CrossEntropyBackward& call, int64_t first,
+                                        int count) {
+  const void *const logits = call.logits, *const targets = call.targets;
+  const Vec masses = SumTargets<Q>(call, first, count);
   for (int i = 0; i < count; ++i) {
     const int64_t row = first + i;
     if (FillUnlessClass<T>(call, row)) continue;
@@ -48,7 +54,7 @@ void SoftRows(const CrossEntropyBackward& call, int64_t first, int count) {
                 on_p = masses[i] * dloss + (call.dlse ? call.dlse[row] : 0);
     LineOf(call, row).Write<T>(call.dlogits, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec log_p = Load<T>(logits, at, lanes) - saved.largest - saved.log_sum;
-      return ExpOfNegative(log_p) * on_p - target(at, lanes) * dloss;
+      return ExpOfNegative(log_p) * on_p - Load<Q>(targets, at, lanes) * dloss;
     });
   }
 }
@@ -61,7 +67,7 @@ __attribute__((noinline)) void SoftBlock(const CrossEntropyForward& call, const 
   PerColumn largest, others, masses, expected;
   SumExponentials<T>(block, logits, largest, others);
   const auto target = [&](Place p) JAXLSTM_LAMBDA { return Load<Q>(targets, p.at, p.lanes); };
-  block.Sum(masses, target);
+  SumTargets<Q>(block, targets, masses);
   block.Sum(expected, [&](Place p) JAXLSTM_LAMBDA {
     return Weighted(target(p), Load<T>(logits, p.at, p.lanes) - largest[p.vector]);
   });
@@ -78,7 +84,7 @@ __attribute__((noinline)) void SoftBlock(const CrossEntropyBackward& call, const
   const SavedColumns rows(call, block, first);
   const auto target = [&](Place p) JAXLSTM_LAMBDA { return Load<Q>(targets, p.at, p.lanes); };
   PerColumn masses;
-  block.Sum(masses, target);
+  SumTargets<Q>(block, targets, masses);
   block.Write<T>(call.dlogits, [&](Place p) JAXLSTM_LAMBDA {
     const int v = p.vector;
     const Vec probability = ExpOfNegative(rows.LogP(Load<T>(logits, p.at, p.lanes), v));

@@ -1,0 +1,30 @@
+// Chooses how a recurrence is divided among threads, and among how many.
+//
+// Each way is priced by an estimate of the cycles that its slowest thread takes. The estimate reads
+// only the call's sizes and the vector's width, never a clock or the size of a cache, so one call
+// on one machine always gets the same plan, and with it the same bits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/recurrence.h"
+#include "cpu/simd/gemm/kernels.h"
+
+namespace jaxlstm::simd {
+
+enum class Split {
+  kModels,  // each thread takes whole models
+  kRows,    // each takes some rows: it never waits, but reads all the weights at every step
+  kUnits,   // each takes some columns of the weights, and all meet at every step
+};
+
+struct Plan {
+  Split split;
+  int threads;
+};
+
+// For `models` sets of weights with `rows` rows each.
+Plan MakePlan(const GemmKernels& gemm, const RecurrenceShape& shape, bool is_backward,
+              int64_t models, int64_t rows, int64_t most_threads);
+
+}  // namespace jaxlstm::simd
