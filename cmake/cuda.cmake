@@ -34,7 +34,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 set(engines General)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.4)  # whose libcu++ wraps the mbarriers
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.5)  # whose libcu++ wraps the mbarriers
   list(APPEND engines Fast)
 endif()
 write_cuda_cells(cells ${engines})

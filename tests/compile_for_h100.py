@@ -76,7 +76,9 @@ def main():
         return loss(jax.vmap(one)(jnp.array([False, True])))
 
     def one_layer(x, weights, dy, **options):
-        y, pull_back = jax.vjp(lambda *args: layer(jnp.tanh(args[0]), args[1], **options), x, weights)
+        y, pull_back = jax.vjp(
+            lambda *args: layer(jnp.tanh(args[0]), args[1], **options), x, weights
+        )
         return y, pull_back(dy)
 
     def masked(*args):

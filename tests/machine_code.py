@@ -9,6 +9,7 @@ import importlib.metadata
 import os
 import re
 import subprocess
+import typing
 
 import pytest
 
@@ -79,6 +80,25 @@ def kernels(path, architecture="sm_90"):
     }
 
 
+class FastKernel(typing.NamedTuple):
+    direction: str  # "Forward" or "Backward"
+    arithmetic: str
+    cell: str
+    kernel: str
+    width: int
+
+
+@functools.cache
+def fast_steps(module):
+    """One step of each fast recurrent kernel, for sm_90."""
+    pattern = re.compile(r"RecurFast<.*?(Forward|Backward)<(\w+), (\w+)<.*?\(Kernel\)(\d), (\d+)")
+    return {
+        FastKernel(*own.group(1, 2, 3), module.kernels[int(own[4])], int(own[5])): one_step(code)
+        for name, code in kernels(module.__file__).items()
+        if (own := pattern.search(name))
+    }
+
+
 def one_step(code):
     """The instructions of the longest way round a fast kernel's time loop.
 
@@ -129,7 +149,7 @@ def one_step(code):
 def cycles(step):
     """A model of one warp's time for a step, from the compiler's stall counts and scoreboards.
 
-    Barriers are free, and no other warp is in the way. It prices a second time round the loop, so
+    Barriers are free, and no other warp is in the way. It prices a later time round the loop, so
     that waiting for the loads of the step before counts too.
     """
     now, ready, ends = 0, [0] * SCOREBOARDS, []
@@ -138,7 +158,9 @@ def cycles(step):
             awaited = (ready[k] for k in range(SCOREBOARDS) if own.schedule >> (11 + k) & 1)
             now = max([now, *awaited])
             if (written := own.schedule >> 5 & 7) != NO_SCOREBOARD:
-                ready[written] = max(ready[written], now + LATENCIES.get(own.name, OTHER_LATENCY))
+                is_priced = own.name in LATENCIES and not own.opcode.startswith(TRIES)
+                latency = LATENCIES[own.name] if is_priced else OTHER_LATENCY
+                ready[written] = max(ready[written], now + latency)
             now += max(own.schedule & 15, 1)
         ends.append(now)
     return ends[-1] - ends[-2]

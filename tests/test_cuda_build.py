@@ -1,5 +1,6 @@
 """The real CUDA module, without a GPU: what nvcc makes of it, and what JAX lowers to it."""
 
+import collections
 import json
 import os
 import pathlib
@@ -65,18 +66,61 @@ def test_no_kernel_spills_registers():
     for architecture in "sm_80", "sm_90":
         code = "".join(part for part in report.split("Fatbin") if f"= {architecture}" in part)
         assert code.count("5RecurI") == 2 * 4 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
+        assert code.count("9RecurFastI") == 2 * 2 * (2 * 7 + 3)  # passes, cells, types and widths
         assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", code)) == {"0"}
 
 
 def test_products_use_the_tensor_cores():
-    cells = [part for part in machine_code.dump(MODULE.__file__, "-ptx").split("Fatbin") if "5RecurI" in part]
-    assert len(cells) == 4
-    for ptx in cells:
-        assert all(f".f32.{t}.{t}.f32" in ptx for t in ("f16", "bf16", "tf32"))
-        assert "ld.global.nc.v4" not in ptx, "operands must not come through the read-only cache"
+    ptx = machine_code.dump(MODULE.__file__, "-ptx")
+    engines = [part for part in ptx.split("Fatbin") if re.search("5RecurI|9RecurFastI", part)]
+    assert len(engines) == 4 + 2  # the general one has every cell, and the fast one two
+    for own in engines:
+        assert all(f".f32.{t}.{t}.f32" in own for t in ("f16", "bf16", "tf32"))
+        assert "ld.global.nc.v4" not in own, "operands must not come through the read-only cache"
 
 
-def test_training_compiles_for_an_h100():
+def test_a_step_at_512_units_is_within_its_budget():
+    steps = machine_code.fast_steps(MODULE)
+    widest = {k: step for k, step in steps.items() if (k.kernel, k.width) == ("fast-cluster", 512)}
+    assert len(widest) == 2 * 2 * 2  # passes, types and cells
+    for kernel, step in widest.items():
+        counts = collections.Counter(instruction.name for instruction in step)
+        assert counts["HMMA"] == 8 * {"Lstm": 4, "Gru": 3}[kernel.cell], "this is one whole step"
+        assert len(step) <= 250, kernel
+        assert machine_code.cycles(step) <= 900, kernel
+        assert 1 <= counts["STAS"] <= 4, kernel  # stores to other blocks
+
+
+def test_no_fast_step_divides_and_only_the_staged_one_has_a_fence():
+    for kernel, step in machine_code.fast_steps(MODULE).items():
+        counts = collections.Counter(instruction.name for instruction in step)
+        assert counts["MEMBAR"] == (kernel.kernel == "fast-staged"), kernel
+        assert counts["I2F"] + counts["F2I"] + counts["CALL"] == 0, kernel  # as a division has
+
+
+def test_a_build_with_no_code_for_the_card_is_refused_with_the_cause(monkeypatch):
+    def measure_card(ordinal):
+        assert ordinal == 3
+        raise RuntimeError("CUDA: no kernel image is available for execution on the device")
+
+    card = MODULE.Device(120, 170, 99 << 10, 8, True)
+    found = types.SimpleNamespace(devices=[card], error="", driver_too_old=False)
+    monkeypatch.setattr(cards, "_find", lambda _: found)
+    monkeypatch.setattr(cards, "_measure", cards._measure.__wrapped__)  # without its cache
+    monkeypatch.setattr(MODULE, "measure_card", measure_card)
+    monkeypatch.setattr(
+        jax, "local_devices", lambda backend: [types.SimpleNamespace(local_hardware_id=3)]
+    )
+    x, weights, _ = problem(2, 3, 4, 5).args
+    explanation = jaxlstm.explain(x, weights, platform="cuda")
+    assert explanation.implementation == "xla"
+    assert "no kernel image" in explanation.reason
+    with pytest.raises(ValueError, match="no kernel image"):
+        jaxlstm.explain(x, weights, platform="cuda", implementation="cuda")
+
+
+@pytest.fixture(scope="module")
+def compiled_for_h100():
     machine_code.installed("jax-cuda13-plugin")
     # nvcc knows where its toolkit is, even when what is on the path is a wrapper.
     dry_run = subprocess.run(["nvcc", "--dryrun", "-c", "a.cu"], capture_output=True, text=True)
@@ -88,9 +132,24 @@ def test_training_compiles_for_an_h100():
     command = [sys.executable, TESTS / "compile_for_h100.py"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_training_compiles_for_an_h100(compiled_for_h100):
     loss = ["cuda_cross_entropy_forward", "cuda_cross_entropy_backward"]
-    assert json.loads(result.stdout)["calls"] == {
+    assert compiled_for_h100["calls"] == {
         "256": ["cuda_lstm_forward", *loss, "cuda_lstm_backward"],
         "768": ["cuda_lstm_forward_cooperative", *loss, "cuda_lstm_backward_cooperative"],
         "320": ["cuda_gru_forward", *loss, "cuda_gru_backward"],
+    }
+
+
+def test_xla_adds_no_pass_of_its_own_around_the_calls(compiled_for_h100):
+    """These are the bytes of each array that has an entry for every unit, row and step."""
+    y = old_h = 2
+    assert compiled_for_h100["written"] == {
+        # x's product and its cotangent, the saved gates, and the old c.
+        "lstm": sorted([y, old_h, 8, 8, *(2, 4, 2, 2), 2]),
+        "masked lstm": sorted([y, old_h, 8, 8, *(2, 4, 2, 2), 4]),  # in float16
+        "gru": sorted([y, old_h, 6, 6, 6, *(2, 4, 2, 2), 2]),  # h's product has its own cotangent
     }

@@ -27,6 +27,8 @@ LAYERS = [
     (128, "float16", {"cell": "lstm"}),
     (200, "float32", {"cell": "gru", "precision": "default"}),
     (256, "bfloat16", {"cell": "gru"}),
+    (288, "float16", {"cell": "lstm"}),  # clusters whose size is no power of two
+    (416, "bfloat16", {"cell": "gru"}),
     (509, "bfloat16", {"cell": "lstm"}),
     (768, "float16", {"cell": "lstm"}),
     (1000, "bfloat16", {"cell": "gru"}),

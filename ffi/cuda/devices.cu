@@ -1,7 +1,7 @@
-#include <algorithm>
 #include <future>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "cuda/devices.h"
 #include "cuda/kernels/device.h"
@@ -37,10 +37,9 @@ int CountClusters(const Device& device, unsigned size) {
   config.attrs = &attribute;
   config.numAttrs = 1;
   int count = 0;
+  // A driver that refuses one size must not cost the kernels that have no use for it.
   const cudaError_t error = cudaOccupancyMaxActiveClusters(&count, WholeMultiprocessor, &config);
-  if (error == cudaErrorInvalidClusterSize) return 0;
-  Check(error);
-  return count;
+  return error == cudaSuccess ? count : 0;
 }
 
 // A partitioned card holds smaller clusters than its architecture allows.
@@ -58,17 +57,11 @@ Device WithOccupancy(Device device) {
   if (device.cluster_blocks > 1) {
     Check(cudaFuncSetAttribute(WholeMultiprocessor, cudaFuncAttributeNonPortableClusterSizeAllowed,
                                1));
-    cudaLaunchConfig_t config{};
-    config.gridDim = device.cluster_blocks;
-    config.blockDim = kThreads;
-    config.dynamicSmemBytes = device.shared_bytes;
-    int largest = 0;
-    Check(cudaOccupancyMaxPotentialClusterSize(&largest, WholeMultiprocessor, &config));
-    device.cluster_blocks = std::min(device.cluster_blocks, largest);
   }
   device.clusters = {};
-  for (int size = 2; size <= device.cluster_blocks; ++size) {
+  for (int size = 2, largest = std::exchange(device.cluster_blocks, 1); size <= largest; ++size) {
     device.clusters[size] = CountClusters(device, size);
+    if (device.clusters[size] > 0) device.cluster_blocks = size;
   }
   return device;
 }

@@ -21,7 +21,7 @@ char* InBlock(char* shared, int rank) {
 }
 
 void __syncthreads() {
-  if (threadIdx.x == blockDim.x - 1) OwnBlock().polled = nullptr;
+  if (threadIdx.x == blockDim.x - 33) OwnBlock().polled = nullptr;
   if (residents->fault != Fault::kBarrier) Meet(OwnBlock().waiters, blockDim.x);
 }
 

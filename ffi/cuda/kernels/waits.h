@@ -7,7 +7,7 @@ namespace jaxlstm::cuda {
 
 // A step takes microseconds. The rest is for a card that other processes take turns on.
 constexpr uint64_t kPatienceInNanoseconds = 10'000'000'000;
-constexpr int kTriesBetweenClockReads = 1024;
+constexpr int kTriesBetweenClockReads = 16;  // a try at an mbarrier may itself sleep
 
 template <class Condition>
 __device__ __forceinline__ void WaitUntil(Condition holds) {
@@ -30,14 +30,15 @@ __device__ __forceinline__ void WaitUntil(Condition holds) {
 
 // A barrier in two halves for the blocks of a group, which a cooperative launch has put on the card
 // together. The counter starts at zero and counts every arrival. Whole blocks call both halves.
-// The last thread acts for the block, since it is the least likely to have other work.
+// The last two warps act for the block, since they are the least likely to have other work. One
+// polls while the other is still in its fence.
 __device__ inline void ArriveAtCounter(uint32_t* counter) {
   __syncthreads();
   if (threadIdx.x == blockDim.x - 1) IncrementCounter(counter);
 }
 
 __device__ inline void WaitForCounter(const uint32_t* counter, uint32_t arrivals) {
-  if (threadIdx.x == blockDim.x - 1) {
+  if (threadIdx.x == blockDim.x - 33) {
     // The difference stays right when the counter wraps around.
     WaitUntil([&] { return static_cast<int32_t>(LoadCounter(counter) - arrivals) >= 0; });
   }

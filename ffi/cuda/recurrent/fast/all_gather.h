@@ -18,8 +18,9 @@ class AllGather {
   static constexpr int kOperandBytes = Shape::kChunks * kOperandChunkBytes;
 
   struct Message {
-    // What is meant for a cluster's absent blocks goes to the second, and is never read.
-    alignas(16) char operands[kInCluster ? 2 : 1][kOperandBytes];
+    alignas(16) char operand[kOperandBytes];
+    // What is meant for a cluster's absent blocks goes here, and is never read.
+    Element unwanted[kInCluster ? Shape::kUnits * kMmaRows : kInVector];
   };
   using Link = LinkOf<Shape::kKernel, Message, kOperandBytes>;
 
@@ -54,8 +55,7 @@ class AllGather {
         const auto offset = [&](uint32_t sender) {
           return OperandOffset<Element>(row, sender * Shape::kUnits + unit);
         };
-        destinations_[i] =
-            link.DestinationIn(rank, offset(group.rank), kOperandBytes + offset(rank));
+        destinations_[i] = link.DestinationIn(rank, offset(group.rank), kOperandBytes + offset(0));
       }
     } else {
       const uint32_t offset =

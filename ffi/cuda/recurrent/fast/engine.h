@@ -26,6 +26,7 @@ void LaunchPass(void* stream, const Device& device, const Plan& plan, const Recu
                   static_cast<uint32_t>(plan.blocks), 0};
   PackWeights(stream, call, job.layout.packing, call.workspace + job.layout.weights_offset);
 
+  static_assert(sizeof(typename Worker<Shape>::Shared) <= kMostSharedBytes);
   Grid grid{0, sizeof(typename Worker<Shape>::Shared), device.shared_bytes};
   grid.cluster = Shape::kKernel == Kernel::kFastCluster ? plan.blocks : 1;
   grid.cooperative = Shape::kKernel == Kernel::kFastStaged;

@@ -33,6 +33,7 @@ std::optional<Plan> PlanOf(Variant variant, const Sizes& sizes, const Device& de
 
 std::optional<Plan> PlanFor(Kernel kernel, const Sizes& sizes, const Device& device) {
   if (!JAXLSTM_FAST_KERNELS || !sizes.may_be_fast || !HasFewPositions(sizes)) return {};
+  if (device.shared_bytes < kMostSharedBytes) return {};
   for (const Variant& variant : kVariants) {
     if (variant.kernel == kernel && variant.element_bytes == SizeOf(sizes.type) &&
         variant.width >= sizes.units) {

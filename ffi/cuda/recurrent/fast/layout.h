@@ -17,8 +17,9 @@ constexpr int kSlots = 2 * kMostTiles;  // for each tile, one message to read an
 constexpr int kOperandChunkBytes =
     kMmaRows * kChunkBytes;  // an operand is [chunks, rows, 64 bytes]
 constexpr int kSumsTileBytes = kMmaOutputs * kMmaRows * sizeof(float);
-constexpr int kCounterBytes = 128;      // each has a cache line to itself
-constexpr int kMostStagedBlocks = 160;  // in one launch, which bounds the workspace
+constexpr int kCounterBytes = 128;          // each has a cache line to itself
+constexpr int kMostStagedBlocks = 160;      // in one launch, which bounds the workspace
+constexpr int kMostSharedBytes = 99 << 10;  // which every card from sm_80 on gives a block
 
 struct Variant {
   Kernel kernel;
