@@ -1,4 +1,4 @@
-"""Compiles training for an H100 that need not be there, and prints what XLA made of each program."""
+"""Compiles training for an H100 that need not be there, and prints what XLA made of it."""
 
 import json
 import math
