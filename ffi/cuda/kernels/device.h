@@ -132,6 +132,9 @@ __device__ inline char* PinnedGlobal(char* pointer) {
   return static_cast<char*>(__cvta_global_to_generic(__shfl_xor_sync(~0u, address, 0)));
 }
 
+// The opposite: what depends on the value is worked out again after this, and holds no registers.
+__device__ inline void Forget(int& value) { asm volatile("" : "+r"(value)); }
+
 // start + count * pitch in global memory, as one instruction, which the compiler would make
 // several.
 __device__ inline char* Advanced(const void* start, uint32_t count, uint32_t pitch) {

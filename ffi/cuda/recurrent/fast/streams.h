@@ -11,6 +11,7 @@ class Streams {
   using CellPass = typename Shape::CellPass;
   using Arrays = typename CellPass::Arrays;
   static constexpr int kCount = CellPass::kLoads + CellPass::kStores;
+  static constexpr int kPrefetches = CeilDiv(Shape::kThreadUnits, 2);
 
  public:
   // `first_unit` is this thread's. If that is padding, it repeats the last unit's loads.
@@ -23,15 +24,19 @@ class Streams {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) starts_[i] = start(CellPass::StreamOf(arrays, i), first_unit);
 
-    // The 16 lanes on a row each prefetch from another array, so one instruction serves them all.
-    static_assert(CellPass::kLoads < 16);
-    const int index = Shape::Lane() % 16;
+    // The 16 lanes on a row prefetch from different arrays and for two of their units, so that one
+    // instruction serves them all.
+    static_assert(CellPass::kLoads < 8);
+    const int index = Shape::Lane() % 8,
+              second = Shape::kThreadUnits > 1 && Shape::Lane() % 16 >= 8;
     const bool takes_flags = index >= CellPass::kLoads;
     const Stream own =
         takes_flags ? Stream{call.flags, 0, 0, 0} : CellPass::StreamOf(arrays, index);
     prefetch_pitch_ = Pinned(takes_flags ? 1 : Pitch(own));
 #pragma unroll
-    for (int i = 0; i < Shape::kThreadUnits; ++i) prefetched_[i] = start(own, first_unit + 32 * i);
+    for (int i = 0; i < kPrefetches; ++i) {
+      prefetched_[i] = start(own, first_unit + 32 * (2 * i + second));
+    }
   }
 
   // For Fetch and Store, with the thread's i-th unit.
@@ -55,7 +60,7 @@ class Streams {
   const Arrays& arrays_;
   const uint32_t units_;
   char* starts_[kCount];
-  char* prefetched_[Shape::kThreadUnits];
+  char* prefetched_[kPrefetches];
   uint32_t prefetch_pitch_;
 };
 

@@ -59,12 +59,15 @@ class Worker {
 #pragma unroll
     for (int i = 0; i < kUnitsPerThread; ++i) Begin(units[i], i);
 
-    for (int64_t phase = job_.first_phase; phase <= job_.last_phase; ++phase) {
-      const bool is_last = phase == job_.last_phase;
+    for (int64_t phase = job_.first_phase;; ++phase) {
+      const bool is_last = !kPersistent || phase == job_.last_phase;
       if (phase > 0) {
         Multiply<Math>(layout_, weights_, Operand(phase - 1), Sums());
         __syncthreads();  // the sums come from other warps
       }
+      // Otherwise each unit would keep an address in every array through the product.
+#pragma unroll
+      for (OwnUnit& own : units) Forget(own.row), Forget(own.unit);
       Outputs outputs[kUnitsPerThread];
 #pragma unroll
       for (int i = 0; i < kUnitsPerThread; ++i) {
@@ -82,7 +85,8 @@ class Worker {
         if (HasStep(phase)) Store(units[i], phase, outputs[i]);
         if (!is_last) Fetch(units[i], phase + 1);
       }
-      if (!is_last) Wait(phase);
+      if (is_last) break;
+      Wait(phase);
     }
 
 #pragma unroll

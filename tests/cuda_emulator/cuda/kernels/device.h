@@ -79,6 +79,7 @@ T* PinnedShared(T* pointer) {
   return pointer + Pinned(0);
 }
 inline char* PinnedGlobal(char* pointer) { return pointer + Pinned(0); }
+inline void Forget(int&) {}
 inline char* Advanced(const void* start, uint32_t count, uint32_t pitch) {
   return const_cast<char*>(static_cast<const char*>(start)) + uint64_t{count} * pitch;
 }
