@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxlstm._recurrence.types import WEIGHTS, Operands, Options
 from jaxlstm._runtime import axes
@@ -31,12 +32,23 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
     # oneDNN's primitive cannot leave a gradient out.
     present = axes.select(operands, "x", *WEIGHTS)
     wants = {name: name in wanted or implementation == "onednn" for name in present}
-    return call.run(
+    found = call.run(
         "backward",
         _BACKWARD_ARGUMENTS,
         ["c", "h", *filter(wants.get, wants)],
         **{f"wants_{name}": is_wanted for name, is_wanted in wants.items()},
     )
+    if "x" in wanted:
+        found["x"] = _add_directions(found["x"], wanted["x"].axes)
+    return found
+
+
+def _add_directions(dx: axes.NamedArray, wanted: Axes) -> axes.NamedArray:
+    """Sums over a leading pair that shares x. XLA's own reduction of two arrays is much slower."""
+    if dx.axes[0] in wanted or dx.value.shape[0] != 2:
+        return dx
+    first, second = dx.value.astype(np.float32)
+    return axes.NamedArray(first + second, dx.axes[1:])
 
 
 def model_axes(operands: Arrays, results: Types) -> Axes:

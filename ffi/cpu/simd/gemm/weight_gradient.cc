@@ -68,7 +68,7 @@ void WeightGradient::Add(int64_t rows, bool accumulate, int thread) {
     const Range columns{some.begin * width, std::min(some.end * width, columns_)};
     AddTo({inputs, columns, /*offset=*/0}, rows, accumulate, thread);
   };
-  if (threads_ == 1 || threads_ >= panels || getenv("NOSTEAL")) return add(own);
+  if (threads_ == 1 || threads_ >= panels) return add(own);
   // A panel's sums do not depend on who forms them. So a thread that has finished its own goes on
   // to the others', from their far ends, and a slow core holds nobody up.
   for (int64_t n = 0; n < panels; ++n) {
