@@ -68,6 +68,7 @@ class Worker {
       // Otherwise each unit would keep an address in every array through the product.
 #pragma unroll
       for (OwnUnit& own : units) Forget(own.row), Forget(own.unit);
+      Forget(group_), Forget(model_), Forget(tile_);
       Outputs outputs[kUnitsPerThread];
 #pragma unroll
       for (int i = 0; i < kUnitsPerThread; ++i) {
@@ -263,7 +264,8 @@ class Worker {
   const Layout& layout_;
   const Plan& plan_;
   const int units_;  // H
-  const int rank_, group_, tile_, model_;
+  const int rank_;
+  int group_, tile_, model_;  // which change only for Forget
   const bool reverse_;
   char *weights_, *operand_;
 };
