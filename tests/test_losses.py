@@ -139,8 +139,12 @@ def test_smoothing_with_class_weights(backend, case):
 @on(*CPU)
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype", "names"),
-    [((3, 2100), -1, F16, "where z"), ((67, 9), -1, F32, "z"), ((3, 5, 21), 1, BF16, "mean where")]
-    + sample(DENSE_CASES, DENSE_CASES[0]),
+    [
+        ((3, 2100), -1, F16, "where z"),
+        ((67, 9), -1, F32, "z"),
+        ((3, 5, 21), 1, BF16, "mean where"),
+        *sample(DENSE_CASES, DENSE_CASES[0]),
+    ],
     ids=str,
 )
 def test_soft_targets(backend, shape, axis, dtype, names):
@@ -179,7 +183,7 @@ def check_linear(backend, rows, inputs, classes, dtype, names, **options):
     return check(backend, loss, logits_of, [*arrays, normal(classes, dtype=dtype)], labels, options)
 
 
-# Between them they take several tiles, chunks and blocks of depth, and both divisions among threads.
+# They take several tiles, chunks and blocks of depth, and both divisions among threads.
 LINEAR_CASES = {
     "one row": ((), 3, 5, F32, "sum", {}),
     "tiles": ((3, 23), 37, 1301, F32, "mean where weights smooth z", {}),
@@ -191,7 +195,7 @@ LINEAR_CASES = {
 }
 
 
-@on(*CPU, *sample(["simd-avx512_bf16", "simd"], "simd"))
+@on(*CPU, "simd")  # the last has bfloat16 products, if the CPU does
 @pytest.mark.parametrize("name", LINEAR_CASES)
 def test_linear(backend, name):
     *case, options = LINEAR_CASES[name]

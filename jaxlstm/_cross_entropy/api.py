@@ -76,8 +76,8 @@ def soft_cross_entropy(
     For example, `soft_cross_entropy(student, jaxlstm.softmax(teacher), reduction="mean")`.
 
     `targets` are floats with the logits' shape, and need not sum to 1. A class whose target is 0
-    adds nothing, even if its logit is -inf. The other arguments are those of `cross_entropy`, except
-    that, as in PyTorch, the mean divides by the number of rows even if there are class weights.
+    adds nothing, even if its logit is -inf. The other arguments are those of `cross_entropy`.
+    As in PyTorch, the mean divides by the number of rows even if there are class weights.
     """
     logits, axis, rows = validation.logits(logits, axis)
     targets = arguments.floats("targets", targets)

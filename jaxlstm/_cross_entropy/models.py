@@ -1,7 +1,7 @@
 """Brings a linear cross-entropy under any `vmap` to one model at a time, with one axis of rows.
 
-A mapped axis along which the weights and their gradients are shared joins the rows. So it costs what
-a batch axis does.
+A mapped axis along which the weights and their gradients are shared joins the rows. So it costs
+what a batch axis does.
 """
 
 from collections.abc import Callable
@@ -29,9 +29,8 @@ def for_each(
 
     by_row = axes.select(operands, *ROWS)
     if "logits" in by_row and not set(rows) <= set(by_row["logits"].axes):
-        del by_row[
-            "logits"
-        ]  # merging would repeat them, as under `jacrev`, so they are formed again
+        # Merging would repeat them, as under `jacrev`, so they are formed again.
+        del by_row["logits"]
     by_row = {name: merged(name, array) for name, array in by_row.items()}
     found = axes.over_mapped_axes(function, weights | by_row, options.axes_of)
     return {

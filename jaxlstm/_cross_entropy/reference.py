@@ -19,7 +19,7 @@ def forward(
     targets: jax.Array | None,
     residuals: Values | None = None,
 ) -> Values:
-    """Returns the loss, and the residuals, largest and log_sum. It takes those if it is given them."""
+    """Returns the loss and the residuals, largest and log_sum, which it computes if not given."""
     x, axis = widened(options, logits, labels), options.axis
     if residuals is None:
         largest = numerics.row_largest(x, axis)
