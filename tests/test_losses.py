@@ -355,6 +355,17 @@ def test_a_scaled_float16_loss_keeps_its_small_gradients(backend):
 
 
 @on("xla", "simd")
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_float32_weights_are_rounded_but_their_gradients_are_not(backend, reduction):
+    def total(kernel, x):
+        options = {"reduction": reduction, "implementation": backend.name}
+        return jaxlstm.linear_cross_entropy(x, kernel, LABELS, **options).sum()
+
+    x, function = X.astype(F16), jax.jit(jax.value_and_grad(total))
+    assert_close(function(KERNEL, x), function(KERNEL.astype(F16).astype(F32), x.astype(F32)))
+
+
+@on("xla", "simd")
 def test_temporaries_do_not_grow_with_the_logits(backend):
     def temporaries(rows):
         def total(x, table, labels):

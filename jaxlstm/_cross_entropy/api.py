@@ -146,8 +146,7 @@ def linear_cross_entropy(
         chunk_size=None if chunk_size is None else arguments.count("chunk_size", chunk_size),
         precision=arguments.precision(precision),
     )
-    values = {"x": x, "kernel": kernel.astype(x.dtype), "bias": bias.astype(x.dtype)}
-    values["labels"] = validation.ignore(labels, where)
+    values = {"x": x, "kernel": kernel, "bias": bias, "labels": validation.ignore(labels, where)}
     values |= validation.class_weights(class_weights, classes, wide)
     return _run(options, validation.reduction(reduction), values)
 

@@ -32,6 +32,10 @@ def for_each(
         # Merging would repeat them, as under `jacrev`, so they are formed again.
         del by_row["logits"]
     by_row = {name: merged(name, array) for name, array in by_row.items()}
+    # They are cast here, within the pass, so that their gradients are not rounded to x's type.
+    for name in ("kernel", "bias"):
+        value = weights[name].value.astype(operands["x"].value.dtype)
+        weights[name] = NamedArray(value, weights[name].axes)
     found = axes.over_mapped_axes(function, weights | by_row, options.axes_of)
     return {
         name: axes.split(array.value, groups(name, models), sizes) if name in ROWS else array
