@@ -16,7 +16,9 @@ from jaxlstm._runtime.axes import Values
 
 
 def passes(implementation: str) -> Passes:
-    return Passes(*(functools.partial(own, implementation) for own in (_forward, _backward)))
+    return Passes(
+        functools.partial(_forward, implementation), functools.partial(_backward, implementation)
+    )
 
 
 def _forward(
