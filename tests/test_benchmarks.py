@@ -27,7 +27,8 @@ def test_output_layer(flags):
     assert "Against PyTorch" in run("output_layer.py", "--shape", 30, 5, 70, *flags)
 
 
-@pytest.mark.parametrize("work", sample(["small", "tagger", "ppo"], "ppo"))
+@stress_only
+@pytest.mark.parametrize("work", ["small", "tagger", "ppo"])
 def test_steps(work):
     output = run("steps.py", "--work", work)
     assert "| against Flax | against PyTorch |" in output

@@ -18,6 +18,7 @@ import jaxlstm
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 SIMD = ["simd-avx512", "simd-avx2", "simd-baseline"]
 CPU = ["xla", *SIMD]
+SOME = sample(CPU, "xla", "simd-avx2")
 
 
 def on(*labels):
@@ -125,18 +126,19 @@ def check_labels(backend, shape, axis, dtype, names):
     check(backend, loss, lambda x: x, [3 * normal(*shape, dtype=dtype)], labels, options)
 
 
+@on(*sample([*CPU, "cuda-planned"], "xla", "simd-avx512", "cuda-planned"))
 @pytest.mark.parametrize("case", ROW_CASES, ids=str)
-def test_labels(exact_backend, case):
-    check_labels(exact_backend, *case)
+def test_labels(backend, case):
+    check_labels(backend, *case)
 
 
-@on(*CPU)
-@pytest.mark.parametrize("case", DENSE_CASES, ids=str)
+@on(*SOME)
+@pytest.mark.parametrize("case", sample(DENSE_CASES, DENSE_CASES[0]), ids=str)
 def test_smoothing_with_class_weights(backend, case):
     check_labels(backend, *case)
 
 
-@on(*CPU)
+@on(*SOME)
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype", "names"),
     [
@@ -195,8 +197,17 @@ LINEAR_CASES = {
 }
 
 
-@on(*CPU, "simd")  # the last has bfloat16 products, if the CPU does
-@pytest.mark.parametrize("name", LINEAR_CASES)
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    sample(
+        [(label, name) for name in LINEAR_CASES for label in (*CPU, "simd")],
+        *(("simd", name) for name in LINEAR_CASES),  # with bfloat16 products, if the CPU has them
+        *(("simd-avx2", name) for name in ("chunks", "by row")),
+        ("simd-baseline", "tiles"),
+        *(("xla", name) for name in ("deep", "kept logits", "logits formed again")),
+    ),
+    indirect=["backend"],
+)
 def test_linear(backend, name):
     *case, options = LINEAR_CASES[name]
     targets, text = check_linear(backend, *case, **options)
@@ -214,7 +225,7 @@ def test_linear_on_cuda(backend, names):
     check_linear(backend, (13,), 6, 19, F32, names, chunk_size=5, transposed=True)
 
 
-@on(*CPU)
+@on(*SOME)
 def test_linear_with_confident_masked_and_invalid_rows(backend):
     def run(bias, labels):
         def total(x, bias):
@@ -306,10 +317,9 @@ TRANSFORM_CASES = [
     ("backend", "name", "smoothing", "fused"),
     sample(
         TRANSFORM_CASES,
-        *(("simd", name, 0.0, True) for name in TRANSFORMS),
-        ("simd", "class weights", 0.2, False),
+        *(("simd", name, 0.0, True) for name in list(TRANSFORMS)[:4]),
+        ("simd", "jvp", 0.0, True),
         ("xla", "class weights", 0.2, False),
-        ("xla", "grad of vmap", 0.2, True),
     ),
     indirect=["backend"],
 )
@@ -355,7 +365,7 @@ def test_a_scaled_float16_loss_keeps_its_small_gradients(backend):
 
 
 @on("xla", "simd")
-@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("reduction", sample(["none", "sum"], "sum"))
 def test_float32_weights_are_rounded_but_their_gradients_are_not(backend, reduction):
     def total(kernel, x):
         options = {"reduction": reduction, "implementation": backend.name}
