@@ -48,6 +48,22 @@ fast_kernel = backend_fixture(backends.FAST_CUDA)
 native = backend_fixture(backends.NATIVE)
 
 
+@pytest.fixture(scope="module")
+def keras():
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    keras.utils.set_random_seed(0)
+    return keras
+
+
+@pytest.fixture
+def lenient():
+    """Keras and Haiku rely on JAX's default promotion."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def drop_compiled_programs():
     """Thousands of them would use up the process's memory mappings."""

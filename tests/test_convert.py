@@ -1,6 +1,5 @@
 """The converters for PyTorch, Gluon and Keras, against PyTorch and Keras themselves."""
 
-import os
 import re
 import subprocess
 import sys
@@ -156,8 +155,10 @@ def test_torch_errors():
         (torch.nn.RNNCell(3, 4).state_dict(), ValueError, "`weight_hh`.* of a plain RNN"),
         ({k: v for k, v in lstm.items() if "l1" not in k}, ValueError, "no `weight_ih_l1`"),
         (lstm | {"norm.weight": X}, ValueError, r"no part of an LSTM or GRU: \['norm.weight'\]"),
-        ({"model": lstm, "epoch": 3}, ValueError, r"No key ends like .*\['model', 'epoch'\]"),
-        (torch_lstm(), TypeError, "`state_dict` must map names to arrays, but is a LSTM"),
+        ({"loss": 1.5, "epoch": 3}, ValueError, r"No key ends like .*\['loss', 'epoch'\]"),
+        ({"model": lstm, "ema": lstm}, ValueError, r"several models.* checkpoint\['model'\]"),
+        ("model.pt", TypeError, "but is a str. Read a file with `torch.load`"),
+        (torch.nn.Linear(3, 4), ValueError, "The Linear holds no torch.nn.LSTM"),
     ]:
         with pytest.raises(error, match=message):
             convert.from_torch(state_dict)
@@ -207,22 +208,6 @@ def test_gluon():
     del params["lstm0_r0_h2h_bias"]
     with pytest.raises(ValueError, match="no `lstm0_r0_h2h_bias`"):
         convert.from_gluon(params, "lstm0_")
-
-
-@pytest.fixture(scope="module")
-def keras():
-    os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-
-    keras.utils.set_random_seed(0)
-    return keras
-
-
-@pytest.fixture
-def lenient():
-    """Keras relies on JAX's default promotion."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 # Keras warns that it does not hand the mask on. Each layer is given it here.
@@ -275,9 +260,11 @@ def test_keras_errors(keras, lenient):
         (
             first + weights(layers.GRU(5, **quick), 5),
             {},
-            r"an LSTM and `weights\[4\]` that of a GRU",
+            r"an LSTM and `weights\[3\]` that of a GRU",
         ),
-        (first + weights(layers.LSTM(4, **quick), 5), {}, r"`weights\[4\]` must have shape"),
+        (first + weights(layers.LSTM(4, **quick), 6), {}, r"`weights\[3\]` reads 6 features"),
+        ([*first[:2], np.tile(first[2], 2)], {}, "8H entries.* CuDNNLSTM.*`load_weights`"),
+        (first * 2 + square * 2, {}, r"merged unit by unit, as in \[1 summed bidirectional"),
         (first + weights(layers.Dense(2), 5), {}, r"`weights\[4\]` must be a matrix"),
         (first + square[:2], {}, r"no bias after `weights\[4\]`"),
         ([*first[:2], first[2][1:]], {}, r"`weights\[2\]` must have shape \(20,\)"),
@@ -288,11 +275,14 @@ def test_keras_errors(keras, lenient):
     ]:
         with pytest.raises(ValueError, match=message):
             convert.from_keras(given, **options)
-    with pytest.raises(TypeError, match="get_weights"):
-        convert.from_keras(layers.LSTM(5))
+    with pytest.raises(TypeError, match="load_model"):
+        convert.from_keras("model.keras")
     assert list(convert.from_keras(square * 2, bidirectional=False).params)[1] == "layer_1"
     assert list(convert.from_keras(square * 2, bidirectional=True).params)[1] == "layer_0_reverse"
-    assert convert.from_keras(square * 4).settings["num_layers"] == 4
+    with pytest.warns(UserWarning, match=r"read as \[4 plain\].*1 summed bidirectional, then 1 bi"):
+        assert convert.from_keras(square * 4).settings["num_layers"] == 4
+    with pytest.warns(UserWarning, match=r"as \[3 plain\].* \[1 plain, then 1 bidirectional\]"):
+        convert.from_keras(first + square * 2)
 
 
 def run_gru(layer):
@@ -327,7 +317,12 @@ def test_gluon_gru_and_lone_cells():
     named = {f"{'2'.join(key[-2:])}_{key[:-3]}": value for key, value in cell.state_dict().items()}
     assert "i2h_weight" in named
     expected = cell(torch.from_numpy(X[:, 0])).detach().numpy()
-    for converted in convert.from_torch(cell.state_dict()), convert.from_gluon(named):
+    for prefix in ("decoder0_", "model1_"):  # whose ends read like a direction and a layer
+        prefixed = {prefix + key: value for key, value in named.items()}
+        assert_equal(convert.from_gluon(prefixed, prefix).params, convert.from_gluon(named).params)
+        with pytest.raises(ValueError, match=f"prefix='{prefix}': a GRU from 3 features to 5"):
+            convert.from_gluon(prefixed)
+    for converted in convert.from_torch(cell), convert.from_gluon(named):
         layer = jaxlstm.nnx.GRU.from_converted(converted)
         assert_close(layer.step(layer.initialize_carry(4), X[:, 0]), (expected, expected))
 
@@ -367,12 +362,10 @@ def test_a_keras_gru_s_bias_is_told_from_a_kernel_of_two_rows():
     assert read(*[(2, 15), (5, 15), (2, 15)] * 2) == (True, True, 1)
     with pytest.warns(UserWarning, match="2 GRUs with biases.* 3 without"):
         assert read((3, 6), *[(2, 6)] * 5) == (True, False, 2)
-    with pytest.raises(ValueError, match="must agree in `reset_after`"):
-        read((3, 15), (5, 15), (15,), (5, 15), (5, 15), (2, 15))
 
 
 def test_no_framework_is_imported():
-    frameworks = {"torch", "keras", "mxnet", "onnx", "flax"}
+    frameworks = {"torch", "keras", "mxnet", "onnx", "flax", "haiku"}
     code = f"import sys, jaxlstm.convert; print(sys.modules.keys() & {frameworks})"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "set()\n", result.stderr

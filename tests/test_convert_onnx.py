@@ -4,65 +4,24 @@ import jax
 import numpy as np
 import onnx
 import onnx.reference
-import onnxruntime
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from onnx_models import (
+    LENGTHS,
+    X,
+    draw,
+    layer_of,
+    lstm_node,
+    make_model,
+    one_node,
+    run_runtime,
+    side_by_side,
+)
 from oracle import assert_close, assert_equal
 
 import jaxlstm
 from jaxlstm import convert
-
-X = np.random.default_rng(0).normal(size=(6, 4, 3)).astype(np.float32)
-LENGTHS = np.array([6, 2, 3, 1], np.int32)
-
-
-def draw(*shape):
-    return np.random.default_rng(shape).normal(0, 0.5, shape).astype(np.float32)
-
-
-def lstm_node(name="lstm", x="X", width=3, omit=(), **attributes):
-    """A node with H = 5, and its weights."""
-    count = 2 if attributes.get("direction") == "bidirectional" else 1
-    shapes = {"W": (20, width), "R": (20, 5), "B": (40,), "P": (15,)}
-    weights = {f"{name}.{k}": draw(count, *shape) for k, shape in shapes.items() if k not in omit}
-    names = {k: f"{name}.{k}" for k in shapes} | dict.fromkeys(omit, "")
-    inputs = [x, *(names.get(k, k) for k in ("W", "R", "B", "lengths", "h", "c", "P"))]
-    outputs = [f"{name}.{output}" for output in ("Y", "Y_h", "Y_c")]
-    attributes = {"hidden_size": 5} | attributes
-    return helper.make_node("LSTM", inputs, outputs, name, **attributes), weights
-
-
-def make_model(nodes, stored):
-    def info(name):
-        kind = onnx.TensorProto.INT32 if name == "lengths" else onnx.TensorProto.FLOAT
-        return helper.make_tensor_value_info(name, kind, None)
-
-    read, made = ({k for node in nodes for k in getattr(node, s)} for s in ("input", "output"))
-    inputs = map(info, sorted(read - made - {"", *stored}))
-    tensors = [numpy_helper.from_array(value, name) for name, value in stored.items()]
-    graph = helper.make_graph(nodes, "test", [*inputs], [*map(info, nodes[-1].output)], tensors)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
-
-
-def one_node(stored=None, **options):
-    node, weights = lstm_node(**options)
-    return make_model([node], weights | (stored or {}))
-
-
-def run_runtime(model, **inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
-
-
-def side_by_side(y):
-    """From [T, directions, B, H]."""
-    return np.concatenate(y.swapaxes(0, 1), axis=-1)
-
-
-def layer_of(*args):
-    return jaxlstm.nnx.LSTM.from_converted(convert.from_onnx(*args))
 
 
 def activations(*names, alpha=None, beta=None):
@@ -81,6 +40,10 @@ def activations(*names, alpha=None, beta=None):
         activations("Sigmoid", "ThresholdedRelu", "Softplus", alpha=[0.3]),
         activations(*["HardSigmoid", "Tanh", "Elu"] * 2, alpha=[0.3, 0.8] * 2, beta=[0.4] * 2)
         | {"direction": "bidirectional"},
+        activations("Sigmoid", *["Tanh"] * 4, "Relu") | {"direction": "bidirectional"},
+        {"clip": 0.4},
+        {"input_forget": 1, "direction": "reverse"},
+        activations("Tanh", "Softsign", "Tanh") | {"input_forget": 1, "clip": 0.6},
     ],
     ids=lambda options: "-".join(options.get("activations", map(str, options.values()))),
 )
@@ -132,10 +95,12 @@ def stack(between="Identity", **second):
     return make_model([first, *glue, last], weights | more | {"axes": np.array([1])})
 
 
-def test_stack_whose_nodes_have_different_inputs():
-    y, _, _ = run_runtime(stack(), X=X, lengths=LENGTHS)
-    assert_close(layer_of(stack(), ["a", "b"])(X, seq_lengths=LENGTHS), side_by_side(y))
-    assert convert.from_onnx(stack(), 1).in_features == 5
+@pytest.mark.parametrize("second", [{}, {"units": 2, "direction": "reverse"}], ids=str)
+def test_stack_whose_nodes_differ(second):
+    model = stack(**second)
+    y, _, _ = run_runtime(model, X=X, lengths=LENGTHS)
+    assert_close(layer_of(model, ["a", "b"])(X, seq_lengths=LENGTHS), side_by_side(y))
+    assert convert.from_onnx(model, 1).in_features == 5
 
 
 @pytest.mark.filterwarnings("ignore")  # the exporter's, about itself
@@ -152,8 +117,7 @@ def test_exported_by_torch(tmp_path, fold):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"clip": 3.0}, "`clip=3.0` of node 'lstm'"),
-        ({"input_forget": 1}, "`input_forget=1`"),
+        ({"clip": -3.0}, "`clip=-3.0` of node 'lstm'"),
         ({"zoneout": 1}, "`zoneout=1`"),
         ({"layout": 2}, "`layout=2`"),
         ({"direction": "up"}, "`direction='up'`"),
@@ -161,7 +125,6 @@ def test_exported_by_torch(tmp_path, fold):
         (activations("Sigmoid", "Tanh"), "must hold 3"),
         (activations("Sigmoid", "Affine", "Tanh", alpha=[1.0]), "`activation_beta`"),
         (activations("Sigmoid", "Elu", "Tanh", alpha=[0.0, 1.0, 0.0]), "`activation_alpha="),
-        (activations(*["Tanh"] * 5, "Relu") | {"direction": "bidirectional"}, "both directions"),
         ({"hidden_size": 4}, "`hidden_size` of 4"),
         ({"omit": ["R"]}, "`R` of node 'lstm' must be a constant"),
         ({"stored": {"lstm.B": draw(1, 20)}}, r"`B of node 'lstm'` must have shape \(1, 40\)"),
@@ -176,20 +139,19 @@ def test_refused_nodes(options, message):
 
 
 def test_refused_graphs():
-    node, weights = lstm_node()
+    node, _ = lstm_node()
     rnn = helper.make_node("RNN", ["X", "W", "R"], ["Y"])
-    expand = helper.make_node("Expand", ["start", "shape"], ["h"])
     for model, choice, message in [
         (make_model([rnn], {}), None, r"no LSTM or GRU node.*\['RNN'\]"),
         (make_model([node], {}), None, "`W` of node 'lstm' must be a constant"),
-        (make_model([expand, node], weights | {"start": draw(1, 1, 5)}), None, "`initial_h`"),
         (stack(), None, r"several LSTM nodes: \['a', 'b'\]"),
         (stack(), "c", r"among the recurrent nodes \['a', 'b'\], but is 'c'"),
         (stack(), [], "`node` must give"),
         (stack(), ["b", "a"], "node 'a' does not read the Y of node 'b'"),
         (stack("Relu"), [0, 1], "node 'b' does not read the Y of node 'a'"),
-        (stack(direction="reverse"), [0, 1], "must agree in `reverse`"),
-        (stack(width=4), [0, 1], r"`W\[0\] of node 'b'` must have shape \(20, 5\)"),
+        (stack(omit=["h", "c", "lengths"]), [0, 1], "differ in `sequence_lens`"),
+        (stack(), None, "node=1: 'b', an LSTM from 5 features to 5 units"),
+        (stack(width=4), [0, 1], r"`W\[0\] of node 'b'` reads 4 features.* has 5"),
     ]:
         with pytest.raises(ValueError, match=message):
             convert.from_onnx(model, choice)
@@ -213,8 +175,10 @@ def gru_node(**attributes):
             "linear_before_reset": 1,
             **activations("HardSigmoid", "Elu", alpha=[0.3, 0.8], beta=[0.4]),
         },
+        {"clip": 0.4},
+        {"clip": 0.4, "linear_before_reset": 1},
     ],
-    ids=["older form", "both directions", "activations"],
+    ids=["older form", "both directions", "activations", "older form with clip", "clip"],
 )
 def test_gru_against_the_runtime(options):
     node, weights = gru_node(**options)

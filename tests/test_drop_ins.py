@@ -351,6 +351,18 @@ def test_refused_cells(framework):
             framework.ours.RNN(cell)
 
 
+def test_an_interceptor_gets_one_warning():
+    def halve(call, args, kwargs, context):
+        return (
+            call(*args, **kwargs) / 2 if type(context.module) is nn.Dense else call(*args, **kwargs)
+        )
+
+    params, apply = Framework(nn, None).functional(jaxlstm.linen.RNN(nn.LSTMCell(5)))
+    with pytest.warns(UserWarning, match="interceptor") as caught, nn.intercept_methods(halve):
+        jax.eval_shape(apply, params, X)
+    assert len(caught) == 1
+
+
 def test_refused_nnx_edits():
     cell = Framework(nnx, None).cell
     with pytest.raises(ValueError, match=r"`dense_i\.promote_dtype`"):

@@ -45,14 +45,14 @@ def check_cell(cell: Any, known: Sequence[type]) -> None:
     for name in ("__call__", "num_feature_axes"):
         if overrides(cell, base, name):
             raise TypeError(refusal(cell, f"it overrides `{base.__name__}.{name}`"))
-    _activations(cell)
+    activations(cell)
 
 
 def overrides(module: Any, base: type, name: str) -> bool:
     return getattr(type(module), name) is not getattr(base, name)
 
 
-def _activations(cell: Any) -> tuple[Any, Any]:
+def activations(cell: Any) -> tuple[Any, Any]:
     return _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
 
 
@@ -123,7 +123,7 @@ def run(
             dtype = jnp.result_type(inputs, h, *jax.tree.leaves(weights))
         # Flax's cells never narrow their memory, and they compute the output from it.
         result_type = jnp.result_type(dtype, memory)
-    x, memory, (gate, squash) = inputs.astype(dtype), memory.astype(result_type), _activations(cell)
+    x, memory, (gate, squash) = inputs.astype(dtype), memory.astype(result_type), activations(cell)
     settings |= {"seq_lengths": seq_lengths, "reverse": reverse, "time_major": time_major}
     final: Any
     if isinstance(weights, GRUWeights):

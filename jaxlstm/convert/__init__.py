@@ -1,13 +1,46 @@
-"""Reads the LSTM and GRU weights of other frameworks, and writes PyTorch's.
+"""Reads the LSTMs and GRUs of other frameworks, and writes ours for PyTorch and ONNX.
 
-No framework is imported, except that `from_onnx` needs the `onnx` package. The `from_converted` of
-`LSTM` and `GRU`, in `jaxlstm.nnx` and `jaxlstm.linen`, makes a layer from what the readers return.
+No framework is imported, except that ONNX needs the `onnx` package. The `from_converted` of `LSTM`
+and `GRU`, in `jaxlstm.nnx` and `jaxlstm.linen`, makes a layer from what the readers return.
 """
 
+from typing import Any
+
+from jaxlstm.convert._carry import from_carry, to_carry
 from jaxlstm.convert._converted import Converted
 from jaxlstm.convert._gluon import from_gluon
+from jaxlstm.convert._haiku import from_haiku
 from jaxlstm.convert._keras import from_keras
-from jaxlstm.convert._onnx import from_onnx
+from jaxlstm.convert._onnx.reader import from_onnx
+from jaxlstm.convert._onnx.writer import to_onnx
 from jaxlstm.convert._torch import from_torch, to_torch
 
-__all__ = ["Converted", "from_gluon", "from_keras", "from_onnx", "from_torch", "to_torch"]
+__all__ = [
+    "Converted",
+    "from_carry",
+    "from_flax",
+    "from_gluon",
+    "from_haiku",
+    "from_keras",
+    "from_onnx",
+    "from_torch",
+    "to_carry",
+    "to_onnx",
+    "to_torch",
+]
+
+
+def from_flax(source: Any, variables: Any = None) -> Converted:
+    """Reads an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell` of NNX or Linen.
+
+    Args:
+        source: The cell, or an `RNN` or `Bidirectional` around it. Or a parameter tree that holds
+            one of those, which is taken to have the default settings. A list of them is a stack.
+        variables: Those of a Linen module that is not bound.
+
+    Example:
+        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_flax(nn.RNN(cell), variables))
+    """
+    from jaxlstm.convert import _flax  # only now, since it imports Flax
+
+    return _flax.read(source, variables)

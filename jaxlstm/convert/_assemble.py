@@ -10,7 +10,7 @@ import numpy as np
 from jaxlstm._runtime import arguments
 from jaxlstm.convert._converted import NAMES, Converted
 
-_GATES = {"lstm": "ifgo", "gru": "rzn"}  # in our order
+GATES = {"lstm": "ifgo", "gru": "rzn"}  # in our order
 
 
 class Tensor(NamedTuple):
@@ -66,7 +66,7 @@ def sizes(direction: Direction, transposed: bool) -> Sizes:
         return Sizes("lstm", width, units, outputs)
     name, recurrent = direction.recurrent_kernel
     units, gates = recurrent.shape[order]
-    for cell, own in _GATES.items():
+    for cell, own in GATES.items():
         if gates == len(own) * units:
             return Sizes(cell, width, units, units)
     lstm, gru = (f"[{n}H, H]" if transposed else f"[H, {n}H]" for n in (4, 3))
@@ -76,11 +76,25 @@ def sizes(direction: Direction, transposed: bool) -> Sizes:
     )
 
 
+def reorder(array: np.ndarray, old: str, new: str) -> np.ndarray:
+    """Moves the blocks of the last axis, for which each order has a letter."""
+    blocks = dict(zip(old, np.split(array, len(old), axis=-1), strict=True))
+    return np.concatenate([blocks[gate] for gate in new], axis=-1)
+
+
+def describe(cell: str, inputs: Any, units: Any, directions: int = 1, layers: int = 1) -> str:
+    """For errors that list a model's layers."""
+    text = f"{NAMES[cell]} from {inputs} features to {units} units"
+    return (
+        text + f", {layers} layers deep" * (layers > 1) + ", in both directions" * (directions > 1)
+    )
+
+
 def assemble(
     layers: Sequence[Sequence[Direction]],
     *,
     transposed: bool,
-    orders: Mapping[str, str] = _GATES,
+    orders: Mapping[str, str] = GATES,
     **settings: Any,
 ) -> Converted:
     """Joins the directions of each layer, which must all have the same fields.
@@ -94,7 +108,7 @@ def assemble(
     """
     first = layers[0][0]
     cell, in_features, units, outputs = sizes(first, transposed)
-    gates, columns = orders[cell], len(_GATES[cell]) * units
+    gates, columns = orders[cell], len(GATES[cell]) * units
     # Only in this GRU does the reset gate come between the two biases.
     keeps_both_biases = cell == "gru" and settings.setdefault("reset_after", True)
     basis = (first.projection or first.recurrent_kernel).name
@@ -104,9 +118,8 @@ def assemble(
         arguments.check_shape(source.name, source.value, expected, why)  # type: ignore[arg-type]
         return source.value.T if transposed else source.value
 
-    def reorder(array: np.ndarray, theirs: str = gates, ours: str = _GATES[cell]) -> np.ndarray:
-        blocks = dict(zip(theirs, np.split(array, len(theirs), axis=-1), strict=True))
-        return np.concatenate([blocks[gate] for gate in ours], axis=-1)
+    def in_order(array: np.ndarray) -> np.ndarray:
+        return reorder(array, gates, GATES[cell])
 
     def convert(direction: Direction, width: int, why: str) -> dict[str, np.ndarray]:
         if (other := sizes(direction, transposed).cell) != cell:
@@ -115,15 +128,15 @@ def assemble(
                 f"and `{direction.recurrent_kernel.name}` that of {NAMES[other]}."
             )
         own = {
-            "recurrent_kernel": reorder(checked(direction.recurrent_kernel, outputs, columns)),
-            "kernel": reorder(checked(direction.kernel, width, columns, why=why)),
+            "recurrent_kernel": in_order(checked(direction.recurrent_kernel, outputs, columns)),
+            "kernel": in_order(checked(direction.kernel, width, columns, why=why)),
         }
         biases = [checked(bias, columns) for bias in direction.biases]
         if biases and keeps_both_biases:
-            own["bias"], own["recurrent_bias"] = map(reorder, biases)
+            own["bias"], own["recurrent_bias"] = map(in_order, biases)
         elif biases:
             wide = np.promote_types(biases[0].dtype, np.float32) if biases[1:] else biases[0].dtype
-            own["bias"] = reorder(np.sum([bias.astype(wide) for bias in biases], 0, wide))
+            own["bias"] = in_order(np.sum([bias.astype(wide) for bias in biases], 0, wide))
         if direction.peephole:
             flat = checked(direction.peephole, 3 * units)
             own["peephole"] = reorder(flat, gates.replace("g", ""), "ifo").reshape(3, units)
@@ -135,7 +148,7 @@ def assemble(
     for k, directions in enumerate(layers):
         for suffix, direction in zip(("", "_reverse"), directions, strict=False):
             params[f"layer_{k}{suffix}"] = convert(direction, width, why)
-        width = outputs * (1 if settings.get("merge") == "sum" else len(directions))
+        width = outputs * len(directions)
         why = f"to match `{basis}` and the layer before"
     dtypes = {a.dtype for own in params.values() for name, a in own.items() if "bias" not in name}
     with jax.numpy_dtype_promotion("standard"):

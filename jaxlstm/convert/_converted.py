@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlstm._layers.chain import Chain, Params
 from jaxlstm._layers.stack import Stack, Weights
 
 NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
 
 # The settings that say what a layer computes, and not how. Each cell has some more.
-_MODEL = "num_layers", "bidirectional", "merge", "reverse", "use_bias", "activations"
+_MODEL = (
+    *("num_layers", "bidirectional", "merge", "reverse"),
+    *("use_bias", "activations", "time_major"),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,8 +26,9 @@ class Converted:
 
     Attributes:
         in_features: D.
-        hidden_features: H.
-        settings: Those keyword arguments of the layers that the source determines.
+        hidden_features: H, of the first layer if they differ.
+        settings: Those keyword arguments of the layers that the source determines. If the layers
+            cannot describe the model, "layers" has an entry for each of its own.
         params: The layers' parameter tree, as NumPy arrays. `LSTMWeights(**params["layer_0"])`
             suits `jaxlstm.lstm`, and `GRUWeights` likewise. The sum of two 16-bit biases is
             float32, so that it is not rounded before `param_dtype` is known.
@@ -66,6 +71,41 @@ def layer_params(converted: Converted, stack: Stack) -> dict[str, dict[str, jax.
                 f"`{name}` would be {expected.get(name)}, but is {actual.get(name)}."
             )
     return jax.tree.map(lambda array: jnp.array(array, stack.param_dtype), converted.params)
+
+
+def is_chain(converted: Converted) -> bool:
+    return "layers" in converted.settings
+
+
+def chain_parts(converted: Converted, settings: Mapping[str, Any]) -> tuple[Chain, Params]:
+    """A chain's settings and parameters. `settings` are from `layer_settings`."""
+    fixed = {"cell", "layers"}
+    allowed = [field.name for field in dataclasses.fields(Chain) if field.name not in fixed]
+    if unknown := settings.keys() - {"layers", *allowed}:
+        raise TypeError(
+            f"{sorted(unknown)} cannot be set, because each layer of this model has its own "
+            f"settings. These can: {allowed}."
+        )
+    chain = Chain(converted.cell, **settings)
+    return chain, jax.tree.map(lambda a: jnp.array(a, chain.param_dtype), converted.params)
+
+
+def of_any(layer: Any) -> Converted:
+    """From what a writer is given."""
+    converted = layer._as_converted() if hasattr(layer, "_as_converted") else layer
+    if not isinstance(converted, Converted):
+        raise TypeError(
+            "`layer` must be a jaxlstm.nnx.LSTM or GRU, a bound one of jaxlstm.linen or a "
+            f"Converted, but is a {type(layer).__name__}."
+        )
+    return converted
+
+
+def of_chain(chain: Chain, params: Params) -> Converted:
+    first = chain.layers[0].directions[0]
+    settings = {name: getattr(chain, name) for name in ("layers", "flip_output", "time_major")}
+    arrays = {name: jax.tree.map(np.asarray, dict(own)) for name, own in params.items()}
+    return Converted(first.in_features, first.hidden_features, settings, arrays, chain.cell)
 
 
 def of_layer(stack: Stack, weights: Weights) -> Converted:

@@ -1,116 +1,139 @@
-"""Keras's weight lists."""
+"""Reads Keras's recurrent layers, with the settings in their configs."""
 
-import warnings
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlstm._runtime import arguments
-from jaxlstm.convert._assemble import Direction, Tensor, assemble, sizes, tensor
+from jaxlstm.convert import _join, _keras_list, _keras_model
+from jaxlstm.convert._assemble import tensor
 from jaxlstm.convert._converted import Converted
+from jaxlstm.convert._keras_model import base
 
-_ORDERS = {"lstm": "ifgo", "gru": "zrn"}
+_ACTIVATIONS = {
+    **{name: name for name in ("sigmoid", "tanh", "relu", "elu", "softsign", "softplus")},
+    "leaky_relu": ("leaky_relu", 0.2),
+    "hard_sigmoid": ("hard_sigmoid", 1 / 6, 0.5),
+    "linear": ("affine", 1.0, 0.0),
+}
+# The layers that may stand for an activation, and where each keeps its parameter.
+_ACTIVATION_LAYERS = {"LeakyReLU": ("leaky_relu", "negative_slope"), "ELU": ("elu", "alpha")}
 
 
 def from_keras(
-    weights: Sequence[Any], *, bidirectional: bool | None = None, merge: str = "concat"
+    weights: Any, *, bidirectional: bool | None = None, merge: str = "concat"
 ) -> Converted:
-    """Reads the weights of a Keras `LSTM`, `GRU`, cell or `Bidirectional`, or of a stack of them.
+    """Reads a Keras `LSTM`, `GRU`, `RNN`, cell or `Bidirectional`, or a stack of them.
 
-    The list does not record activations or `go_backwards`. Give those to `from_converted`. A GRU's
-    bias shows its `reset_after`. One with no bias is taken to have Keras's default, True.
+    A layer or a model gives its activations, directions and merges. A list of arrays does not
+    record those: give them here and to `from_converted`. A GRU's bias shows its `reset_after`, and
+    one with no bias is taken to have Keras's default, True.
 
     Args:
-        weights: What `get_weights()` returns. For a stack, the layers' lists one after another.
-        bidirectional: Whether the layers are. The default tells from the shapes, and raises an
-            error if they fit both.
-        merge: The `merge_mode`: "concat", "sum", or "separate" for Keras's None.
+        weights: A Keras 3 layer, a model whose recurrent layers are a stack, or a list of layers to
+            stack. Or what `get_weights()` returns: for a stack, the lists one after another.
+        bidirectional: For arrays, whether the layers are. The default tells from the shapes.
+        merge: For arrays, the `merge_mode`: "concat", "sum", or "separate" for Keras's None.
+
+    Example:
+        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_keras(model))
     """
-    if merge not in ("concat", "sum", "separate"):
-        raise ValueError(f"`merge` must be 'concat', 'sum' or 'separate', but is {merge!r}.")
-    directions = _directions(weights)
-    if bidirectional is None:
-        bidirectional = merge != "concat" or _is_bidirectional(directions)
-    size = 1 + arguments.flag("bidirectional", bidirectional)
-    if len(directions) % size:
-        raise ValueError(
-            "`weights` must hold two directions for each bidirectional layer, "
-            f"but holds {len(directions)}."
-        )
-    layers = [directions[i : i + size] for i in range(0, len(directions), size)]
-    settings: dict[str, Any] = {"merge": merge}
-    if sizes(directions[0], transposed=False).cell == "gru":
-        if len({len(direction.biases) for direction in directions}) > 1:
-            raise ValueError(
-                "The GRUs in `weights` must agree in `reset_after`, but some biases are [2, 3H] "
-                "and some are [3H]."
+    is_list = isinstance(weights, list | tuple)
+    if is_list and not any(base(own, "Layer") for own in weights):
+        return _keras_list.read(weights, bidirectional, merge)
+    given = weights if is_list else [weights]
+    for own in given:
+        if not (layer_class := base(own, "Layer")):
+            raise TypeError(
+                "`weights` must be a Keras layer or model, a list of layers, or a list of arrays "
+                f"from `get_weights()`, but is or holds a {type(own).__name__}. Read a file with "
+                "`keras.models.load_model` first."
             )
-        settings["reset_after"] = len(directions[0].biases) != 1
-    return assemble(layers, transposed=False, orders=_ORDERS, **settings)
+        if sys.modules[layer_class.__module__.partition(".")[0]].__version__.startswith("2."):
+            raise TypeError("`weights` is a layer of Keras 2. Pass its `get_weights()`.")
+    if bidirectional is not None or merge != "concat":
+        raise ValueError("`bidirectional` and `merge` are for arrays. A layer records its own.")
+    return _read([layer for own in given for layer in _keras_model.stack_of(own)])
 
 
-def _directions(weights: Any) -> list[Direction]:
-    if not isinstance(weights, list | tuple):
-        raise TypeError(
-            f"`weights` must be a list, as from `get_weights()`, but is a {type(weights).__name__}."
-        )
-    if not weights:
-        raise ValueError("`weights` is empty. Keras makes a layer's weights when it is built.")
-    tensors = [tensor(f"weights[{i}]", value) for i, value in enumerate(weights)]
-    fields = ["kernel", "recurrent_kernel"]
-    if _has_biases([own.value.shape for own in tensors]):
-        fields.append("bias")
-    directions = []
-    for start in range(0, len(tensors), len(fields)):
-        own = tensors[start : start + len(fields)]
-        if len(own) > 1:
-            # Another kind of layer is a likelier fault than a short list.
-            cell = sizes(Direction(own[0], own[1]), transposed=False).cell
-            directions.append(Direction(own[0], own[1], _biases(own[2:], cell)))
-        if len(own) < len(fields):
-            raise ValueError(
-                f"`weights` must hold {', '.join(fields)} for each layer, but has no "
-                f"{fields[len(own)]} after `{own[-1].name}`."
-            )
-    return directions
+def _read(stack: Sequence[Any]) -> Converted:
+    # A layer with `go_backwards` leaves its output flipped, and the next reads that. Ours keep
+    # every output in input order, so each such layer turns the direction of all that follow.
+    layers, is_flipped = [], False
+    for layer in stack:
+        if base(layer, "Bidirectional"):
+            _check_class(layer, "Bidirectional")
+            both = layer.forward_layer, layer.backward_layer
+            reverses = [is_flipped != own.go_backwards for own in both]
+            cells = [_cells(own) for own in both]
+            if len(cells[0] + cells[1]) != 2:
+                raise ValueError(f"{layer.name!r} has stacked cells within each direction.")
+            parts = [_part(layer, own, back) for (own,), back in zip(cells, reverses, strict=True)]
+            layers.append(_join.Layer(parts, layer.merge_mode or "separate"))
+            is_flipped = reverses[0]
+        else:
+            is_flipped ^= getattr(layer, "go_backwards", False)
+            layers += [_join.Layer([_part(layer, cell, is_flipped)]) for cell in _cells(layer)]
+    # A layer that returns only its last output has nothing to flip.
+    flip_output = is_flipped and stack[-1].return_sequences
+    is_mixed = stack[0].compute_dtype != stack[0].variable_dtype
+    settings = {"dtype": stack[0].compute_dtype} if is_mixed else {}
+    return _join.join(layers, flip_output=flip_output, **settings)
 
 
-def _has_biases(shapes: Sequence[tuple[int, ...]]) -> bool:
-    """Whether every third array is a bias. That of a GRU may be [2, 3H], and so may a kernel."""
-    if len(shapes) < 3 or len(shapes[2]) != 2:
-        return len(shapes) > 2 and len(shapes[2]) == 1
-    recurrent = shapes[1]
-    if len(recurrent) != 2 or shapes[2] != (2, 3 * recurrent[0]):
-        return False
-    if len(shapes) % 2 or set(shapes[1::2]) != {recurrent}:  # they are no pairs of kernels
-        return True
-    fits_biases = (
-        len(shapes) % 3 == 0
-        and set(shapes[2::3]) == {shapes[2]}
-        and set(shapes[1::3]) == {recurrent}
+def _check_class(layer: Any, *names: str) -> None:
+    """The layer must compute what one of Keras's classes does."""
+    kind = next(filter(None, (base(layer, name) for name in names)), None)
+    fault = f"is not one of Keras's {', '.join(names)}"
+    if kind is not None:
+        methods = [
+            name for name in ("call", "inner_loop", "get_initial_state") if name in dir(kind)
+        ]
+        own = [name for name in methods if getattr(type(layer), name) is not getattr(kind, name)]
+        if not own:
+            return
+        fault = f"overrides `{kind.__name__}.{own[0]}`, and so may compute anything"
+    raise TypeError(f"{layer.name!r} is a {type(layer).__name__}, which {fault}.")
+
+
+def _cells(layer: Any) -> list[Any]:
+    """The cells that run one after another within a layer of one direction."""
+    if base(layer, "RNN"):
+        _check_class(layer, "LSTM", "GRU", "RNN")
+        return _cells(layer.cell)
+    _check_class(layer, "LSTMCell", "GRUCell", "StackedRNNCells")
+    if base(layer, "StackedRNNCells"):
+        return [cell for own in layer.cells for cell in _cells(own)]
+    return [layer]
+
+
+def _part(layer: Any, cell: Any, reverse: bool) -> _join.Part:
+    if not cell.built:
+        raise ValueError(f"{layer.name!r} has no weights. Keras makes them when it is built.")
+    fields = ["kernel", "recurrent_kernel", "bias"][: 2 + cell.use_bias]
+    arrays = [tensor(f"{layer.name}.{field}", getattr(cell, field).numpy()) for field in fields]
+    config = cell.get_config()
+    gate, squash = (
+        _activation(layer, config, key) for key in ("recurrent_activation", "activation")
     )
-    if fits_biases:
-        warnings.warn(
-            f"`weights` is read as {len(shapes) // 3} GRUs with biases. With H = 2 it also fits "
-            f"{len(shapes) // 2} without. If it is those, convert each layer by itself.",
-            stacklevel=4,
-        )
-    return fits_biases
+    return _join.part(
+        _keras_list.direction(arrays),
+        transposed=False,
+        orders=_keras_list.ORDERS,
+        reverse=reverse,
+        reset_after=config.get("reset_after", True),
+        activations=(gate, squash) if base(cell, "GRUCell") else (gate, squash, squash),
+    )
 
 
-def _biases(given: Sequence[Tensor], cell: str) -> Sequence[Tensor]:
-    """A GRU with `reset_after` stacks the input's bias and that of h."""
-    if cell != "gru" or not given or given[0].value.shape[:-1] != (2,):
-        return given
-    name, both = given[0]
-    return [Tensor(f"{name}[{i}]", row) for i, row in enumerate(both)]
-
-
-def _is_bidirectional(directions: Sequence[Direction]) -> bool:
-    _, width, units, _ = sizes(directions[0], transposed=False)
-    widths = [len(direction.kernel.value) for direction in directions]
-    if widths == [units, units]:
-        raise ValueError(
-            "`weights` fits both one bidirectional layer and a stack of two, since the input is as "
-            "wide as h. Pass `bidirectional=True` or `bidirectional=False`."
-        )
-    return widths[1:2] == [width] and (width != units or widths[2] == 2 * units)
+def _activation(layer: Any, config: dict[str, Any], key: str) -> Any:
+    given = config[key]
+    if isinstance(given, str) and given in _ACTIVATIONS:
+        return _ACTIVATIONS[given]
+    is_layer = isinstance(given, dict) and given.get("module") == "keras.layers"
+    if is_layer and given["class_name"] in _ACTIVATION_LAYERS:
+        name, parameter = _ACTIVATION_LAYERS[given["class_name"]]
+        return name, given["config"][parameter]
+    raise ValueError(
+        f"The `{key}` of {layer.name!r} is {given!r}, and not one of Keras's "
+        f"{[*_ACTIVATIONS, *_ACTIVATION_LAYERS]}."
+    )

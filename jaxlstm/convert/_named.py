@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlstm.convert._assemble import Direction, Tensor, assemble, tensor
+from jaxlstm.convert._assemble import Direction, Tensor, assemble, describe, tensor
 from jaxlstm.convert._converted import Converted
 
 
@@ -22,15 +22,30 @@ class Naming:
     def key(self, field: str, layer: int | None, backward: bool = False) -> str:
         return field if layer is None else self.templates[backward].format(field=field, layer=layer)
 
-    def parse(self, key: str) -> tuple[str, str, int | None, bool] | None:
-        """The prefix, field, layer and direction, if this is such a key."""
+    def parse(self, name: str) -> tuple[str, int | None, bool] | None:
+        """The field, layer and direction, if this is such a key without its prefix."""
         fields = "|".join([self.kernel, self.recurrent_kernel, *self.biases, self.projection])
         for i, template in enumerate([*self.templates, "{field}"]):
             pattern = template.format(field=f"(?P<field>{fields})", layer=r"(?P<layer>\d+)")
-            if match := re.fullmatch(f"(?P<prefix>.*?){pattern}", key):
+            if match := re.fullmatch(pattern, name):
                 layer = match.groupdict().get("layer")
-                return match["prefix"], match["field"], int(layer) if layer else None, i == 1
+                return match["field"], int(layer) if layer else None, i == 1
         return None
+
+    def prefixes(self, arrays: Mapping[Any, Any]) -> list[str]:
+        """The prefixes of the layers in a dictionary.
+
+        Gluon's `decoder0_i2h_weight` could be cut after "decode" or after "decoder0_". So a cut
+        within a word comes last.
+        """
+
+        def prefix(key: str) -> str | None:
+            cuts = [i for i in range(len(key)) if self.parse(key[i:])]
+            cuts.sort(key=lambda i: key[:i][-1:].isalnum())
+            return key[: cuts[0]] if cuts else None
+
+        keys = [key for key in arrays if isinstance(key, str) and self.kernel in key]
+        return sorted({found for key in keys if (found := prefix(key)) is not None})
 
 
 def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
@@ -40,20 +55,20 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
     if not isinstance(prefix, str):
         raise TypeError(f"`prefix` must be a string, but is {prefix!r}.")
     keys = [key for key in arrays if isinstance(key, str)]
-    parsed = {key: parts for key in keys if (parts := naming.parse(key))}
-    own = {key: parts[1:] for key, parts in parsed.items() if parts[0] == prefix}
+    unread = dict.fromkeys(key for key in keys if key.startswith(prefix))
+    own = {key: parts for key in unread if (parts := naming.parse(key.removeprefix(prefix)))}
     if not own:
-        prefixes = sorted({parts[0] for parts in parsed.values()})
+        prefixes = naming.prefixes(arrays)
+        lines = [f"\n  prefix={p!r}: {_describe(naming, arrays, p)}" for p in prefixes]
         raise ValueError(
             f"`{argument}` has no LSTM or GRU under the prefix {prefix!r}. "
             + (
-                f"These prefixes would match: {prefixes}."
+                f"These prefixes would match: {prefixes}." + "".join(lines)
                 if prefixes
                 else f"No key ends like {naming.key(naming.kernel, 0)!r}: {_some(keys)}."
             )
         )
     fields, indices, backwards = map(set, zip(*own.values(), strict=True))
-    unread = dict.fromkeys(key for key in keys if key.startswith(prefix))
 
     def direction(layer: int | None, backward: bool) -> Direction:
         def take(field: str) -> Tensor:
@@ -77,6 +92,15 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
             f"GRU: {_some(list(unread))}. Remove them if the layer does not use them."
         )
     return assemble(layers, transposed=True)
+
+
+def _describe(naming: Naming, arrays: Mapping[str, Any], prefix: str) -> str:
+    try:
+        found = read(naming, "arrays", arrays, prefix)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    count, depth = 1 + found.settings["bidirectional"], found.settings["num_layers"]
+    return describe(found.cell, found.in_features, found.hidden_features, count, depth)
 
 
 def _some(keys: list[str], limit: int = 8) -> str:

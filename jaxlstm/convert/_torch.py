@@ -1,5 +1,6 @@
-"""PyTorch's state dictionaries, in both directions."""
+"""Reads PyTorch's modules and state dictionaries, and writes the latter."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm.convert import _named
+from jaxlstm.convert import _converted, _named, _torch_module
+from jaxlstm.convert._assemble import tensor
 from jaxlstm.convert._converted import Converted
 
 _NAMING = _named.Naming(
@@ -28,14 +30,74 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Converted:
+def from_torch(state_dict: Any, prefix: str = "") -> Converted:
     """Reads a `torch.nn.LSTM`, `GRU`, `LSTMCell` or `GRUCell`, and infers all its settings.
 
     Args:
-        state_dict: Names such as `weight_ih_l0`, with tensors or NumPy arrays.
-        prefix: What comes before those names, such as "encoder.rnn.". Keys outside it are ignored.
+        state_dict: The module, a model that holds it, a state dictionary of either, or a checkpoint
+            that holds one. Only a module records `batch_first` and dropout.
+        prefix: Where the layer is, as its keys begin, such as "encoder.rnn.". The rest is ignored.
+            A module with one recurrent layer needs none.
+
+    Example:
+        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_torch(torch.nn.LSTM(8, 32)))
     """
-    return _named.read(_NAMING, "state_dict", state_dict, prefix)
+    if not isinstance(prefix, str):
+        raise TypeError(f"`prefix` must be a string, but is {prefix!r}.")
+    if hasattr(state_dict, "named_modules"):
+        arrays, settings = _torch_module.read(state_dict, prefix, _NAMING)
+        converted = _named.read(_NAMING, "state_dict", arrays, "")
+        return dataclasses.replace(converted, settings=converted.settings | settings)
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            "`state_dict` must be a module or map names to arrays, but is a "
+            f"{type(state_dict).__name__}. Read a file with `torch.load` first."
+        )
+    arrays = _effective_weights(_within_checkpoint(state_dict), prefix)
+    return _named.read(_NAMING, "state_dict", arrays, prefix)
+
+
+def _within_checkpoint(checkpoint: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A checkpoint holds the state dictionary beside the epoch, the optimiser's state and so on."""
+
+    def has_layer(value: Any) -> bool:
+        return isinstance(value, Mapping) and any(_NAMING.kernel in str(key) for key in value)
+
+    keys = [] if has_layer(checkpoint) else [k for k, v in checkpoint.items() if has_layer(v)]
+    if len(keys) > 1:
+        raise ValueError(
+            f"`state_dict` is a checkpoint with several models: {keys}. Pass one, such as "
+            f"checkpoint[{keys[0]!r}]."
+        )
+    return checkpoint[keys[0]] if keys else checkpoint
+
+
+def _effective_weights(state_dict: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
+    """Computes the weights that pruning and `weight_norm` each store as two arrays."""
+    arrays = dict(state_dict)
+
+    def take(key: str) -> np.ndarray:
+        return tensor(key, arrays.pop(key)).value
+
+    for key in state_dict:
+        if not isinstance(key, str) or not key.startswith(prefix):
+            continue
+        name, _, suffix = key.rpartition("_")
+        is_weight = _NAMING.parse(name.removeprefix(prefix)) is not None
+        if is_weight and suffix == "orig" and f"{name}_mask" in arrays:
+            arrays[name] = take(key) * take(f"{name}_mask")
+        elif is_weight and suffix == "g" and f"{name}_v" in arrays:
+            size, direction = take(key), take(f"{name}_v")
+            wide = direction.astype(np.float64)
+            axes = tuple(i for i in range(wide.ndim) if not size.ndim or size.shape[i] == 1)
+            norm = np.sqrt(np.square(wide).sum(axes, keepdims=True))
+            arrays[name] = (wide * size.astype(np.float64) / norm).astype(direction.dtype)
+        elif (is_weight and suffix == "orig") or key.startswith(f"{prefix}parametrizations."):
+            raise ValueError(
+                f"`{key}` belongs to a parametrised weight, and a state dictionary does not record "
+                "how to compute it. Load it into its module, and pass the module."
+            )
+    return arrays
 
 
 def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
@@ -48,11 +110,10 @@ def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
             `Converted`.
         prefix: What to put before each name.
     """
-    converted = layer._as_converted() if hasattr(layer, "_as_converted") else layer
-    if not isinstance(converted, Converted):
-        raise TypeError(
-            "`layer` must be a jaxlstm.nnx.LSTM or GRU, a bound one of jaxlstm.linen or a "
-            f"Converted, but is a {type(layer).__name__}."
+    converted = _converted.of_any(layer)
+    if _converted.is_chain(converted):
+        raise ValueError(
+            "PyTorch cannot express this model, whose layers have settings or states of their own."
         )
     settings = converted.settings
     for name, allowed in _EXPRESSIBLE.items():

@@ -11,6 +11,7 @@ from jaxlstm import convert
 from jaxlstm._layers import stack
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
+from jaxlstm.linen._chain import Chain
 
 
 class _Direction(nn.Module):
@@ -31,23 +32,29 @@ class Recurrent(nn.Module):
     @classmethod
     def from_converted(
         cls, converted: convert.Converted, **settings: Any
-    ) -> tuple[Self, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         """A module and its variables, with the weights that a reader in `jaxlstm.convert` found.
 
-        `settings` are attributes of the module. They replace the reader's.
+        `settings` are attributes of the module. They replace the reader's. A model that this class
+        cannot describe gives a module of another class with the same methods.
         """
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
+        if _converted.is_chain(converted):
+            own = {key: settings.pop(key) for key in settings.keys() & {"deterministic", "name"}}
+            chain, params = _converted.chain_parts(converted, settings)
+            return Chain(chain, **own), {"params": params}
         construct: Any = cls
         module = construct(converted.hidden_features, **settings)
         return module, {"params": _converted.layer_params(converted, module._settings())}
 
     @classmethod
     def from_torch(
-        cls, state_dict: Mapping[str, Any], prefix: str = "", **settings: Any
+        cls, state_dict: Any, prefix: str = "", **settings: Any
     ) -> tuple[Self, dict[str, Any]]:
         """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
 
-        The module is batch-major, as with `batch_first=True`, unless `time_major=True` is passed.
+        A PyTorch module says whether it is `batch_first`. A state dictionary does not, so its
+        module is batch-major unless `time_major=True` is passed.
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 

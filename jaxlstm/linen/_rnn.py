@@ -1,17 +1,19 @@
 """The stand-in for `flax.linen.RNN`."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.core.scope import in_filter
+from flax.linen.module import _global_interceptor_stack
 from jax.typing import ArrayLike
 
 from jaxlstm._cells.gru import GRUWeights
 from jaxlstm._cells.lstm import LSTMWeights
-from jaxlstm._layers import drop_in
+from jaxlstm._layers import drop_in, flax_cells
 from jaxlstm._runtime import arguments
 
 # The layer and the parameter in which a cell keeps each block of our weights.
@@ -48,7 +50,7 @@ class RNN(nn.RNN):
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
-        drop_in.check_cell(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell])
+        drop_in.check_cell(self.cell, flax_cells.LINEN_CELLS)
         arguments.implementation(self.implementation)
         splits = any(split and in_filter(key, "params") for key, split in self.split_rngs.items())
         for name, rule, is_broken in [
@@ -81,6 +83,13 @@ class RNN(nn.RNN):
     ) -> Any:
         """Returns y, or (carry, y) if `return_carry`."""
         cell: Any = self.cell
+        if _global_interceptor_stack:  # Flax has no public way to ask
+            warnings.warn(
+                "`nn.intercept_methods` is active, but jaxlstm.linen.RNN never calls its cell or "
+                "the cell's Dense layers, so an interceptor cannot change them. If it should, use "
+                "Flax's RNN.",
+                stacklevel=1,  # one place, so that Python shows it once
+            )
         options = drop_in.options(
             self,
             return_carry=return_carry,

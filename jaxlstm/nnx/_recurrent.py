@@ -13,6 +13,7 @@ from jaxlstm import convert
 from jaxlstm._layers import stack
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
+from jaxlstm.nnx._chain import Chain
 
 
 class _Direction(nnx.Module):
@@ -46,15 +47,36 @@ class Recurrent(nnx.Module):
     @classmethod
     def from_converted(
         cls, converted: convert.Converted, *, rngs: nnx.Rngs | None = None, **settings: Any
-    ) -> Self:
+    ) -> Any:
         """A layer with the weights that a reader in `jaxlstm.convert` found.
+
+        A model that this class cannot describe, such as one whose layers differ in width, gives a
+        module of another class with the same methods.
 
         Args:
             converted: What the reader returned.
-            rngs: The source of `dropout` keys, if there is dropout.
+            rngs: The source of `dropout` keys. Only a `dropout_rate` in `settings` requires it.
             **settings: Keyword arguments of the constructor. They replace the reader's.
         """
+        needs_rngs = rngs is None and "dropout_rate" in settings
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        deterministic = arguments.flag("deterministic", settings.pop("deterministic", False))
+        layer: Any
+        if _converted.is_chain(converted):
+            layer = Chain(*_converted.chain_parts(converted, settings), rngs)
+        else:
+            layer = cls._with_weights(converted, settings, rngs)
+        if needs_rngs and layer.dropout is not None:
+            raise ValueError("A layer with dropout needs `rngs`, such as `nnx.Rngs(0)`.")
+        if deterministic:
+            layer.eval()
+        return layer
+
+    @classmethod
+    def _with_weights(
+        cls, converted: convert.Converted, settings: dict[str, Any], rngs: nnx.Rngs
+    ) -> Self:
         init = settings.pop("recurrent_kernel_init", stack.RECURRENT_KERNEL_INIT)
         # Zeros at first, because an orthogonal matrix is slow to draw and would be thrown away.
         construct: Any = cls
@@ -63,19 +85,18 @@ class Recurrent(nnx.Module):
             converted.hidden_features,
             recurrent_kernel_init=jax.nn.initializers.zeros,
             **settings,
-            rngs=nnx.Rngs(0) if rngs is None else rngs,
+            rngs=rngs,
         )
         layer._settings = dataclasses.replace(layer._settings, recurrent_kernel_init=init)
-        if rngs is None and layer._settings.has_dropout:
-            raise ValueError("A layer with dropout needs `rngs`, such as `nnx.Rngs(0)`.")
         nnx.update(layer, _converted.layer_params(converted, layer._settings))
         return layer
 
     @classmethod
-    def from_torch(cls, state_dict: Mapping[str, Any], prefix: str = "", **settings: Any) -> Self:
+    def from_torch(cls, state_dict: Any, prefix: str = "", **settings: Any) -> Self:
         """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
 
-        The layer is batch-major, as with `batch_first=True`, unless `time_major=True` is passed.
+        A module says whether it is `batch_first`. A state dictionary does not, so its layer is
+        batch-major unless `time_major=True` is passed.
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 

@@ -1,32 +1,17 @@
 """The stand-in for `flax.nnx.RNN`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
 from jaxlstm._cells.gru import GRUWeights
 from jaxlstm._cells.lstm import LSTMWeights
-from jaxlstm._layers import drop_in
+from jaxlstm._layers import drop_in, flax_cells
 from jaxlstm._runtime import arguments
-
-
-class _Linears(NamedTuple):
-    """A cell's layers, or their names, in the order of the gates."""
-
-    on_input: Sequence[Any]
-    on_h: Sequence[Any]
-
-
-_LINEARS = {
-    nnx.LSTMCell: _Linears(("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
-    nnx.OptimizedLSTMCell: _Linears(("dense_i",), ("dense_h",)),
-    nnx.GRUCell: _Linears(("dense_i",), ("dense_h",)),
-}
 
 
 class RNN(nnx.RNN):
@@ -63,7 +48,7 @@ class RNN(nnx.RNN):
         rngs: nnx.Rngs | nnx.RngStream | bool = True,
         implementation: str = "auto",
     ) -> None:
-        _linears(cell)  # checks the cell
+        flax_cells.nnx_linears(cell)  # checks the cell
         if state_axes and any(axis not in (None, nnx.Carry) for _, axis in state_axes.items()):
             raise ValueError(
                 "`state_axes` must map to None or nnx.Carry only, since every step uses the same "
@@ -95,7 +80,7 @@ class RNN(nnx.RNN):
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
         """Returns y, or (carry, y) if `return_carry`."""
-        on_input, on_h = _linears(self.cell)  # again, since a module can be edited
+        on_input, on_h = flax_cells.nnx_linears(self.cell)  # again, since a module can be edited
         options = drop_in.options(
             self,
             return_carry=return_carry,
@@ -126,7 +111,7 @@ class RNN(nnx.RNN):
 
     def _initial_carry(self, shape: tuple[int, ...], rngs: Any) -> Any:
         cell: Any = self.cell
-        is_own = drop_in.overrides(cell, _base(cell), "initialize_carry")
+        is_own = drop_in.overrides(cell, flax_cells.nnx_base(cell), "initialize_carry")
         if not is_own and cell.carry_init in (None, jax.nn.initializers.zeros):
             # Flax would draw keys for these zeros, and a closed-over module cannot count them.
             zero = jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype)
@@ -134,35 +119,3 @@ class RNN(nnx.RNN):
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs.carry.fork()
         return cell.initialize_carry(shape, self.rngs if rngs is None else rngs)
-
-
-def _base(cell: Any) -> Any:
-    return next(kind for kind in _LINEARS if isinstance(cell, kind))
-
-
-def _linears(cell: Any) -> _Linears:
-    """The cell's layers on the input and on h, once it is known that we compute what they do."""
-    drop_in.check_cell(cell, list(_LINEARS))
-    on_input, on_h = _LINEARS[_base(cell)]
-    first = getattr(cell, on_input[0])
-    with_bias = on_input if isinstance(cell, nnx.GRUCell) else on_h
-    for name in (*on_input, *on_h):
-        linear = getattr(cell, name)
-        if not isinstance(linear, nnx.Linear) or drop_in.overrides(linear, nnx.Linear, "__call__"):
-            reason = f"its `{name}` is a {type(linear).__name__}, and not a plain nnx.Linear"
-            raise TypeError(drop_in.refusal(cell, reason))
-        required = {
-            "use_bias": name in with_bias,
-            "promote_dtype": promote_dtype,
-            "dot_general": jax.lax.dot_general,
-            "preferred_element_type": None,
-            "dtype": first.dtype,
-            "precision": first.precision,
-        }
-        for field, value in required.items():
-            if (actual := getattr(linear, field)) != value:
-                reason = f"its `{name}.{field}` is {actual!r}, and not {value!r}"
-                raise ValueError(drop_in.refusal(cell, reason))
-    return _Linears(
-        [getattr(cell, name) for name in on_input], [getattr(cell, name) for name in on_h]
-    )

@@ -1,0 +1,198 @@
+"""Writes a layer as an ONNX model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlstm._cells import gru, lstm
+from jaxlstm._layers import chain
+from jaxlstm._runtime import arguments
+from jaxlstm.convert import _assemble, _converted
+from jaxlstm.convert._converted import Converted
+from jaxlstm.convert._onnx import operators
+from jaxlstm.convert._onnx.graph import import_onnx
+
+_OPSET, _IR_VERSION = 17, 8  # what ONNX Runtime has read since its version 1.13
+
+Arrays = Mapping[str, np.ndarray]  # the parameters of one direction
+
+
+def to_onnx(layer: Any, *, seq_lengths: bool = False, carry: bool = False) -> Any:
+    """An `onnx.ModelProto` that computes what the layer does in evaluation, in float32.
+
+    Its input is `x` and its output is `y`, in the layer's own layout with one batch axis. They take
+    any batch size and length. With `merge="separate"` there is also an output `y_reverse`.
+
+    Args:
+        layer: An `LSTM` or `GRU` of `jaxlstm.nnx`, one of `jaxlstm.linen` after `bind`, or a
+            `Converted`.
+        seq_lengths: Whether the model has an input `seq_lengths`, int32 [B].
+        carry: Whether it has inputs `initial_h` and `initial_c`, and outputs `final_h` and
+            `final_c`, each [layers * directions, B, H]. A GRU has only the first of each.
+
+    Example:
+        >>> onnx.save(convert.to_onnx(layer, seq_lengths=True), "model.onnx")
+    """
+    converted = _converted.of_any(layer)
+    layers, settings = _layers(converted), converted.settings
+    widths = [own.hidden_features for layer in layers for own in layer.directions]
+    if arguments.flag("carry", carry) and len(set(widths)) > 1:
+        raise ValueError(f"`carry=True` needs layers of one width, but they have {widths} units.")
+    graph = _Graph(converted.cell, arguments.flag("seq_lengths", seq_lengths), carry)
+    time_major = settings.get("time_major", False)
+    outer = ["time", "batch"] if time_major else ["batch", "time"]
+    graph.declare(graph.inputs, "x", [*outer, converted.in_features])
+    if seq_lengths:
+        graph.declare(graph.inputs, "seq_lengths", ["batch"], np.int32)
+
+    # ONNX Runtime runs only the time-major layout.
+    x = "x" if time_major else graph.add("Transpose", "x", perm=[1, 0, 2])
+    for index, own in enumerate(layers):
+        params = [converted.params[name] for name in chain.names(index)[: len(own.directions)]]
+        x = graph.layer(x, own, params)
+    sizes = [own.hidden_features for own in layers[-1].directions]
+    outputs = {"y": (x, sum(sizes) if layers[-1].merge == "concat" else sizes[0])}
+    if layers[-1].merge == "separate":
+        outputs["y"] = graph.slice(x, 2, 0, sizes[0]), sizes[0]
+        outputs["y_reverse"] = graph.slice(x, 2, sizes[0], sum(sizes)), sizes[1]
+    for name, (y, width) in outputs.items():
+        if settings.get("flip_output"):
+            y = graph.slice(y, 0, -1, np.iinfo(np.int64).min, step=-1)
+        y = y if time_major else graph.add("Transpose", y, perm=[1, 0, 2])
+        graph.declare(graph.outputs, graph.add("Identity", y, output=name), [*outer, width])
+    for state, finals in graph.finals.items() if carry else ():
+        shape = [len(widths), "batch", widths[0]]
+        graph.declare(graph.inputs, f"initial_{state}", shape)
+        final = graph.add("Concat", *finals, axis=0, output=f"final_{state}")
+        graph.declare(graph.outputs, final, shape)
+    return graph.model()
+
+
+def _layers(converted: Converted) -> Sequence[chain.Layer]:
+    """Any model as a chain, if ONNX can express it."""
+    settings = converted.settings
+    for name in ("projection_features", "cell_clip"):
+        if settings.get(name) is not None:
+            raise ValueError(f"ONNX's LSTM has nothing like `{name}={settings[name]!r}`.")
+    if any(a.dtype == np.float64 for own in converted.params.values() for a in own.values()):
+        raise ValueError("The weights are float64, and ONNX Runtime runs these layers in float32.")
+    if _converted.is_chain(converted):
+        return settings["layers"]
+    standard = lstm.STANDARD if converted.cell == "lstm" else gru.STANDARD
+    direction = chain.Direction(
+        converted.in_features,
+        converted.hidden_features,
+        tuple(converted.params["layer_0"]),
+        tuple(settings.get("activations", standard)),
+        reverse=settings.get("reverse", False),
+        reset_after=settings.get("reset_after", True),
+    )
+    both = direction, direction._replace(reverse=True)
+    layer = chain.Layer(both[: 1 + settings["bidirectional"]], settings.get("merge", "concat"))
+    return [layer] * settings["num_layers"]
+
+
+class _Graph:
+    """A graph under construction. Sequences in it are [T, B, features]."""
+
+    def __init__(self, cell: str, has_lengths: bool, has_carry: bool) -> None:
+        self._onnx = import_onnx()
+        self._cell, self._has_lengths, self._has_carry = cell, has_lengths, has_carry
+        self._nodes: list[Any] = []
+        self._stored: list[Any] = []
+        self._directions = 0  # how many have been written
+        self.inputs: list[Any] = []
+        self.outputs: list[Any] = []
+        self.finals: dict[str, list[str]] = {s: [] for s in ("hc" if cell == "lstm" else "h")}
+
+    def declare(self, side: list[Any], name: str, shape: Any, dtype: Any = np.float32) -> None:
+        kind = self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        side.append(self._onnx.helper.make_tensor_value_info(name, kind, shape))
+
+    def store(self, value: Any, dtype: Any = np.int64) -> str:
+        name = f"constant_{len(self._stored)}"
+        self._stored.append(self._onnx.numpy_helper.from_array(np.asarray(value, dtype), name))
+        return name
+
+    def add(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        output = output or f"{operator}_{len(self._nodes)}"
+        self._nodes.append(self._onnx.helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def slice(self, value: str, axis: int, start: int, end: int, step: int = 1) -> str:
+        return self.add("Slice", value, *(self.store([n]) for n in (start, end, axis, step)))
+
+    def model(self) -> Any:
+        helper = self._onnx.helper
+        graph = helper.make_graph(self._nodes, self._cell, self.inputs, self.outputs, self._stored)
+        opsets = [helper.make_opsetid("", _OPSET)]
+        return helper.make_model(
+            graph, producer_name="jaxlstm", ir_version=_IR_VERSION, opset_imports=opsets
+        )
+
+    def layer(self, x: str, layer: chain.Layer, params: Sequence[Arrays]) -> str:
+        """Adds one layer, as one node if its directions can share one."""
+        first, last = layer.directions[0], layer.directions[-1]
+        units, is_side_by_side = first.hidden_features, layer.merge in ("concat", "separate")
+        if first == last or first._replace(reverse=True, activations=last.activations) == last:
+            y = self._recurrent(x, layer.directions, params)
+            if is_side_by_side:
+                return y
+            pair = [self.slice(y, 2, start, start + units) for start in (0, units)]
+        else:
+            alone = zip(layer.directions, params, strict=True)
+            pair = [self._recurrent(x, [direction], [own]) for direction, own in alone]
+        if is_side_by_side:
+            return self.add("Concat", *pair, axis=2)
+        return self.add({"sum": "Add", "mul": "Mul", "ave": "Mean"}[layer.merge], *pair)
+
+    def _recurrent(
+        self, x: str, directions: Sequence[chain.Direction], params: Sequence[Arrays]
+    ) -> str:
+        """Adds an LSTM or GRU node, and returns its Y with the directions side by side."""
+        inputs = {"X": x, "sequence_lens": "seq_lengths" if self._has_lengths else ""}
+        each = [_weights(self._cell, own) for own in params]
+        inputs |= {role: self.store([own[role] for own in each], np.float32) for role in each[0]}
+        name = f"{self._cell}_{len(self.finals['h'])}"
+        for state, finals in self.finals.items():
+            inputs[f"initial_{state}"] = self._initial_state(x, f"initial_{state}", params)
+            finals.append(f"{name}.final_{state}")
+        self._directions += len(params)
+        roles = operators.INPUTS[: 8 if self._cell == "lstm" else 6]
+        node = self._onnx.helper.make_node(
+            self._cell.upper(),
+            [inputs.get(role, "") for role in roles],
+            [f"{name}.y", *(finals[-1] for finals in self.finals.values())],
+            name,
+            **operators.write(self._cell, directions),
+        )
+        self._nodes.append(node)
+        y = self.add("Transpose", f"{name}.y", perm=[0, 2, 1, 3])
+        width = len(directions) * directions[0].hidden_features
+        return self.add("Reshape", y, self.store([0, 0, width]))
+
+    def _initial_state(self, x: str, field: str, params: Sequence[Arrays]) -> str:
+        if self._has_carry:
+            return self.slice(field, 0, self._directions, self._directions + len(params))
+        if field not in params[0]:
+            return ""
+        learned = self.store([own[field][None] for own in params], np.float32)
+        batch, one = self.add("Shape", x, start=1, end=2), self.store([1])
+        return self.add("Expand", learned, self.add("Concat", one, batch, one, axis=0))
+
+
+def _weights(cell: str, params: Arrays) -> dict[str, np.ndarray]:
+    """One direction's W, R, B and P."""
+
+    def reorder(field: str) -> np.ndarray:
+        return _assemble.reorder(params[field], _assemble.GATES[cell], operators.GATES[cell])
+
+    arrays = {"W": reorder("kernel").T, "R": reorder("recurrent_kernel").T}
+    if "bias" in params:
+        of_x = reorder("bias")
+        of_h = reorder("recurrent_bias") if "recurrent_bias" in params else np.zeros_like(of_x)
+        arrays["B"] = np.concatenate([of_x, of_h])
+    if "peephole" in params:
+        arrays["P"] = _assemble.reorder(params["peephole"].ravel(), "ifo", "iof")
+    return arrays
