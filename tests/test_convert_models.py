@@ -113,6 +113,8 @@ def test_states_go_to_and_from_torch():
     with pytest.raises(TypeError, match="`c` is missing"):
         convert.to_carry(layer, h)
     with pytest.raises(ValueError, match=r"`c` must have an entry .* \[5, 5, 5, 5\] units"):
+        convert.to_carry(layer, h, c[:2])
+    with pytest.raises(ValueError, match="one batch shape"):
         convert.to_carry(layer, h, c[0])
     with pytest.raises(ValueError, match="`carry` must be this layer's"):
         convert.from_carry(layer, carry[0])
@@ -182,6 +184,7 @@ def test_a_saved_keras_model_and_its_bare_weights(keras, layers, tmp_path):
         assert convert.from_keras(other).settings == converted.settings
 
 
+@pytest.mark.filterwarnings("ignore:.*destroy the mask information")
 def test_keras_models_that_need_a_word(keras, layers):
     class Doubled(keras.layers.LSTM):
         def call(self, sequences):
@@ -208,8 +211,9 @@ def test_keras_models_that_need_a_word(keras, layers):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             convert.from_keras(source)
+    masked = sequential(keras, [layers.Masking(), layers.LSTM(4)])
     with pytest.warns(UserWarning, match="Pass `mask`"):
-        convert.from_keras(sequential(keras, [layers.Masking(), layers.LSTM(4)]))
+        convert.from_keras(masked)
     with pytest.warns(UserWarning, match="initial state of .* comes from"):
         convert.from_keras(functional(lambda x: layers.GRU(3)(x, initial_state=x[:, 0])))
 

@@ -123,6 +123,11 @@ def test_a_state_that_the_layer_cannot_make_is_reported():
     lstm, weights = lstm_node(omit=["lengths", "c"])
     with pytest.warns(UserWarning, match=r"computes `initial_h`.* from \['summary'\]"):
         convert.from_onnx(make_model([node("Tanh", ["summary"], ["h"]), lstm], weights))
+    looked_up = [node("Gather", ["table", "lengths"], ["h"], axis=1), lstm]
+    model = make_model(looked_up, weights | {"table": draw(1, 9, 5)})
+    model.graph.input[1].CopyFrom(helper.make_tensor_value_info("lengths", 6, ["batch"]))
+    with pytest.warns(UserWarning, match="computes `initial_h`"):
+        convert.from_onnx(model)
     for maker, message in [
         (node("RandomNormal", [], ["h"], shape=[1, 1, 5]), "not one .* for every row"),
         (node("Mystery", [], ["h"]), "Mystery cannot be evaluated"),

@@ -42,6 +42,8 @@ def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
             )
         columns.append(list(arrays))
     interleaved = [array for row in zip(*columns, strict=True) for array in row]
+    if len(batches := {array.shape[:-1] for array in interleaved}) > 1:
+        raise ValueError(f"Every entry of the state must have one batch shape, but has {batches}.")
     return jax.tree.unflatten(jax.tree.structure(template), interleaved)
 
 

@@ -72,7 +72,7 @@ def _cells(source: Any) -> list[Any]:
 
 def _layer(source: Any) -> _join.Layer:
     if isinstance(source, Mapping):
-        return _layer_in_tree(source.to_pure_dict() if isinstance(source, nnx.State) else source)
+        return _layer_in_tree(nnx.to_pure_dict(source) if isinstance(source, nnx.State) else source)
     if isinstance(source, nn.Bidirectional | NNXBidirectional):
         if source.merge_fn not in _MERGES:
             raise ValueError(

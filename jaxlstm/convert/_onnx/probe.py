@@ -131,8 +131,8 @@ class Probe:
                 f"`model` has a value of shape {shape}, and we evaluate at most {_MOST_ELEMENTS} "
                 "elements. Export it with a smaller batch, or with dynamic axes."
             )
-        if dtype.kind in "biuO":  # small enough for an index, and large enough for a length
-            return self._random.integers(dtype.kind != "b", 2, shape).astype(dtype)
+        if dtype.kind in "biuO":  # 0 or 1, which suits an index, a length and a flag
+            return np.full(shape, self._size % 2, dtype)
         scales = 10 ** self._random.uniform(-2, 2, shape)  # so that any clipping shows
         return np.asarray(self._random.normal(size=shape) * scales).astype(dtype)
 

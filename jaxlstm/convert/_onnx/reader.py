@@ -13,7 +13,9 @@ from jaxlstm.convert._onnx import graph, operators, wiring
 from jaxlstm.convert._onnx.probe import Probe
 from jaxlstm.convert._onnx.wiring import Recurrent
 
-_PROBE_SIZES = 3, 7  # two, so that nothing passes by depending on the batch size or the length
+# Two runs, so that nothing passes by depending on a size. With one even and one odd, they also
+# differ in their integers and flags.
+_PROBE_SIZES = 4, 7
 
 
 def from_onnx(model: Any, node: str | int | Sequence[str | int] | None = None) -> Converted:
@@ -37,12 +39,13 @@ def from_onnx(model: Any, node: str | int | Sequence[str | int] | None = None) -
     if len({own.node.cell for own in stack}) > 1:
         kinds = {own.label: own.node.proto.op_type for own in stack}
         raise ValueError(f"The nodes of a stack must have one kind of cell, but are {kinds}.")
+    wiring.check_states(stack)
     layers, lengths = [], []
     for own in stack:
         layers.append(_parts(probes, own))
         lengths.append(wiring.lengths(probes, own))
     merges = wiring.merges(probes, stack)
-    wiring.check_lengths(probes[0], stack, lengths)
+    wiring.check_lengths(probes, stack, lengths)
     joined = list(map(_join.Layer, layers, merges))
     return _join.join(joined, time_major=not stack[0].is_batch_major)
 

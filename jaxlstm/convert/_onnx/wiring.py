@@ -45,7 +45,7 @@ def initial_state(
             f"{failure or f'it is not one {shape} array for every row of the batch'}. Clear that "
             "input of the node, and pass the value as `initial_carry` in each call."
         )
-    _warn_if_computed(probes[0], own, role, "initial_carry")
+    _warn_if_computed(probes, own, role, "initial_carry")
     return None
 
 
@@ -54,7 +54,7 @@ def lengths(probes: Sequence[Probe], own: Recurrent) -> Value | None:
     if (value := own.inputs.get("sequence_lens")) is None:
         return None
     if variables(value):
-        _warn_if_computed(probes[0], own, "sequence_lens", "seq_lengths")
+        _warn_if_computed(probes, own, "sequence_lens", "seq_lengths")
         return value
     for probe in probes:
         steps = probe[own.inputs["X"]].shape[own.is_batch_major :][:1]
@@ -67,12 +67,15 @@ def lengths(probes: Sequence[Probe], own: Recurrent) -> Value | None:
     return None
 
 
-def _warn_if_computed(probe: Probe, own: Recurrent, role: str, argument: str) -> None:
+def _warn_if_computed(probes: Sequence[Probe], own: Recurrent, role: str, argument: str) -> None:
     """A caller expects to pass what is an input of the model, and may not know of anything else."""
     value, sources = own.inputs[role], variables(own.inputs[role])
-    given = np.concatenate([np.ravel(probe[source]).astype(float) for source in sources])
-    is_passed_on = all(source.is_input for source in sources) and np.isin(probe[value], given).all()
-    if probe.failure(value) or not is_passed_on:
+
+    def is_passed_on(probe: Probe) -> bool:
+        given = np.concatenate([np.ravel(probe[source]).astype(float) for source in sources])
+        return not probe.failure(value) and bool(np.isin(probe[value], given).all())
+
+    if not (all(source.is_input for source in sources) and all(map(is_passed_on, probes))):
         warnings.warn(
             f"The model computes `{role}` of {own.label} from {[s.name for s in sources]}, and "
             f"the layer does not. Compute it yourself, and pass it as `{argument}` in each call.",
@@ -80,19 +83,25 @@ def _warn_if_computed(probe: Probe, own: Recurrent, role: str, argument: str) ->
         )
 
 
-def merges(probes: Sequence[Probe], stack: Sequence[Recurrent]) -> list[str]:
-    """How each node's directions are joined for the next. Raises unless the nodes are a stack."""
+def check_states(stack: Sequence[Recurrent]) -> None:
+    """No layer of a stack starts from what another has made, as a decoder does."""
     nodes = {own.node for own in stack}
     for own in stack:
         for role in own.inputs.keys() & {"initial_h", "initial_c"}:
             if any(source.maker in nodes for source in variables(own.inputs[role])):
                 raise _no_stack(f"`{role}` of {own.label} comes from another of them")
+
+
+def merges(probes: Sequence[Probe], stack: Sequence[Recurrent]) -> list[str]:
+    """How each node's directions are joined for the next. Raises unless each reads the last."""
     return [_merge(probes, *pair) for pair in itertools.pairwise(stack)] + ["concat"]
 
 
-def check_lengths(probe: Probe, stack: Sequence[Recurrent], given: Sequence[Value | None]) -> None:
+def check_lengths(
+    probes: Sequence[Probe], stack: Sequence[Recurrent], given: Sequence[Value | None]
+) -> None:
     """One `seq_lengths` has to serve all the nodes. `given` has what `lengths` found for each."""
-    seen = [value and ({*variables(value)}, probe[value].tolist()) for value in given]
+    seen = [value and ({*variables(value)}, [p[value].tolist() for p in probes]) for value in given]
     for own, other in zip(stack, seen, strict=True):
         if other != seen[0]:
             raise _no_stack(f"{stack[0].label} and {own.label} differ in `sequence_lens`")
