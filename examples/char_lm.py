@@ -111,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
         jaxlstm.tensorboard.ValidationLogger(log)(args.steps, {"loss": loss})
     print(f"validation loss {loss:.4f}")
     drawn = sample(model, tokens[0], jax.random.key(args.seed), length=400)
-    print("sample:\n" + "".join(map(chr, alphabet[np.asarray(drawn)])))
+    training.show("sample:\n" + "".join(map(chr, alphabet[np.asarray(drawn)])))
 
 
 if __name__ == "__main__":

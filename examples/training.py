@@ -3,6 +3,7 @@
 import argparse
 import math
 import pathlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,11 +60,20 @@ def make_parser(name: str, description: str | None, **numbers: float) -> argpars
 
 def read_text(path: pathlib.Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SystemExit(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise SystemExit(f"{path} is not UTF-8 text: {error}") from error
+    if "\0" in text:
+        raise SystemExit(f"{path} is not UTF-8 text: it holds NUL, as UTF-16 and binary files do")
+    return text
+
+
+def show(text: str) -> None:
+    """Prints a user's text, with "?" for each character that the terminal lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
 
 
 def open_log(folder: str) -> SummaryWriter:
