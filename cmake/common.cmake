@@ -40,8 +40,12 @@ endfunction()
 
 # The parts of the CUDA module that are plain C++.
 set(cuda_host_sources module.cc recurrence_handlers.cc softmax_handlers.cc recurrent/plan.cc
-  recurrent/fast/layout.cc recurrent/general/layout.cc)
+  recurrent/fast/layout.cc recurrent/general/layout.cc rows/tiling.cc)
 list(TRANSFORM cuda_host_sources PREPEND "${ffi}/cuda/")
+
+# The kernels of the softmax family.
+set(cuda_row_sources cross_entropy.cu softmax_backward.cu softmax_forward.cu)
+list(TRANSFORM cuda_row_sources PREPEND "${ffi}/cuda/rows/")
 
 # Lists the sources of the recurrent kernels, for the engines that are named after `variable`. It
 # writes a .cu file for each engine and each cell of AllCells, so that they compile side by side.

@@ -31,6 +31,8 @@ __device__ inline void ArriveAtCluster() {
 __device__ inline void WaitForCluster() {
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
+// An arrival that only shows that the thread has started, and so needs no fence.
+__device__ inline void AnnounceToCluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
 
 // The same place in the shared memory of another block of the cluster.
 __device__ inline char* InBlock(char* shared, int rank) {
@@ -39,6 +41,7 @@ __device__ inline char* InBlock(char* shared, int rank) {
 #else  // No plan for such a card has clusters.
 __device__ inline void ArriveAtCluster() { Trap(); }
 __device__ inline void WaitForCluster() { Trap(); }
+__device__ inline void AnnounceToCluster() { Trap(); }
 __device__ inline char* InBlock(char* shared, int) { return shared; }
 #endif
 
@@ -72,6 +75,29 @@ __device__ inline uint64_t Nanoseconds() {
 // Starts to bring a line of global memory to the L2 cache.
 __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// An address that is a multiple of the alignment of T. The emulator checks that it is.
+template <class T, class Element>
+__device__ T* AlignedAs(Element* address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// One aligned store to global memory, if `wanted`. Given a plain assignment under an `if`, nvcc
+// branches around it, and may store word by word.
+__device__ inline void StoreWordsIf(bool wanted, void* address, const uint32_t (&words)[2]) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
+               :
+               : "r"(uint32_t{wanted}), "l"(__cvta_generic_to_global(address)), "r"(words[0]),
+                 "r"(words[1])
+               : "memory");
+}
+__device__ inline void StoreWordsIf(bool wanted, void* address, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(uint32_t{wanted}), "l"(__cvta_generic_to_global(address)), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // Reads 16 aligned bytes that another block has written, which this block will not read again.
@@ -145,6 +171,17 @@ __device__ inline uint32_t PackBF16(float low, float high) {
   uint32_t bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+
+// The larger value in each half of two registers. As in fmaxf, a number wins over a NaN.
+__device__ inline uint32_t LargerF16(uint32_t a, uint32_t b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ inline uint32_t LargerBF16(uint32_t a, uint32_t b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 __device__ inline float RoundToTF32(float value) {
