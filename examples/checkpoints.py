@@ -34,9 +34,12 @@ def restore(
         def read(item: str, how: ocp.args.CheckpointArgs) -> Any:
             try:
                 return manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
-            except (OSError, KeyError, ValueError) as error:
-                reason = str(error).partition("\n")[0]
-                raise SystemExit(f"cannot read the checkpoint in {folder}: {reason}") from error
+            except Exception as error:  # for a truncated array, Orbax raises this very class
+                reason = str(error.__cause__ or error).partition("\n")[0][:200]
+                raise SystemExit(
+                    f"cannot read the checkpoint in {folder}, which is damaged or incomplete: "
+                    + reason
+                ) from error
 
         saved = read("settings", ocp.args.JsonRestore())
         if changed := [name for name, value in settings.items() if saved.get(name) != value]:

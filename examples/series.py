@@ -83,14 +83,14 @@ def read_table(text: str, delimiter: str) -> tuple[list[str], list[Row]]:
         raise ValueError("it needs a row of headings, and values below it")
     (_, headings), *rows = rows[filled[0] : filled[-1] + 1]
     columns = [index for index, heading in enumerate(headings) if heading]
-    if len(columns) == 1 and (other := re.search(r"[,;|\t]", headings[columns[0]])):
-        if other[0] != reader.dialect.delimiter:
-            raise ValueError(f"its columns seem to be separated by {other[0]!r}; pass --delimiter")
+    other = re.search(r"[,;|\t]", headings[columns[0]])
+    if len(columns) == 1 and other and other[0] != reader.dialect.delimiter:
+        raise ValueError(f"its columns seem to be separated by {other[0]!r}; pass --delimiter")
     for row in rows:
         if any(row.cells[columns[-1] + 1 :]):
             raise ValueError(f"line {row.line} has more cells than there are headings")
         row.cells.extend([""] * (len(headings) - len(row.cells)))
-    # The first column stays even with no heading, which is how pandas writes its index.
+    # A column with cells stays even with no heading, which is how pandas writes its index.
     columns = [i for i in range(columns[-1] + 1) if headings[i] or any(r.cells[i] for r in rows)]
     kept = [Row(row.line, [row.cells[i] for i in columns]) for row in rows]
     return [headings[i] for i in columns], kept

@@ -44,6 +44,11 @@ def test_lstm_cases():
     assert output.count("| 3, 2, 5, 7 |") == 5
 
 
+@stress_only
+def test_libraries():
+    assert run("libraries.py", "--shape", 3, 2, 5, 7).count("| training |") == 3
+
+
 def test_idioms():
     groups = "--group", "grad_of_vmap", "inner_axes"
     output = run("idioms.py", *groups, "--shape", 3, 2, 5, 7, "--rows", 40, 9)

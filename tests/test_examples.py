@@ -1,6 +1,7 @@
 """The examples. They run in this process, on its four devices, but for one run as a script."""
 
 import argparse
+import io
 import pathlib
 import re
 import shutil
@@ -87,6 +88,23 @@ def test_char_lm_runs_as_a_script_on_its_own_text():
     assert re.search(r"\n\d+ characters per second\nvalidation loss \d", output)
 
 
+def test_a_terminal_that_lacks_a_character_gets_a_replacement(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    training.show("café 茶")
+    assert terminal.buffer.getvalue() == b"caf\xe9 ?\n"
+
+
+def test_a_truncated_checkpoint_is_refused_in_one_line(tmp_path):
+    state = training.State(jnp.asarray(np.random.default_rng(0).random(10_000), jnp.float32), None)
+    checkpoints.save(tmp_path / "saved", 3, state, {})
+    files = (path for path in (tmp_path / "saved").rglob("*") if path.is_file())
+    largest = max(files, key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    with pytest.raises(SystemExit, match=r"^cannot read the checkpoint .* damaged.*\Z"):
+        checkpoints.restore(tmp_path / "saved", state, {})
+
+
 def test_how_a_file_was_saved_makes_no_difference(tmp_path):
     clean = corpus.load(tmp_path, 1)
     write_corpus(tmp_path, encoding="utf-8-sig", newline="\r\n")
@@ -101,6 +119,7 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path):
         (char_lm, "train.txt", b"", "train.txt has 0 characters"),
         (char_lm, "train.txt", b"short", "has 5 characters, but --window 64 needs 650"),
         (char_lm, "train.txt", "é".encode("utf-16"), "train.txt is not UTF-8"),
+        (char_lm, "train.txt", "plain text".encode("utf-16-le"), "it holds NUL, as UTF-16"),
         (word_lm, "test.txt", None, "cannot read test.txt: No such file"),
         (word_lm, "train.txt", b"", "train.txt has no words"),
         (word_lm, "valid.txt", b"\xef\xbb\xbf \r\n\r\n", "valid.txt has no words"),

@@ -153,16 +153,15 @@ class Chain:
         return jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(finals)), y
 
     def step(
-        self, params: Params, dropout: stack.Dropout, x_t: Any, carry: Any, reset: Any
+        self, params: Params, dropout: stack.Dropout, x_t: Any, carry: Any, **masking: Any
     ) -> tuple[Any, jax.Array]:
         for name, direction in self.directions():
             if direction.reverse:
                 raise ValueError(f"`step` cannot run `{name}`, which reads backward.")
-        if reset is not None:
-            reset = arguments.booleans("reset", reset)[None]
+        masking = {k: arguments.booleans(k, v)[None] for k, v in masking.items() if v is not None}
         one_step = dataclasses.replace(self, time_major=True, checkpoint_every=None)
         x = arguments.floats("x_t", x_t)[None]
-        carry, y = one_step.run(params, dropout, x, carry, reset=reset)
+        carry, y = one_step.run(params, dropout, x, carry, **masking)
         return carry, y[0]
 
     def _run_direction(

@@ -41,9 +41,10 @@ class Chain(nn.Module):
         reset: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
+        mask: ArrayLike | None = None,
     ) -> tuple[Any, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t)."""
-        return self._chain.step(*self._parts(deterministic), x_t, carry, reset)
+        return self._chain.step(*self._parts(deterministic), x_t, carry, mask=mask, reset=reset)
 
     def initialize_carry(
         self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None

@@ -49,10 +49,11 @@ class Chain(nnx.Module):
         *,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
+        mask: ArrayLike | None = None,
     ) -> tuple[Any, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t)."""
         dropout = self._dropout(deterministic, rngs)
-        return self._chain.step(self._params(), dropout, x_t, carry, reset)
+        return self._chain.step(self._params(), dropout, x_t, carry, mask=mask, reset=reset)
 
     def initialize_carry(
         self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None

@@ -94,9 +94,10 @@ def _describe(probe: Probe, own: Recurrent) -> str:
         inputs = "some"
     count = 1 + (attributes.get("direction") == "bidirectional")
     text = describe(str(node.cell), inputs, attributes.get("hidden_size", "some"), count)
-    if owner := node.scope.owner:
-        body = next(name for name, scope in owner.bodies.items() if scope is node.scope)
-        text += f", in the {body} of {owner.proto.op_type}"
+    scope = node.scope
+    while owner := scope.owner:
+        body = next(name for name, other in owner.bodies.items() if other is scope)
+        text, scope = f"{text}, in the {body} of {owner.proto.op_type}", owner.scope
     return f"{node.proto.name!r}, {text}" if node.proto.name else text
 
 
