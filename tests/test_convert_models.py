@@ -41,7 +41,7 @@ def random_like(tree):
     return jax.tree.map(lambda a: rng.normal(0, 0.5, a.shape).astype(np.float32), tree)
 
 
-@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("batch_first", backends.sample([False, True], False))
 def test_a_torch_module_gives_its_layout_and_dropout(batch_first):
     rnn = torch.nn.GRU(3, 5, num_layers=2, dropout=0.5, batch_first=batch_first)
     model = torch.nn.ModuleDict({"rnn": rnn, "head": torch.nn.Linear(5, 2)})
@@ -163,7 +163,9 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize(
+    "name", backends.sample(STACKS, *list(STACKS)[:3], "activations", "merges")
+)
 def test_keras_models(keras, layers, name):
     model = sequential(keras, STACKS[name](layers))
     expected, converted = jax.jit(model)(X), convert.from_keras(model)
@@ -221,7 +223,7 @@ def test_keras_models_that_need_a_word(keras, layers):
 CELLS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell"]
 
 
-@pytest.mark.parametrize("kind", CELLS)
+@pytest.mark.parametrize("kind", backends.sample(CELLS, "LSTMCell"))
 def test_nnx(kind):
     def rnn(width, **settings):
         inits = dict.fromkeys(["kernel_init", "recurrent_kernel_init"], jax.nn.initializers.zeros)
@@ -238,7 +240,7 @@ def test_nnx(kind):
     assert_equal(convert.from_flax(saved).params, convert.from_flax(second.cell).params)
 
 
-@pytest.mark.parametrize("kind", backends.sample(CELLS, "OptimizedLSTMCell", "GRUCell"))
+@pytest.mark.parametrize("kind", backends.sample(CELLS, "GRUCell"))
 def test_linen(kind):
     both = [nn.RNN(getattr(nn, kind)(5)) for _ in range(2)]
     module = nn.Bidirectional(*both, merge_fn=jnp.add, time_major=True)

@@ -150,6 +150,7 @@ def test_lengths_that_are_the_whole_sequence():
 
 
 @exports
+@backends.stress_only
 def test_packed_sequences():
     class Packed(Learned):
         def forward(self, x, lengths):
@@ -165,7 +166,7 @@ def test_packed_sequences():
 
 
 @exports
-@pytest.mark.parametrize("cell", ["LSTM", "GRU"])
+@pytest.mark.parametrize("cell", backends.sample(["LSTM", "GRU"], "LSTM"))
 def test_a_stack_that_narrows(cell):
     model = Pair(
         lambda y: y.flip(0).permute(2, 0, 1).permute(1, 2, 0).flip(0), getattr(torch.nn, cell)
@@ -190,6 +191,26 @@ def test_a_stack_that_narrows(cell):
 def test_what_is_no_stack(model):
     with pytest.raises(ValueError, match="no stack: node '/second/LSTM' does not read the Y"):
         convert.from_onnx(export(model), [0, 1])
+
+
+@exports
+def test_a_front_end_that_cannot_run_on_short_input():
+    """As in a text reader, whose convolutions need a wider image than the converter tries."""
+
+    class Reader(Learned):
+        def __init__(self):
+            super().__init__()
+            self.front = torch.nn.Sequential(torch.nn.Conv2d(1, 3, (4, 9)), torch.nn.MaxPool2d(2))
+
+        def forward(self, image):
+            rows, channels, _, columns = (features := self.front(image)).shape
+            return super().forward(features.view(rows, channels, columns).permute(2, 0, 1))
+
+    model, file = Reader(), io.BytesIO()
+    options = {"input_names": ["X"], "dynamic_axes": {"X": {0: "batch", 3: "width"}}}
+    torch.onnx.export(model, (torch.zeros(2, 1, 5, 40),), file, **options, dynamo=False)
+    converted = convert.from_onnx(onnx.load_from_string(file.getvalue()), [0, 1])
+    assert_equal(converted.params, convert.from_onnx(export(Learned()), [0, 1]).params)
 
 
 def test_a_decoder_is_not_stacked_on_its_encoder():

@@ -41,8 +41,10 @@ def assert_alike(ours, theirs, params):
     assert_close(fused.compile()(params), lower(theirs).compile()(params))
 
 
-@pytest.mark.parametrize("kind", [eqx.nn.LSTMCell, eqx.nn.GRUCell])
-def test_equinox(recipes, kind):
+@pytest.mark.parametrize("name", backends.sample(["LSTMCell", "GRUCell"], "GRUCell"))
+def test_equinox(recipes, name):
+    kind = getattr(eqx.nn, name)
+
     def scan(cell, xs):
         def step(state, x):
             state = cell(x, state)
@@ -70,7 +72,7 @@ def test_haiku(recipes):
 
 
 @pytest.mark.filterwarnings("ignore:.*destroy the mask information")
-@pytest.mark.parametrize("is_bidirectional", [False, True])
+@pytest.mark.parametrize("is_bidirectional", backends.sample([False, True], True))
 def test_keras(recipes, is_bidirectional, tmp_path):
     keras, rng = recipes.keras, np.random.default_rng(2)
     mask = rng.random((4, 6)) < 0.6

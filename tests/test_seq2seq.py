@@ -37,7 +37,9 @@ def test_a_wide_beam_ranks_every_sequence():
             step, jnp.array(1), start=1, end=0, beams=len(expected), longest=4
         )
     )()
-    assert list(map(tuple, sequences.tolist())) == sorted(expected, key=expected.get, reverse=True)
+    found = list(map(tuple, sequences.tolist()))
+    assert set(found) == set(expected)
+    np.testing.assert_allclose(scores, [expected[tokens] for tokens in found], rtol=1e-6)
     np.testing.assert_allclose(scores, sorted(expected.values(), reverse=True), rtol=1e-6)
 
 

@@ -1,7 +1,7 @@
 """The cells of ONNX's `clip` and `input_forget`, as ONNX Runtime runs them. They are plain JAX."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +24,15 @@ class _Clipped:
 
 
 class _ClippedLSTM(lstm.GeneralLSTM):
-    name = None
+    name: ClassVar[Any] = None
 
 
 class _ClippedGRU(gru.GeneralGRU):
-    name = None
+    name: ClassVar[Any] = None
 
 
-class _CoupledLSTM(lstm.GeneralLSTM):
+class _CoupledLSTM(_ClippedLSTM):
     """The forget gate is 1 - i, so its own weights are never read."""
-
-    name = None
 
     def forward(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks

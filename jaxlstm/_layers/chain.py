@@ -147,10 +147,10 @@ class Chain:
                 finals.append(final)
                 outputs.append(y)
             x = MERGES[layer.merge](*outputs) if len(outputs) == 2 else outputs[0]
-        y = tuple(outputs) if self.layers[-1].merge == "separate" else x
+        result = tuple(outputs) if self.layers[-1].merge == "separate" else x
         if self.flip_output:
-            y = jax.tree.map(lambda a: jnp.flip(a, 0 if self.time_major else -2), y)
-        return jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(finals)), y
+            result = jax.tree.map(lambda a: jnp.flip(a, 0 if self.time_major else -2), result)
+        return jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(finals)), result
 
     def step(
         self, params: Params, dropout: stack.Dropout, x_t: Any, carry: Any, **masking: Any

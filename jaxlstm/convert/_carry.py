@@ -32,7 +32,7 @@ def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
     for i, (name, state) in enumerate(given.items()):
         widths = [leaf.shape[0] for leaf in leaves[i :: len(given)]]
         is_list = isinstance(state, list | tuple)
-        arrays = [_floats(name, own) for own in state] if is_list else _floats(name, state)
+        arrays: Any = [_floats(name, own) for own in state] if is_list else _floats(name, state)
         shapes = [own.shape for own in arrays] if is_list or jnp.ndim(arrays) else []
         if [shape[-1:] for shape in shapes] != [(width,) for width in widths]:
             raise ValueError(

@@ -87,7 +87,7 @@ def _layer(source: Any) -> _join.Layer:
             "With `reverse=True`, our layers leave y in input order, so the RNN must have "
             "`keep_order=True`. The drop-ins for `RNN` take either."
         )
-    return _join.Layer([_cell_part(*_cells(source), reverse)])
+    return _join.Layer([_cell_part(_cells(source)[0], reverse)])
 
 
 def _cell_part(cell: Any, reverse: bool) -> _join.Part:

@@ -74,7 +74,7 @@ def _read(stack: Sequence[Any]) -> Converted:
             is_flipped ^= getattr(layer, "go_backwards", False)
             layers += [_join.Layer([_part(layer, cell, is_flipped)]) for cell in _cells(layer)]
     # A layer that returns only its last output has nothing to flip.
-    flip_output = is_flipped and stack[-1].return_sequences
+    flip_output = is_flipped and getattr(stack[-1], "return_sequences", True)
     is_mixed = stack[0].compute_dtype != stack[0].variable_dtype
     settings = {"dtype": stack[0].compute_dtype} if is_mixed else {}
     return _join.join(layers, flip_output=flip_output, **settings)

@@ -31,7 +31,8 @@ class Chain(nn.Module):
     ) -> Any:
         """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
-        carry, y = self._chain.run(*self._parts(deterministic), x, initial_carry, **masking)
+        params, dropout = self._parts(deterministic)
+        carry, y = self._chain.run(params, dropout, x, initial_carry, **masking)
         return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
