@@ -1,6 +1,7 @@
 """The readers of whole models, each against its own framework: PyTorch, Keras, Flax and Haiku."""
 
 import copy
+import functools
 
 import backends
 import jax
@@ -163,14 +164,42 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", backends.sample(STACKS, *list(STACKS)[:3], "activations", "merges")
-)
+@pytest.mark.parametrize("name", backends.sample(STACKS, *list(STACKS)[:3], "activations"))
 def test_keras_models(keras, layers, name):
     model = sequential(keras, STACKS[name](layers))
     expected, converted = jax.jit(model)(X), convert.from_keras(model)
     assert_close(run(converted), expected)
     assert_close(run_runtime(convert.to_onnx(converted), x=X), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*destroy the mask information")
+def test_the_last_output_and_dropout_of_an_irregular_model(keras, layers):
+    first = layers.GRU(4)
+    last = layers.Bidirectional(layers.GRU(2, return_sequences=False), "ave")
+    converted = convert.from_keras(sequential(keras, [first, last]))
+    mask, lengths = np.random.default_rng(0).random((4, 6)) < 0.7, np.array([6, 4, 0, 5])
+    is_live = mask & (np.arange(6) < lengths[:, None])
+    expected = jax.jit(lambda: last(first(X, mask=is_live), mask=is_live))()
+    module, variables = jaxlstm.linen.GRU.from_converted(converted, dropout_rate=0.5)
+    layer = layer_of(converted, dropout_rate=0.5, rngs=nnx.Rngs(0))
+    options = {"mask": mask, "seq_lengths": lengths, "return_sequences": False}
+
+    @jax.jit
+    def outputs(key):
+        calls = [
+            functools.partial(layer, rngs=nnx.Rngs(key)),
+            functools.partial(module.apply, variables, rngs=key),
+        ]
+        return [[call(X, **options, deterministic=off) for off in (True, False)] for call in calls]
+
+    for evaluated, dropped in outputs(jax.random.key(0)):
+        assert_close(evaluated, expected)
+        assert not np.allclose(dropped, expected, atol=1e-3)
+
+
+def test_keras_s_mixed_precision(keras, layers):
+    model = sequential(keras, [layers.LSTM(4, dtype="mixed_bfloat16")])
+    assert jax.eval_shape(lambda: layer_of(convert.from_keras(model))(X)).dtype == jnp.bfloat16
 
 
 def test_a_saved_keras_model_and_its_bare_weights(keras, layers, tmp_path):

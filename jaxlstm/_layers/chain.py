@@ -123,7 +123,13 @@ class Chain:
         return tuple(own if len(own) == 2 else own[0] for own in layers)
 
     def run(
-        self, params: Params, dropout: stack.Dropout, x: Any, carry: Any, **masking: Any
+        self,
+        params: Params,
+        dropout: stack.Dropout,
+        x: Any,
+        carry: Any,
+        return_sequences: Any,
+        **masking: Any,
     ) -> tuple[Any, Any]:
         x = arguments.floats("x", x)
         x = x.astype(self._compute_dtype(x.dtype))
@@ -138,17 +144,19 @@ class Chain:
                 f"The carry must have the form that `initialize_carry` gives: {_outline(default)}, "
                 f"but is {_outline(carry)}."
             )
-        finals = []
+        finals, return_sequences = [], arguments.flag("return_sequences", return_sequences)
         for index, (layer, start) in enumerate(zip(self.layers, carry, strict=True)):
             x, outputs = dropout(x) if index else x, []
             starts = start if len(layer.directions) == 2 else [start]
             for name, direction, own in zip(names(index), layer.directions, starts, strict=False):
                 final, y = self._run_direction(direction, x, params[name], own, masking)
+                if not return_sequences and index == len(self.layers) - 1:
+                    y = self._last_output(y, direction.reverse, masking)
                 finals.append(final)
                 outputs.append(y)
             x = MERGES[layer.merge](*outputs) if len(outputs) == 2 else outputs[0]
         result = tuple(outputs) if self.layers[-1].merge == "separate" else x
-        if self.flip_output:
+        if self.flip_output and return_sequences:
             result = jax.tree.map(lambda a: jnp.flip(a, 0 if self.time_major else -2), result)
         return jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(finals)), result
 
@@ -161,7 +169,7 @@ class Chain:
         masking = {k: arguments.booleans(k, v)[None] for k, v in masking.items() if v is not None}
         one_step = dataclasses.replace(self, time_major=True, checkpoint_every=None)
         x = arguments.floats("x_t", x_t)[None]
-        carry, y = one_step.run(params, dropout, x, carry, **masking)
+        carry, y = one_step.run(params, dropout, x, carry, return_sequences=True, **masking)
         return carry, y[0]
 
     def _run_direction(
@@ -180,6 +188,21 @@ class Chain:
             function = onnx_variants.run_variant
             options |= {"clip": direction.clip, "input_forget": direction.input_forget}
         return function(x, container(**arrays), carry, **options)
+
+    def _last_output(self, y: jax.Array, reverse: bool, masking: Mapping[str, Any]) -> jax.Array:
+        """Each row's in reading order, or 0 if the row has no live step."""
+        y = y if self.time_major else jnp.moveaxis(y, -2, 0)
+        is_live = jnp.ones(y.shape[:-1], bool)
+        steps = jax.lax.broadcasted_iota(jnp.int32, is_live.shape, 0)
+        if masking["mask"] is not None:
+            mask = arguments.booleans("mask", masking["mask"])
+            is_live &= mask if self.time_major else jnp.moveaxis(mask, -1, 0)
+        if masking["seq_lengths"] is not None:
+            lengths = arguments.lengths("seq_lengths", masking["seq_lengths"], y.shape[0])
+            is_live &= steps < jnp.broadcast_to(lengths, steps.shape)
+        order = -steps if reverse else steps
+        last = order.max(0, keepdims=True, where=is_live, initial=jnp.iinfo(jnp.int32).min)
+        return jnp.where((order == last)[..., None], y, 0).sum(0)
 
     def _compute_dtype(self, input_dtype: Any) -> Any:
         if self.dtype is not None:

@@ -28,11 +28,12 @@ class Chain(nn.Module):
         return_carry: bool = False,
         *,
         deterministic: bool | None = None,
+        return_sequences: bool = True,
     ) -> Any:
         """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         params, dropout = self._parts(deterministic)
-        carry, y = self._chain.run(params, dropout, x, initial_carry, **masking)
+        carry, y = self._chain.run(params, dropout, x, initial_carry, return_sequences, **masking)
         return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(

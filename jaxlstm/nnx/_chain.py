@@ -34,11 +34,14 @@ class Chain(nnx.Module):
         *,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
+        return_sequences: bool = True,
     ) -> Any:
         """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         dropout = self._dropout(deterministic, rngs)
-        carry, y = self._chain.run(self._params(), dropout, x, initial_carry, **masking)
+        carry, y = self._chain.run(
+            self._params(), dropout, x, initial_carry, return_sequences, **masking
+        )
         return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
