@@ -173,7 +173,8 @@ def test_keras_models(keras, layers, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*destroy the mask information")
-def test_the_last_output_and_dropout_of_an_irregular_model(keras, layers):
+@pytest.mark.parametrize("is_off", backends.sample([True, False], True))
+def test_the_last_output_and_dropout_of_an_irregular_model(keras, layers, is_off):
     first = layers.GRU(4)
     last = layers.Bidirectional(layers.GRU(2, return_sequences=False), "ave")
     converted = convert.from_keras(sequential(keras, [first, last]))
@@ -190,11 +191,13 @@ def test_the_last_output_and_dropout_of_an_irregular_model(keras, layers):
             functools.partial(layer, rngs=nnx.Rngs(key)),
             functools.partial(module.apply, variables, rngs=key),
         ]
-        return [[call(X, **options, deterministic=off) for off in (True, False)] for call in calls]
+        return [call(X, **options, deterministic=is_off) for call in calls]
 
-    for evaluated, dropped in outputs(jax.random.key(0)):
-        assert_close(evaluated, expected)
-        assert not np.allclose(dropped, expected, atol=1e-3)
+    for y in outputs(jax.random.key(0)):
+        if is_off:
+            assert_close(y, expected)
+        else:
+            assert not np.allclose(y, expected, atol=1e-3)
 
 
 def test_keras_s_mixed_precision(keras, layers):
