@@ -200,6 +200,7 @@ def test_the_last_output_and_dropout_of_an_irregular_model(keras, layers, is_off
             assert not np.allclose(y, expected, atol=1e-3)
 
 
+@backends.stress_only
 def test_keras_s_mixed_precision(keras, layers):
     model = sequential(keras, [layers.LSTM(4, dtype="mixed_bfloat16")])
     assert jax.eval_shape(lambda: layer_of(convert.from_keras(model))(X)).dtype == jnp.bfloat16
@@ -299,7 +300,7 @@ def test_flax_sources_that_are_refused():
             convert.from_flax(*arguments)
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("kind", backends.sample(["LSTM", "GRU"], "LSTM"))
 def test_haiku(kind):
     import haiku as hk
 

@@ -70,7 +70,7 @@ def run_torch(model, x=X):
     ("exporter", "is_dynamic"),
     backends.sample(
         [("script", True), ("script", False), ("dynamo", True), ("dynamo", False)],
-        *[("script", True), ("script", False), ("dynamo", False)],
+        *[("script", True), ("dynamo", False)],
     ),
 )
 def test_a_learned_state_is_kept(exporter, is_dynamic):

@@ -59,6 +59,7 @@ def test_equinox(recipes, name):
     assert_alike(batched(recipes.unroll), batched(scan), kind(3, 5, key=KEY))
 
 
+@backends.stress_only
 def test_haiku(recipes):
     hk = recipes.hk
     state = hk.LSTMState(*np.random.default_rng(1).normal(size=(2, 6, 5)).astype(np.float32))
