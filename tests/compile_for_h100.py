@@ -38,7 +38,7 @@ H100 = {
 }
 
 
-BATCH, STEPS, INPUTS = 16, 41, 24  # no size of a weight divides by 41
+BATCH, STEPS, INPUTS = 64, 2048, 24  # so that every sequence is far larger than the weights
 BYTES = {"f32": 4, "s32": 4, "bf16": 2, "f16": 2}
 
 
@@ -49,7 +49,7 @@ def written_for_each_cell(text, units):
         if made := re.search(r" = (.*?) (fusion|custom-call|copy|transpose|concatenate)\(", line):
             for dtype, shape in re.findall(r"(f32|s32|bf16|f16)\[([\d,]+)\]", made[1]):
                 count = math.prod(map(int, shape.split(",")))
-                if count % STEPS == 0 and count >= cells:
+                if count >= cells:
                     sizes.append(BYTES[dtype] * (count // cells))  # XLA may put x beside the old h
     return sorted(sizes)
 
