@@ -7,7 +7,7 @@ set(JAXLSTM_CUDA AUTO CACHE STRING "Build the cuda implementation: ON, OFF or AU
 include(cmake/common.cmake)
 include(cmake/simd.cmake)
 add_module(_simd ffi/cpu/recurrence_handlers.cc ffi/cpu/module.cc ffi/cpu/softmax_handlers.cc
-  ffi/cpu/vecmath_handlers.cc)
+  ffi/cpu/int8_handlers.cc ffi/cpu/vecmath_handlers.cc)
 target_link_libraries(_simd PRIVATE jaxlstm_simd)
 include(cmake/onednn.cmake)
 include(cmake/cuda.cmake)

@@ -6,6 +6,7 @@ set(simd "${ffi}/cpu/simd")
 add_library(jaxlstm_simd STATIC
   "${simd}/gemm/packed_matrix.cc"
   "${simd}/gemm/weight_gradient.cc"
+  "${simd}/in_place/matrix.cc"
   "${simd}/instruction_sets.cc"
   "${simd}/memory.cc"
   "${simd}/rnn/backward.cc"
@@ -20,7 +21,7 @@ target_link_libraries(jaxlstm_simd PUBLIC Threads::Threads)
 
 # Compiles the inner loops once more, with the given compiler flags.
 function(add_instruction_set name)
-  add_library(jaxlstm_${name} OBJECT "${simd}/kernels.cc"
+  add_library(jaxlstm_${name} OBJECT "${simd}/kernels.cc" "${simd}/in_place/kernels.cc"
     "${simd}/gemm/kernels.cc" "${simd}/rnn/kernels.cc" "${simd}/rows/kernels.cc")
   target_include_directories(jaxlstm_${name} PRIVATE "${ffi}")
   target_compile_definitions(jaxlstm_${name} PRIVATE JAXLSTM_INSTRUCTION_SET=${name})

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxlstm import vecmath
-from jaxlstm._cells.any_cell import explain, zero_carry
+from jaxlstm._cells.any_cell import explain, quantize, zero_carry
 from jaxlstm._cells.gru import GRUWeights, gru, gru_step
 from jaxlstm._cells.lstm import Carry, LSTMWeights, lstm, lstm_step
 from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
@@ -12,6 +12,7 @@ from jaxlstm._extras.clipping import clip_by_average_norm
 from jaxlstm._extras.crelu import crelu
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm._runtime.features import Features, export_checks, features
+from jaxlstm._runtime.int8 import QuantizedMatrix
 from jaxlstm._softmax.api import log_softmax, softmax, softmin
 
 __version__ = "0.2.0.dev0"
@@ -22,6 +23,7 @@ __all__ = [
     "Features",
     "GRUWeights",
     "LSTMWeights",
+    "QuantizedMatrix",
     "clip_by_average_norm",
     "crelu",
     "cross_entropy",
@@ -34,6 +36,7 @@ __all__ = [
     "log_softmax",
     "lstm",
     "lstm_step",
+    "quantize",
     "softmax",
     "softmin",
     "vecmath",

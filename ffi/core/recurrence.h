@@ -27,6 +27,7 @@ struct RecurrenceShape {
   int64_t outputs;  // P, the width of h, which is H unless it is projected
   bool projected;
   bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
+  bool quantized = false;  // whether the matrices are int8, which is for inference only
 
   constexpr const CellKind& kind() const { return AllCells::kKinds[cell]; }
   constexpr int64_t gates() const { return kind().gates * units; }  // G
@@ -45,10 +46,13 @@ struct Weights {
   const float* bias;             // [Z]
   const float* peephole;         // [RecurrenceShape::peepholes], or null
   const void* projection;        // [H, P], or null
+  // Of each column of those three, if they are int8. The two kernels have a group for each gate.
+  const float *kernel_scales = nullptr, *recurrent_scales = nullptr, *projection_scales = nullptr;
 
   bool operator==(const Weights& other) const {
     return kernel == other.kernel && recurrent_kernel == other.recurrent_kernel &&
-           bias == other.bias && peephole == other.peephole && projection == other.projection;
+           bias == other.bias && peephole == other.peephole && projection == other.projection &&
+ kernel_scales == other.kernel_scales && recurrent_scales == other.recurrent_scales && projection_scales == other.projection_scales;
   }
 };
 
@@ -57,8 +61,10 @@ struct RecurrenceInputs {
   Weights weights;
   const float* c;        // [B, H]
   const void* h;         // [B, P]
-  const uint8_t* flags;  // [S]
+  const uint8_t* flags;  // [S], or null if every step is just live
   const bool* reverse;   // []: whether t runs from T - 1 down
+
+  uint8_t FlagsAt(int64_t position) const { return flags ? flags[position] : kLive; }
 };
 
 // What the backward pass needs of each step, besides y; zero at skipped steps. The new c is not
@@ -70,7 +76,7 @@ struct Residuals {
 
 struct RecurrenceForward {
   RecurrenceInputs in;
-  void* y;   // [S, P]
+  void* y;   // [S, P], or null if only the final carry is wanted
   float* c;  // [B, H]
   void* h;   // [B, P]
   Residuals saved;

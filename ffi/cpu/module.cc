@@ -8,7 +8,7 @@
 NB_MODULE(_simd, module) {
   using namespace jaxlstm::simd;
   using namespace jaxlstm;
-  ExportTargets(module, {RecurrenceTargets(), SoftmaxTargets(), VecmathTargets()});
+  ExportTargets(module, {Int8Targets(), RecurrenceTargets(), SoftmaxTargets(), VecmathTargets()});
   module.def("describe", [] { return std::string("instruction set ") + ActiveKernels().name; });
   module.def("instruction_set", [] { return ActiveKernels().name; });
   module.def("instruction_sets", SupportedInstructionSets);

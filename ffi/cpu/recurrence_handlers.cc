@@ -8,11 +8,12 @@
 namespace jaxlstm {
 namespace {
 
-template <int kCell, auto kRead, bool kHasResiduals>
+// `kVariant` is the last argument of `kRead`.
+template <int kCell, auto kRead, bool kVariant>
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                ffi::Dictionary attributes) {
   return Guarded([&] {
-    const auto [shape, calls] = kRead(kCell, args, results, attributes, kHasResiduals);
+    const auto [shape, calls] = kRead(kCell, args, results, attributes, kVariant);
     simd::RunRecurrence(simd::ActiveKernels(), Borrow(pool), shape, calls);
   });
 }
@@ -28,7 +29,8 @@ std::vector<Target> TargetsOf(std::integer_sequence<int, kCell...>) {
   const auto name = [](int cell, const char* pass) {
     return std::string("jaxlstm_simd_") + AllCells::kKinds[cell].name + "_" + pass;
   };
-  return {{name(kCell, "inference"), Handler<Run<kCell, ReadForward, false>>}...,
+  return {{name(kCell, "inference"), Handler<Run<kCell, ReadInference, false>>}...,
+{name(kCell, "int8"), Handler<Run<kCell, ReadInference, true>>}...,
           {name(kCell, "forward"), Handler<Run<kCell, ReadForward, true>>}...,
           {name(kCell, "backward"), Handler<Run<kCell, ReadBackward, true>>}...};
 }

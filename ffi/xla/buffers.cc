@@ -39,6 +39,11 @@ int64_t Count(const std::vector<int64_t>& sizes, size_t begin, size_t end) {
                          std::multiplies<>());
 }
 
+std::vector<int64_t> Int8Shape(int64_t depth, int64_t groups, int64_t width) {
+  if (depth > kMostInt8Depth) Refuse("an int8 matrix may have at most ", kMostInt8Depth, " rows");
+  return {groups, CeilDiv(width, kStrip), CeilDiv(depth, kQuad), kStrip, kQuad};
+}
+
 BufferReader::BufferReader(ffi::RemainingArgs args, ffi::RemainingRets results, size_t result_rank)
     : args_(args), results_(results) {
   const auto sizes = ResultAt(0, "the first result").dimensions();

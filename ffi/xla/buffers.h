@@ -46,6 +46,9 @@ ffi::DataType ToXla(Type type);
 // The product of the sizes of axes [begin, end).
 int64_t Count(const std::vector<int64_t>& sizes, size_t begin, size_t end);
 
+// That of an int8 matrix of `groups` blocks of `width` columns. Throws if it is too deep.
+std::vector<int64_t> Int8Shape(int64_t depth, int64_t groups, int64_t width);
+
 // A checked buffer. It has one slice for each index of the mapped axes, or shares slices along the
 // axes where its size is 1. A default one stands for an absent buffer, and its slices are null.
 struct MappedBuffer {

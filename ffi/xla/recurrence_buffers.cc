@@ -3,25 +3,36 @@
 namespace jaxlstm {
 namespace {
 
+// Which buffers a forward call has.
+struct ForwardForm {
+  bool quantized = false, has_flags = true, has_y = true, has_residuals = false;
+};
+
 // Reads the arguments that every target starts with, and then further buffers of their sizes.
 class Reader : public BufferReader {
  public:
   Reader(int cell, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes,
-         size_t result_rank)
+         size_t result_rank, ForwardForm form = {})
       : BufferReader(args, results, result_rank) {
     ReadShape(cell, attributes);
+    shape.quantized = form.quantized;
     const RecurrenceShape& s = shape;
+    const int gates = s.kind().gates;
     type = ToXla(s.type);
     x_ = Argument("x", type, Sequence(s.inputs));
-    kernel_ = Argument("kernel", type, {s.inputs, s.gates()});
-    recurrent_kernel_ = Argument("recurrent_kernel", type, {s.outputs, s.gates()});
+    kernel_ = Matrix("kernel", s.inputs, gates, s.units);
+    recurrent_kernel_ = Matrix("recurrent_kernel", s.outputs, gates, s.units);
     bias_ = Argument("bias", ffi::F32, {s.sums()});
     c_ = Argument("c", ffi::F32, {s.batch, s.units});
     h_ = Argument("h", type, {s.batch, s.outputs});
-    flags_ = Argument("flags", ffi::U8, {outer_, inner_});
+    if (form.has_flags) flags_ = Argument("flags", ffi::U8, {outer_, inner_});
     reverse_ = Argument("reverse", ffi::PRED, {});
     if (s.options.peepholes) peephole_ = Argument("peephole", ffi::F32, PeepholeShape());
-    if (s.projected) projection_ = Argument("projection", type, {s.units, s.outputs});
+    if (s.projected) projection_ = Matrix("projection", s.units, 1, s.outputs);
+    if (!s.quantized) return;
+    kernel_scales_ = Argument("kernel_scales", ffi::F32, {s.gates()});
+    recurrent_scales_ = Argument("recurrent_kernel_scales", ffi::F32, {s.gates()});
+    if (s.projected) projection_scales_ = Argument("projection_scales", ffi::F32, {s.outputs});
   }
 
   Shape Sequence(int64_t width) const { return {outer_, inner_, width}; }
@@ -35,7 +46,7 @@ class Reader : public BufferReader {
 
   RecurrenceInputs InputsOf(int64_t i) const {
     const Weights weights{kernel_.Slice(i), recurrent_kernel_.Slice(i), bias_.Slice<float>(i),
-                          peephole_.Slice<float>(i), projection_.Slice(i)};
+                          peephole_.Slice<float>(i), projection_.Slice(i), kernel_scales_.Slice<float>(i), recurrent_scales_.Slice<float>(i), projection_scales_.Slice<float>(i)};
     return {x_.Slice(i),
             weights,
             c_.Slice<float>(i),
@@ -66,6 +77,11 @@ class Reader : public BufferReader {
   ffi::DataType type;
 
  private:
+  MappedBuffer Matrix(const char* name, int64_t depth, int64_t groups, int64_t width) {
+    if (shape.quantized) return Argument(name, ffi::S8, Int8Shape(depth, groups, width));
+    return Argument(name, type, {depth, groups * width});
+  }
+
   void ReadShape(int cell, ffi::Dictionary attributes) {
     const Shape x = SizesOf(0, "x", 3);
     outer_ = x[0];
@@ -88,19 +104,18 @@ class Reader : public BufferReader {
   int64_t outer_, inner_;  // T and B, in the order of the layout
   MappedBuffer x_, kernel_, recurrent_kernel_, bias_, c_, h_, flags_, reverse_;
   MappedBuffer peephole_, projection_, saved_gates_, saved_c_;
+  MappedBuffer kernel_scales_, recurrent_scales_, projection_scales_;
 };
 
-}  // namespace
-
-RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args,
+RecurrenceCalls<RecurrenceForward> ReadForm(int cell, ffi::RemainingArgs args,
                                                ffi::RemainingRets results,
-                                               ffi::Dictionary attributes, bool has_residuals) {
-  Reader r(cell, args, results, attributes, /*result_rank=*/3);
+                                               ffi::Dictionary attributes, ForwardForm form) {
+  Reader r(cell, args, results, attributes, /*result_rank=*/form.has_y ? 3 : 2, form);
   const RecurrenceShape& s = r.shape;
-  const MappedBuffer y = r.Result("y", r.type, r.Sequence(s.outputs));
+  const MappedBuffer y = form.has_y ? r.Result("y", r.type, r.Sequence(s.outputs)) : MappedBuffer{};
   const MappedBuffer c = r.Result("final c", ffi::F32, {s.batch, s.units});
   const MappedBuffer h = r.Result("final h", r.type, {s.batch, s.outputs});
-  if (has_residuals) r.ReadResiduals(kResult);
+  if (form.has_residuals) r.ReadResiduals(kResult);
   r.Finish();
 
   RecurrenceCalls<RecurrenceForward> all{s, {}};
@@ -109,6 +124,23 @@ RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args
         {r.InputsOf(i), y.Slice(i), c.Slice<float>(i), h.Slice(i), r.ResidualsOf(i)});
   }
   return all;
+}
+
+}  // namespace
+
+RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes, bool has_residuals) {
+  ForwardForm form;
+  form.has_residuals = has_residuals;
+  return ReadForm(cell, args, results, attributes, form);
+}
+
+RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes, bool quantized) {
+  const auto is_set = [&](const char* name) { return attributes.contains(name) && Attribute<bool>(attributes, name); };
+  ForwardForm form;
+  form.quantized = quantized;
+  form.has_flags = !is_set("without_flags");
+  form.has_y = !is_set("without_y");
+  return ReadForm(cell, args, results, attributes, form);
 }
 
 RecurrenceCalls<RecurrenceBackward> ReadBackward(int cell, ffi::RemainingArgs args,

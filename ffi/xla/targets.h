@@ -14,6 +14,7 @@ struct Target {
 };
 
 // Each module defines those of these that its implementation has.
+std::vector<Target> Int8Targets();
 std::vector<Target> RecurrenceTargets();
 std::vector<Target> SoftmaxTargets();
 std::vector<Target> VecmathTargets();

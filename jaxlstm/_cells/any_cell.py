@@ -2,18 +2,55 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.typing import DTypeLike
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm._recurrence import dispatch
-from jaxlstm._runtime import arguments
+from jaxlstm._recurrence import dispatch, validation
+from jaxlstm._runtime import arguments, int8
 from jaxlstm._runtime.dispatch import Explanation
 
-# Each module has the functions check_weights, zeros and prepare.
+# Each module has GATES, and the functions check_weights, zeros and prepare.
 _MODULES = {lstm.LSTMWeights: lstm, gru.GRUWeights: gru}
+
+Weights = TypeVar("Weights", lstm.LSTMWeights, gru.GRUWeights)
+
+
+def quantize(weights: Weights) -> Weights:
+    """The same weights for inference, with each matrix in int8, at a quarter of float32's bytes.
+
+    Each column of a matrix gets a scale. x and h get one for each row as they are multiplied, so
+    no calibration data is needed. Biases and peepholes stay as they are.
+
+    Args:
+        weights: They must be finite. Under a transform that cannot be checked, and a matrix that
+            is not finite makes the outputs NaN.
+
+    Returns:
+        The same container, with a `QuantizedMatrix` for each matrix. Every function that takes
+        `weights` takes it, but it cannot be differentiated.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> carry, y = jaxlstm.lstm(jnp.ones((2, 10, 3)), jaxlstm.quantize(weights))
+    """
+    weights = _module_of(weights).check_weights(weights)
+    return weights._replace(**quantize_fields("weights", weights))
+
+
+def quantize_fields(name: str, weights: Any) -> dict[str, int8.QuantizedMatrix]:
+    """The matrices of weights whose shapes fit, in int8. Errors call the weights `name`."""
+    matrices = validation.matrices_of(weights)
+    for field, value in weights._asdict().items():
+        if value is not None and field not in matrices:
+            int8.check_finite(f"{name}.{field}", value)
+    gates = _module_of(weights).GATES
+    return {
+        field: int8.quantize(f"{name}.{field}", matrix, validation.groups_of(field, gates))
+        for field, matrix in matrices.items()
+    }
 
 
 def zero_carry(

@@ -15,6 +15,7 @@ from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.numerics import accumulator
 
+GATES = 3
 STANDARD = ("sigmoid", "tanh")
 
 
@@ -41,7 +42,7 @@ class GRU(Cell):
     Its memory, c, is its output before that is rounded to the input's type.
     """
 
-    name, gates, separate_gates, memory_gate = "gru", 3, 1, 1
+    name, gates, separate_gates, memory_gate = "gru", GATES, 1, 1
     saved_activations = "sigmoid", "sigmoid", None, None
 
     def forward(
@@ -55,7 +56,7 @@ class GRU(Cell):
 class GeneralGRU(Cell):
     """The cell with any activations."""
 
-    name, gates, separate_gates = "gru_general", 3, 1
+    name, gates, separate_gates = "gru_general", GATES, 1
 
     def forward(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
@@ -70,13 +71,13 @@ class ResetBeforeGRU(Cell):
     """The older form, in which r scales h before its product. A step then needs two products, one
     after the other, which the kernels cannot do."""
 
-    name, gates, separate_gates = None, 3, 1
+    name, gates, separate_gates = None, GATES, 1
 
     def make_sums(
-        self, multiplier: Multiplier, recurrent_kernel: jax.Array, bias: jax.Array
+        self, multiplier: Multiplier, bias: jax.Array
     ) -> Callable[[jax.Array, jax.Array], Blocks]:
-        gate, units = self.activations[0], len(recurrent_kernel)
-        multiply_gates, multiply_n = map(multiplier, jnp.split(recurrent_kernel, [2 * units], -1))
+        gate, units = self.activations[0], len(bias) // self.sums
+        multiply_gates, multiply_n = map(multiplier, (slice(2 * units), slice(2 * units, None)))
 
         def sums(from_x: jax.Array, h: jax.Array) -> Blocks:
             gates_from_x, n_from_x = jnp.split(from_x, [2 * units], -1)
@@ -110,6 +111,7 @@ def gru(
     precision: jax.lax.PrecisionLike = None,
     checkpoint_every: int | None = None,
     implementation: str = "auto",
+    return_sequences: bool = True,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs one GRU layer over a batch of sequences.
 
@@ -118,7 +120,7 @@ def gru(
 
     Args:
         x: [*batch, T, D], or [T, *batch, D] if `time_major`. The weights are cast to its type.
-        weights: The layer's weights.
+        weights: The layer's weights, or what `quantize` made of them.
         carry: The initial h, [*batch, H]. The default is zero.
         reset_after: Whether the reset gate scales the product of h, as in PyTorch, Flax and cuDNN.
             If not, it scales h before the product. That older form runs on `xla` only.
@@ -131,6 +133,7 @@ def gru(
         precision: As in `lstm`.
         checkpoint_every: As in `lstm`.
         implementation: "auto", "xla", "simd" or "cuda". A named one runs or raises ValueError.
+        return_sequences: As in `lstm`.
 
     Returns:
         The final h, and y, which has the shape of `x` with H in place of D. With 16-bit input that
@@ -154,6 +157,7 @@ def gru(
         precision=precision,
         checkpoint_every=checkpoint_every,
         implementation=implementation,
+        return_sequences=return_sequences,
     )
     results = run(options, call)
     return results["final_c"], results["y"]
@@ -169,29 +173,31 @@ def gru_step(
     activations: Sequence[Any] = STANDARD,
     precision: jax.lax.PrecisionLike = None,
     implementation: str = "auto",
+    mask: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs a single step. T calls of this equal one call of `gru`.
 
     Args:
         x_t: [*batch, D].
-        weights: The layer's weights.
+        weights: As in `gru`.
         carry: The h before the step, [*batch, H].
         reset_after: As in `gru`.
         reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
         activations: As in `gru`.
         precision: As in `gru`.
         implementation: As in `gru`.
+        mask: Booleans [*batch]. Where false, the step is skipped: y is 0 and the carry is kept.
 
     Returns:
         The new carry, and the output [*batch, H].
     """
-    x, reset = validation.check_step(x_t, check_weights(weights).kernel, reset)
+    x, masking = validation.check_step(x_t, check_weights(weights).kernel, mask=mask, reset=reset)
     new_carry, y = gru(
         x,
         weights,
         carry,
         reset_after=reset_after,
-        reset=reset,
+        **masking,
         time_major=True,
         activations=activations,
         precision=precision,
@@ -211,7 +217,7 @@ def choose_cell(activations: Any, reset_after: Any) -> Cell:
 
 def check_weights(weights: Any) -> GRUWeights:
     """Returns the weights as JAX arrays whose shapes fit each other."""
-    weights = validation.check_container(weights, GRUWeights)
+    weights = validation.check_container(weights, GRUWeights, GRU.gates)
     units = validation.check_kernels(weights, GRU.gates)
     validation.check_optional(weights, "bias", 3 * units)
     validation.check_optional(weights, "recurrent_bias", 3 * units)

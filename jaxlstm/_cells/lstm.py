@@ -15,6 +15,7 @@ from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime.numerics import accumulator
 
+GATES = 4
 STANDARD = ("sigmoid", "tanh", "tanh")
 
 
@@ -53,7 +54,7 @@ class Carry(NamedTuple):
 class LSTM(Cell):
     """The standard cell. ffi/core/cells/lstm.h has the kernels' version of both."""
 
-    name, gates, memory_gate = "lstm", 4, 1
+    name, gates, memory_gate = "lstm", GATES, 1
     saved_activations = "sigmoid", "sigmoid", "tanh", "sigmoid"
 
     def forward(
@@ -67,7 +68,7 @@ class LSTM(Cell):
 class GeneralLSTM(Cell):
     """The cell with peepholes, clipping and any activations."""
 
-    name, gates = "lstm_general", 4
+    name, gates = "lstm_general", GATES
 
     def forward(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
@@ -107,6 +108,7 @@ def lstm(
     precision: jax.lax.PrecisionLike = None,
     checkpoint_every: int | None = None,
     implementation: str = "auto",
+    return_sequences: bool = True,
 ) -> tuple[Carry, jax.Array]:
     """Runs one LSTM layer over a batch of sequences.
 
@@ -115,7 +117,7 @@ def lstm(
 
     Args:
         x: [*batch, T, D], or [T, *batch, D] if `time_major`. Weights and h are cast to its type.
-        weights: The layer's weights.
+        weights: The layer's weights, or what `quantize` made of them.
         carry: The initial (c, h), each [*batch, H]. The default is zero.
         seq_lengths: Integers [*batch], clamped to [0, T]. Steps at or past the length are skipped.
         mask: Booleans with the shape of `x` without D. Steps where it is false are skipped.
@@ -133,6 +135,8 @@ def lstm(
             runs the steps between them again.
         implementation: "auto", "xla", "simd", "onednn" or "cuda". A named one runs or raises
             ValueError.
+        return_sequences: If False, y loses its time axis. It is each row's last output in reading
+            order, or 0 if no step is live, and inference stores no other.
 
     Returns:
         The final carry, in the type of container that was passed, and y, which has the shape of
@@ -156,6 +160,7 @@ def lstm(
         precision=precision,
         checkpoint_every=checkpoint_every,
         implementation=implementation,
+        return_sequences=return_sequences,
     )
     results = run(options, call)
     final = results["final_c"], results["final_h"]
@@ -175,28 +180,30 @@ def lstm_step(
     cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: str = "auto",
+    mask: ArrayLike | None = None,
 ) -> tuple[Carry, jax.Array]:
     """Runs a single step. T calls of this equal one call of `lstm`.
 
     Args:
         x_t: [*batch, D].
-        weights: The layer's weights.
+        weights: As in `lstm`.
         carry: The (c, h) before the step, each [*batch, H].
         reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
         activations: As in `lstm`.
         cell_clip: As in `lstm`.
         precision: As in `lstm`.
         implementation: As in `lstm`.
+        mask: Booleans [*batch]. Where false, the step is skipped: y is 0 and the carry is kept.
 
     Returns:
         The new carry, and the output [*batch, H].
     """
-    x, reset = validation.check_step(x_t, check_weights(weights).kernel, reset)
+    x, masking = validation.check_step(x_t, check_weights(weights).kernel, mask=mask, reset=reset)
     new_carry, y = lstm(
         x,
         weights,
         carry,
-        reset=reset,
+        **masking,
         time_major=True,
         activations=activations,
         cell_clip=cell_clip,
@@ -225,7 +232,7 @@ def choose_cell(activations: Any, cell_clip: Any, has_peepholes: bool) -> Cell:
 
 def check_weights(weights: Any) -> LSTMWeights:
     """Returns the weights as JAX arrays whose shapes fit each other."""
-    weights = validation.check_container(weights, LSTMWeights)
+    weights = validation.check_container(weights, LSTMWeights, LSTM.gates)
     units = validation.check_kernels(weights, LSTM.gates, weights.projection)
     validation.check_optional(weights, "bias", 4 * units)
     validation.check_optional(weights, "peephole", 3, units)

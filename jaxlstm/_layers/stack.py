@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -143,9 +144,19 @@ class Stack(abc.ABC):
         )
 
     def run(
-        self, weights: Weights, dropout: Dropout, x: Any, carry: Any, **masking: Any
+        self,
+        weights: Weights,
+        dropout: Dropout,
+        x: Any,
+        carry: Any,
+        return_sequences: Any,
+        **masking: Any,
     ) -> tuple[tuple[Any, ...], Any]:
-        def direction(x: jax.Array, weights: Any, carry: Any, reverse: Any = self.reverse) -> Any:
+        return_sequences = arguments.flag("return_sequences", return_sequences)
+
+        def direction(
+            is_last: bool, x: jax.Array, weights: Any, carry: Any, reverse: Any = self.reverse
+        ) -> Any:
             return self.run_direction(
                 x,
                 weights,
@@ -153,18 +164,23 @@ class Stack(abc.ABC):
                 reverse=reverse,
                 time_major=self.time_major,
                 checkpoint_every=self.checkpoint_every,
+                return_sequences=return_sequences or not is_last,
                 **self._cell_options(),
                 **masking,
             )
 
-        def both_directions(x: jax.Array, forward: Any, backward: Any, carry: Any) -> Any:
+        def both_directions(
+            is_last: bool, x: jax.Array, forward: Any, backward: Any, carry: Any
+        ) -> Any:
             # One mapped call, so that the two directions run side by side.
             stacked = jax.tree.map(lambda *pair: jnp.stack(pair), forward, backward)
             start = carry and _like(
                 carry[0], map(jnp.stack, zip(*map(jax.tree.leaves, carry), strict=True))
             )
             reverse = jnp.array([False, True])
-            ends, y = jax.vmap(direction, (None, 0, 0, 0))(x, stacked, start, reverse)
+            ends, y = jax.vmap(functools.partial(direction, is_last), (None, 0, 0, 0))(
+                x, stacked, start, reverse
+            )
             final = jax.tree.map(lambda a: a[0], ends), jax.tree.map(lambda a: a[1], ends)
             return final, y[0] + y[1] if self.merge == "sum" else jnp.concatenate([*y], axis=-1)
 
@@ -173,14 +189,14 @@ class Stack(abc.ABC):
         return carry, tuple(jnp.split(y, 2, axis=-1)) if self.merge == "separate" else y
 
     def step(
-        self, weights: Weights, dropout: Dropout, x_t: Any, carry: Any, reset: Any
+        self, weights: Weights, dropout: Dropout, x_t: Any, carry: Any, **masking: Any
     ) -> tuple[tuple[Any, ...], jax.Array]:
         for name in ("bidirectional", "reverse"):
             if getattr(self, name):
                 raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
 
-        def layer(x: jax.Array, weights: Any, carry: Any) -> Any:
-            return self.step_direction(x, weights, carry, reset=reset, **self._cell_options())
+        def layer(_: bool, x: jax.Array, weights: Any, carry: Any) -> Any:
+            return self.step_direction(x, weights, carry, **masking, **self._cell_options())
 
         return self._through_layers(layer, weights, dropout, x_t, carry, "carry")
 
@@ -204,7 +220,8 @@ class Stack(abc.ABC):
         finals = []
         for i in range(self.num_layers):
             own = (weights[name] for name in self.names(i))
-            final, x = layer(dropout(x) if i else x, *own, carry and carry[i])
+            is_last = i == self.num_layers - 1
+            final, x = layer(is_last, dropout(x) if i else x, *own, carry and carry[i])
             finals.append(final)
         if carry is None:
             return tuple(finals), x

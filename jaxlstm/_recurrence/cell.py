@@ -16,7 +16,8 @@ import numpy as np
 from jaxlstm._recurrence.activations import Activation
 
 Blocks = Sequence[jax.Array]  # one [..., H] for each gate, sum or peephole
-Multiplier = Callable[[jax.Array], Callable[[jax.Array], jax.Array]]  # a matrix, then its rows
+# From some columns of the recurrent kernel, the function that multiplies h by them.
+Multiplier = Callable[[slice], Callable[[jax.Array], jax.Array]]
 
 # The slopes of the activations that may be saved, from their results.
 _SLOPES: dict[str | None, Callable[[jax.Array], Any]] = {
@@ -65,10 +66,10 @@ class Cell(abc.ABC):
         return []
 
     def make_sums(
-        self, multiplier: Multiplier, recurrent_kernel: jax.Array, bias: jax.Array
+        self, multiplier: Multiplier, bias: jax.Array
     ) -> Callable[[jax.Array, jax.Array], Blocks]:
         """The function from x's product, which includes its bias, and the old h to the sums."""
-        multiply = multiplier(recurrent_kernel)
+        multiply = multiplier(slice(None))
         return lambda from_x, h: self.add_products(from_x, multiply(h), bias)
 
     def add_products(self, from_x: jax.Array, from_h: jax.Array, bias: jax.Array) -> Blocks:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxlstm._recurrence.types import WEIGHTS, Operands, Options
+from jaxlstm._recurrence.types import SCALES, WEIGHTS, Operands, Options
 from jaxlstm._runtime import axes
 from jaxlstm._runtime.axes import Arrays, Axes, Types
 from jaxlstm._runtime.dispatch import check_size
@@ -23,7 +23,16 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
     outputs = ["y", "final_c", "final_h"]
     if "gates" in results or "old_c" in results:
         return call.run("forward", _FORWARD_ARGUMENTS, [*outputs, "gates", "old_c"])
-    return call.run("inference", _FORWARD_ARGUMENTS, outputs)
+    if implementation == "onednn":
+        return call.run("inference", _FORWARD_ARGUMENTS, outputs)
+    # simd can do without these two, each of which grows with T.
+    without = {"flags": "flags" not in operands, "y": "y" not in results}
+    return call.run(
+        "int8" if options.quantized else "inference",
+        [name for name in _FORWARD_ARGUMENTS if not without.get(name)],
+        [name for name in outputs if not without.get(name)],
+        **{f"without_{name}": is_left_out for name, is_left_out in without.items()},
+    )
 
 
 def backward(implementation: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
@@ -41,7 +50,7 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
 
 def model_axes(operands: Arrays, results: Types) -> Axes:
     """The mapped axes along which the weights, or their gradients, differ."""
-    weights = axes.select(operands, *WEIGHTS).values()
+    weights = axes.select(operands, *WEIGHTS, *SCALES).values()
     return axes.mapped_axes([*weights, *axes.select(results, *WEIGHTS).values()])
 
 

@@ -6,19 +6,19 @@ from typing import Any
 import jax
 
 from jaxlstm._recurrence import cpu, cuda
-from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._recurrence.types import MATRICES, Operands, Options
 from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.dispatch import Explanation, Request, lacks_type, typical_sizes
 from jaxlstm._runtime.trials.types import Case
 
-_MATRICES = "kernel", "recurrent_kernel", "projection"
 _ONE_STEP = "one step is too little to repay a native call"
 
-# simd packs the weights at every call. The limits below are where `short_calls` and `tiny` in
-# benchmarks/idioms.py show that it falls behind plain JAX.
+# The limits below are where `short_calls` and `tiny` in benchmarks/idioms.py show that simd falls
+# behind plain JAX. Its backward pass packs the weights at every call.
 _SMALL_WEIGHTS = 1 << 14  # elements: fewer are packed in no time
 _CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
+_LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time than a call
 
 # A trial runs the most of these steps that the call has and that its memory allows.
 _STEPS_IN_A_TRIAL = 2, 8, 32
@@ -30,6 +30,8 @@ def request(options: Options) -> Request:
         if not isinstance(options.precision, tuple):
             return f"it cannot follow the dot algorithm in `precision`, {options.precision}"
         cell, missing = options.cell, []
+        if options.quantized and name != "simd":
+            return "it has no int8"
         if options.projected and name != "simd":
             missing += ["weights.projection"]
         if name == "onednn":
@@ -46,21 +48,14 @@ def request(options: Options) -> Request:
     return Request(options.implementation, lacks, _simd_loses, case, _is_training)
 
 
-def may_be_native(options: Options, call: Operands) -> bool:
-    """Whether the call may run native code on any platform. Raises if a named one is refused."""
-    return request(options).may_be_native() and not _is_one_step(options, call)
-
-
-def _is_one_step(options: Options, call: Operands) -> bool:
-    """`auto` leaves a single step, and its derivatives, to JAX on every platform."""
+def has_plain_derivatives(options: Options, call: Operands) -> bool:
+    """`auto` leaves the derivatives of a single step to JAX on every platform."""
     return options.implementation == "auto" and call.x.shape[options.time_axis] == 1
 
 
 def explain(options: Options, call: Operands, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
     operands = options.named(call.present())
-    if request(options).choose(platform).implementation != "xla" and _is_one_step(options, call):
-        return Explanation("xla", _ONE_STEP)
     choice = request(options).choose(platform, operands)
     if choice.implementation == "xla":
         return choice
@@ -107,21 +102,25 @@ def _is_training(operands: Arrays, results: Types) -> bool:
 
 
 def _simd_loses(operands: Arrays, results: Types) -> str | None:
+    if "kernel_scales" in operands:  # XLA would unpack the matrices at every call
+        return None
     sizes = typical_sizes(operands)
     models = cpu.model_axes(operands, {})
     rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
     steps, units = sizes["time"], sizes["units"]
     weights = sum(
-        axes.count(own.axes[-2:], sizes) for own in axes.select(operands, *_MATRICES).values()
+        axes.count(own.axes[-2:], sizes) for own in axes.select(operands, *MATRICES).values()
     )
-    if weights >= _SMALL_WEIGHTS:
+    if steps == 1 and rows * weights < _LEAST_WORK:
+        return f"{_ONE_STEP} at this size"
+    if weights >= _SMALL_WEIGHTS and _is_training(operands, results):
         fewest = 128 if steps <= 2 else 32 if weights > _CACHED_WEIGHTS else 16
         if steps * rows < fewest:
             return f"{steps} steps of {rows} row(s) do not repay packing the weights for simd"
     # simd fills a vector with units, and XLA with rows. XLA also compiles the smallest loops whole.
     if units <= 2 or (rows * units <= 4 and not _is_training(operands, results)):
         return f"{units} unit(s) would leave most of simd's lanes idle"
-    gradients = axes.select(results, *_MATRICES).values()
+    gradients = axes.select(results, *MATRICES).values()
     every_model = set(cpu.model_axes(operands, results))
     if any(not every_model <= set(gradient.axes) for gradient in gradients):
         return "simd would form the gradient of a shared kernel once for each mapped call"

@@ -1,7 +1,7 @@
 """Joins the passes into one differentiable function. Every implementation has these two:
 
-- The forward pass takes `Operands`, and returns y, final_c and final_h. If they are asked for, it
-  also returns the residuals, gates and old_c.
+- The forward pass takes `Operands`, and returns `Options.outputs`. If they are asked for, it
+  also returns the residuals, gates and old_c, and y.
 - The backward pass takes `Operands`, the residuals, y, and the cotangents dy, final_dc and
   final_dh. It returns the gradients that are wanted, each under the name of its operand.
 
@@ -16,22 +16,25 @@ from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.native_function import NativeFunction
 from jaxlstm._runtime.op import Op
 
-_OUTPUTS = ("y", "final_c", "final_h")
+_RESIDUALS = ("gates", "old_c", "y")
 _COTANGENTS = {"y": "dy", "final_c": "final_dc", "final_h": "final_dh"}
 
 
 def forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
     """Returns the outputs, and all that `backward` needs besides their cotangents."""
     saves = wanted and options.implementation != "onednn"
-    names = (*_OUTPUTS, "gates", "old_c") if saves else _OUTPUTS
+    names = (*options.outputs, *_RESIDUALS) if saves else options.outputs
     mapped = axes.mapped_axes(operands.values())
     results = _FORWARD(options, operands, {name: options.type_of(name, mapped) for name in names})
-    saved = axes.select(results, "gates", "old_c", "y") if saves else {}
-    return axes.select(results, *_OUTPUTS), operands | saved
+    saved = axes.select(results, *_RESIDUALS) if saves else {}
+    return axes.select(results, *options.outputs), operands | saved
 
 
 def backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
     renamed = {_COTANGENTS[name]: array for name, array in cotangents.items()}
+    if not options.return_sequences:
+        dy = options.type_of("dy", axes.mapped_axes(renamed.values()))
+        renamed |= sharding.zeros(saved, {"dy": dy})
     return _BACKWARD(options, saved | renamed, wanted)
 
 
@@ -39,11 +42,13 @@ def push_forward(options: Options, saved: Arrays, given: Arrays) -> Arrays:
     """The tangents of the outputs, from those that are given of the operands."""
 
     def run(arrays: Arrays) -> Arrays:
-        return tangents.push_forward(options, plain.with_residuals(options, arrays))
+        found = tangents.push_forward(options, plain.with_residuals(options, arrays))
+        return axes.select(found, *options.outputs)
 
     arrays = saved | {f"d{name}": tangent for name, tangent in given.items()}
     mapped = axes.mapped_axes(saved.values())
-    return sharding.run_automatic(run, arrays, {n: options.type_of(n, mapped) for n in _OUTPUTS})
+    types = {name: options.type_of(name, mapped) for name in options.outputs}
+    return sharding.run_automatic(run, arrays, types)
 
 
 def _native_forward(name: str, options: Options, operands: Arrays, results: Types) -> Arrays:

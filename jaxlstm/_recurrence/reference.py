@@ -1,5 +1,6 @@
 """A recurrent layer in plain JAX: its definition, and the `xla` implementation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,26 +9,27 @@ import jax.numpy as jnp
 
 from jaxlstm._recurrence.cell import as_blocks
 from jaxlstm._recurrence.types import LIVE, RESET, Operands, Options
+from jaxlstm._runtime import int8
 from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
 
 def run(options: Options, call: Operands, save: bool = False) -> Values:
-    """Returns y, final_c and final_h.
+    """Returns `options.outputs`.
 
-    With `save` it also returns the residuals, gates and old_c. Those of a skipped step are zero.
+    With `save` it also returns y and the residuals, gates and old_c, which are 0 at skipped steps.
     """
     cell = options.cell
-    from_x = _input_product(options, if_live(call.flags, call.x), call.kernel, call.bias)
     peepholes = as_blocks(call.peephole, call.c.ndim)
+    multiplier = functools.partial(_multiplier, options, call)
+    times_kernel = multiplier("kernel")
+    sums_of = cell.make_sums(functools.partial(multiplier, "recurrent_kernel"), call.bias)
+    project = (lambda h: h) if call.projection is None else multiplier("projection")
 
-    def multiplier(matrix: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        # Narrowed inside the loop, so that its gradient is summed over the steps in the wide type.
-        wide = matrix.astype(accumulator(options.dtype))
-        return lambda h: product(options, h.astype(options.dtype), wide.astype(options.dtype))
-
-    sums_of = cell.make_sums(multiplier, call.recurrent_kernel, call.bias)
-    project = (lambda h: h) if call.projection is None else multiplier(call.projection)
+    def input_part(flags: jax.Array | None, x: jax.Array) -> jax.Array:
+        """x's part of the sums, with its bias, in the accumulator's type."""
+        own_bias = jnp.expand_dims(cell.input_part(call.bias), range(x.ndim - 1))
+        return times_kernel(if_live(flags, x)) + own_bias
 
     def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
         flags, from_x = inputs
@@ -41,6 +43,10 @@ def run(options: Options, call: Operands, save: bool = False) -> Values:
             outputs |= {"gates": [if_live(flags, gate) for gate in gates], "old_c": old_c}
         return (if_live(flags, c, kept_c), if_live(flags, h, kept_h)), outputs
 
+    if not (options.return_sequences or save):
+        c, h = _fold(options, call, lambda carry, f, x: step(carry, (f, input_part(f, x)))[0])
+        return {"final_c": c, "final_h": h}
+    from_x = input_part(call.flags, call.x)
     (c, h), outputs = scan(options, step, (call.c, call.h), (call.flags, from_x), call.reverse)
     if save:
         # Outside the loop, so that XLA can cancel this against the backward pass's split.
@@ -48,10 +54,40 @@ def run(options: Options, call: Operands, save: bool = False) -> Values:
     return {"final_c": c, "final_h": h, **outputs}
 
 
-def _input_product(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    """x's part of every step's sums, with its bias, in the accumulator's type."""
-    own_bias = jnp.expand_dims(options.cell.input_part(bias), range(x.ndim - 1))
-    return product(options, x, kernel) + own_bias
+def _multiplier(
+    options: Options, call: Operands, name: str, columns: slice = slice(None)
+) -> Callable[[jax.Array], jax.Array]:
+    """The function that multiplies rows by some columns of the named matrix."""
+    matrix, dtype = getattr(call, name), options.dtype
+    if options.quantized:
+        left = {"kernel": call.x, "recurrent_kernel": call.h, "projection": call.c}[name]
+        scales = getattr(call, f"{name}_scales")
+        integers = int8.unpack(matrix, left.shape[-1], len(scales))[:, columns]
+        return lambda rows: int8.product(rows.astype(dtype), integers, scales[columns])
+    # Narrowed inside the loop, so that its gradient is summed over the steps in the wide type.
+    wide = matrix[:, columns].astype(accumulator(dtype))
+    return lambda rows: product(options, rows.astype(dtype), wide.astype(dtype))
+
+
+def _fold(options: Options, call: Operands, step: Callable[..., Any]) -> Any:
+    """The carry after `step(carry, flags, x)` has taken each step in turn.
+
+    It reads each step where it lies, where `scan` would copy x to put time first.
+    """
+    steps = call.x.shape[options.time_axis]
+    reverse = bool(options.reverse) if call.reverse is None else call.reverse
+
+    def body(state: Any, _: None) -> tuple[Any, None]:
+        done, carry = state
+        time = jnp.where(reverse, steps - 1 - done, done)
+        flags, x = jax.tree.map(
+            lambda a: jax.lax.dynamic_index_in_dim(a, time, options.time_axis, keepdims=False),
+            (call.flags, call.x),
+        )
+        return (done + 1, step(carry, flags, x)), None
+
+    (_, carry), _ = jax.lax.scan(body, (jnp.int32(0), (call.c, call.h)), length=steps)
+    return carry
 
 
 def scan(

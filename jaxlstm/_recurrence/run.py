@@ -1,20 +1,31 @@
 """Runs a checked call on the implementation that it asks for."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
-from jaxlstm._recurrence import dispatch, gradient, reference, segments
+from jaxlstm._recurrence import dispatch, gradient, last_output, reference, segments
 from jaxlstm._recurrence.types import Operands, Options
-from jaxlstm._runtime import axes, sharding
+from jaxlstm._runtime import axes, int8, sharding
+from jaxlstm._runtime.axes import Values
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run(options: Options, call: Operands) -> axes.Values:
+def run(options: Options, call: Operands) -> Values:
     """Returns y, final_c and final_h."""
-    may_be_native = dispatch.may_be_native(options, call)
     call = Operands(**axes.values(sharding.align(options.named(call.present()))))
+    if options.return_sequences:
+        return _run(options, call)
+    return last_output.run(options, call, functools.partial(_run, options))
+
+
+def _run(options: Options, call: Operands) -> Values:
+    """Returns at least `options.outputs`."""
+    may_be_native = dispatch.request(options).may_be_native()  # raises if a named one is refused
     if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
         y = jnp.zeros_like(
             call.x.sum(-1, keepdims=True) + jnp.expand_dims(call.h, options.time_axis)
@@ -23,8 +34,43 @@ def run(options: Options, call: Operands) -> axes.Values:
     if call.x.shape[-1] == 0:  # one input that is always 0 does the same
         x = jnp.pad(call.x, [(0, 0)] * (call.x.ndim - 1) + [(0, 1)])
         call = call._replace(x=x, kernel=jnp.pad(call.kernel, [(0, 1), (0, 0)]))
+    if options.quantized:
+        return int8.without_derivative(functools.partial(_infer, options))(call)
+    if dispatch.has_plain_derivatives(options, call):
+        return _infer(options, call)
+    if may_be_native and options.checkpoint_every is None:
+        return axes.values(gradient.RECURRENCE(options, options.named(call.present())))
+    if not options.return_sequences:
+        return _final_carry(options, call)
     if options.checkpoint_every is not None:
         return segments.run(options, call, may_be_native)
-    if may_be_native:
-        return axes.values(gradient.RECURRENCE(options, options.named(call.present())))
     return reference.run(options, call)
+
+
+def _infer(options: Options, call: Operands) -> Values:
+    """The forward pass alone. Any derivative of it is that of the definition."""
+    if dispatch.request(options).may_be_native():
+        return axes.values(gradient.forward(options, options.named(call.present()), wanted={})[0])
+    return reference.run(options, call)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _final_carry(options: Options, call: Operands) -> Values:
+    """Keeps no sequence in inference. A derivative needs them, and takes the usual way."""
+    return _infer(options, call)
+
+
+@functools.partial(_final_carry.defjvp, symbolic_zeros=True)
+def _differentiate_final_carry(options: Options, primals: Any, tangents: Any) -> Any:
+    (call,), (dcall,) = primals, tangents
+    moving = {
+        name: tangent
+        for name, tangent in dcall.present().items()
+        if not isinstance(tangent, SymbolicZero)
+    }
+
+    def of_moving(values: Values) -> Values:
+        whole = dataclasses.replace(options, return_sequences=True)
+        return axes.select(_run(whole, call._replace(**values)), *options.outputs)
+
+    return jax.jvp(of_moving, [axes.select(call.present(), *moving)], [moving])

@@ -18,7 +18,10 @@ RESET = 2  # the carry is zeroed on reaching the step, whether it runs or not
 
 class Operands(NamedTuple):
     """A checked call. `bias`, `peephole` and `c` have the accumulator's type, and the other floats
-    have that of `x`. The tables below give the axes."""
+    have that of `x`. The tables below give the axes.
+
+    In a quantised call each matrix is the `values` of a `QuantizedMatrix`, and has its scales.
+    """
 
     x: jax.Array
     kernel: jax.Array
@@ -30,12 +33,17 @@ class Operands(NamedTuple):
     reverse: jax.Array | None = None  # a boolean scalar; None if `Options.reverse` gives it
     peephole: jax.Array | None = None
     projection: jax.Array | None = None
+    kernel_scales: jax.Array | None = None
+    recurrent_kernel_scales: jax.Array | None = None
+    projection_scales: jax.Array | None = None
 
     def present(self) -> axes.Values:
         return {name: value for name, value in self._asdict().items() if value is not None}
 
 
+MATRICES = ("kernel", "recurrent_kernel", "projection")
 WEIGHTS = ("kernel", "recurrent_kernel", "bias", "peephole", "projection")
+SCALES = tuple(f"{name}_scales" for name in MATRICES)
 
 # The axes of every array in either pass. A gradient goes by the name of its operand. The axis
 # "gates" has a block of H for each gate, and "sums" has one for each sum.
@@ -71,6 +79,14 @@ _SHARED: dict[str, axes.Axes] = {  # by all the rows
     "peephole": ("peepholes", "units"),
     "projection": ("units", "outputs"),
     "reverse": (),
+    "kernel_scales": ("gates",),
+    "recurrent_kernel_scales": ("gates",),
+    "projection_scales": ("outputs",),
+}
+_INT8: dict[str, axes.Axes] = {  # the matrices of a quantised call
+    "kernel": ("gate_groups", "unit_strips", "input_quads", "strip", "quad"),
+    "recurrent_kernel": ("gate_groups", "unit_strips", "output_quads", "strip", "quad"),
+    "projection": ("one_group", "output_strips", "unit_quads", "strip", "quad"),
 }
 
 
@@ -89,6 +105,13 @@ class Options:
     checkpoint_every: int | None
     masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
     cuda_kernel: str | None  # see `cuda.force`
+    quantized: bool
+    return_sequences: bool
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What the forward pass gives a caller. last_output.py finds a last y from the carry."""
+        return ("y", "final_c", "final_h") if self.return_sequences else ("final_c", "final_h")
 
     @property
     def time_axis(self) -> int:
@@ -100,6 +123,8 @@ class Options:
 
     def layout(self, name: str, rows: axes.Axes) -> list[axes.Axes]:
         """The axes of the named array in groups, of which `rows` stands for the batch."""
+        if self.quantized and name in _INT8:
+            return [(axis,) for axis in _INT8[name]]
         if name in _SHARED:
             return [(axis,) for axis in _SHARED[name]]
         if name in _STATES:

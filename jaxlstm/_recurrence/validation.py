@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxlstm._recurrence import cuda
 from jaxlstm._recurrence.cell import Cell
-from jaxlstm._recurrence.types import LIVE, RESET, Operands, Options
-from jaxlstm._runtime import arguments
+from jaxlstm._recurrence.types import LIVE, MATRICES, RESET, Operands, Options
+from jaxlstm._runtime import arguments, int8
 from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.numerics import accumulator
 
@@ -26,18 +26,41 @@ def public_container(container: type[Container]) -> type[Container]:
     return jax.export.register_namedtuple_serialization(container, serialized_name=name)
 
 
-def check_container(weights: Any, container: Any) -> Any:
-    """Returns the weights, which must be this kind of named tuple, as JAX arrays of floats."""
+def check_container(weights: Any, container: Any, gates: int) -> Any:
+    """Returns the weights, which must be this kind of named tuple, as JAX arrays of floats.
+
+    Either all the matrices or none may be a `QuantizedMatrix` instead.
+    """
     if not isinstance(weights, container):
         raise TypeError(
             f"`weights` must be a jaxlstm.{container.__name__}, but is a {type(weights).__name__}."
         )
-    return container._make(
-        None
-        if value is None and name in container._field_defaults
-        else arguments.floats(f"weights.{name}", value)
-        for name, value in weights._asdict().items()
-    )
+
+    def checked(name: str, value: Any) -> Any:
+        if value is None and name in container._field_defaults:
+            return None
+        if name in MATRICES and isinstance(value, int8.QuantizedMatrix):
+            return int8.check(f"weights.{name}", value, groups_of(name, gates))
+        return arguments.floats(f"weights.{name}", value)
+
+    weights = container._make(checked(*field) for field in weights._asdict().items())
+    is_int8 = {n: isinstance(m, int8.QuantizedMatrix) for n, m in matrices_of(weights).items()}
+    if len(set(is_int8.values())) > 1:
+        raise TypeError(
+            "The matrices of `weights` must be all quantised or all floats, but only "
+            f"{' and '.join(filter(is_int8.get, is_int8))} went through `jaxlstm.quantize`."
+        )
+    return weights
+
+
+def matrices_of(weights: Any) -> dict[str, Any]:
+    """The matrices that some weights or operands have."""
+    return {n: matrix for n in MATRICES if (matrix := getattr(weights, n, None)) is not None}
+
+
+def groups_of(matrix: str, gates: int) -> int:
+    """How many groups of columns the named matrix has in int8."""
+    return 1 if matrix == "projection" else gates
 
 
 def check_kernels(weights: Any, gates: int, projection: jax.Array | None = None) -> int:
@@ -84,15 +107,14 @@ def check_input(x: Any, kernel: jax.Array, time_major: Any) -> tuple[jax.Array, 
     return x, _batch_shape(x, time_major)
 
 
-def check_step(x_t: Any, kernel: jax.Array, reset: Any) -> tuple[jax.Array, jax.Array | None]:
-    """Returns one step's input and resets as time-major sequences."""
+def check_step(x_t: Any, kernel: jax.Array, **masking: Any) -> tuple[jax.Array, dict[str, Any]]:
+    """Returns one step's input, and its mask and resets if given, as time-major sequences."""
     x_t = arguments.floats("x_t", x_t)
     _check_width("x_t", x_t, kernel)
-    if reset is None:
-        return x_t[None], None
-    reset = arguments.booleans("reset", reset)
-    arguments.check_shape("reset", reset, x_t.shape[:-1], "that of `x_t` without its last axis")
-    return x_t[None], reset[None]
+    given = {n: arguments.booleans(n, value) for n, value in masking.items() if value is not None}
+    for name, value in given.items():
+        arguments.check_shape(name, value, x_t.shape[:-1], "that of `x_t` without its last axis")
+    return x_t[None], {name: value[None] for name, value in given.items()}
 
 
 def check_state(
@@ -123,6 +145,7 @@ def prepare(
     precision: Any = None,
     checkpoint_every: Any = None,
     implementation: Any = "auto",
+    return_sequences: Any = True,
 ) -> tuple[Options, Operands]:
     """Completes a call whose shapes are checked: casts its arrays, and checks its options."""
     if checkpoint_every is not None:
@@ -141,12 +164,18 @@ def prepare(
         checkpoint_every=checkpoint_every,
         cuda_kernel=cuda.forced_kernel.get(),
         masking=tuple(name for name, value in masking.items() if value is not None),
+        quantized=isinstance(call.kernel, int8.QuantizedMatrix),
+        return_sequences=arguments.flag("return_sequences", return_sequences),
     )
+    matrices = {}
+    for name, matrix in matrices_of(call).items():
+        if options.quantized:
+            matrices |= {name: matrix.values, f"{name}_scales": matrix.scales}
+        else:
+            matrices[name] = matrix.astype(x.dtype)
     batch = _batch_shape(x, time_major)
     return options, call._replace(
-        kernel=call.kernel.astype(x.dtype),
-        recurrent_kernel=call.recurrent_kernel.astype(x.dtype),
-        projection=None if call.projection is None else call.projection.astype(x.dtype),
+        **matrices,
         c=call.c.astype(accumulator(x.dtype)),
         h=call.h.astype(x.dtype),
         flags=_flags(options, x.shape[:-1], batch, reverse, **masking) if options.masking else None,

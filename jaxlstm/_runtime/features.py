@@ -18,8 +18,8 @@ class Features:
     Attributes:
         implementations: The names that `implementation=` can run here.
         missing: Why each other name cannot.
-        instruction_set: The one that `simd` uses: "avx512_bf16", "avx512", "avx2" or
-            "baseline".
+        instruction_set: The one that `simd` uses: "avx512_bf16", "avx512_vnni", "avx512",
+            "avx2" or "baseline".
         details: A line about each usable implementation.
     """
 

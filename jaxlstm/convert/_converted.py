@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._layers.stack import Stack, Weights
+from jaxlstm._runtime.int8 import QuantizedMatrix
 
 NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
 
@@ -69,6 +70,8 @@ def layer_params(converted: Converted, stack: Stack) -> dict[str, dict[str, jax.
 
 
 def of_layer(stack: Stack, weights: Weights) -> Converted:
+    if isinstance(weights["layer_0"].kernel, QuantizedMatrix):
+        raise ValueError("This layer is quantised. Convert the float layer that it was made from.")
     params = {
         name: {field: np.asarray(a) for field, a in own._asdict().items() if a is not None}
         for name, own in weights.items()

@@ -8,7 +8,7 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
-from jaxlstm._layers import stack
+from jaxlstm._layers import quantized, stack
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
 
@@ -18,7 +18,11 @@ class _Direction(nn.Module):
 
     @nn.compact
     def __call__(self, initializers: Mapping[str, stack.Initializer]) -> dict[str, jax.Array]:
-        return {name: self.param(name, init) for name, init in initializers.items()}
+        saved = self.variables.get("params", {})
+        return {
+            name: quantized.matrix_in(saved, name) or self.param(name, init)
+            for name, init in initializers.items()
+        }
 
 
 class Recurrent(nn.Module):
@@ -61,11 +65,14 @@ class Recurrent(nn.Module):
         return_carry: bool = False,
         *,
         deterministic: bool | None = None,
+        return_sequences: bool = True,
     ) -> Any:
         """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         weights, dropout = self._parts(x, deterministic)
-        carry, y = self._settings().run(weights, dropout, x, initial_carry, **masking)
+        carry, y = self._settings().run(
+            weights, dropout, x, initial_carry, return_sequences, **masking
+        )
         return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
@@ -75,9 +82,15 @@ class Recurrent(nn.Module):
         reset: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
+        mask: ArrayLike | None = None,
     ) -> tuple[Any, jax.Array]:
-        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only."""
-        return self._settings().step(*self._parts(x_t, deterministic), x_t, carry, reset)
+        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
+
+        `reset` and `mask` are as in `jaxlstm.lstm_step`.
+        """
+        return self._settings().step(
+            *self._parts(x_t, deterministic), x_t, carry, mask=mask, reset=reset
+        )
 
     @nn.nowrap
     def initialize_carry(
@@ -107,7 +120,8 @@ class Recurrent(nn.Module):
             raise ValueError("`x` must have an axis of features, but is a scalar.")
         saved = self.variables.get("params", {}).get("layer_0")
         # The kernel's own width, so that a mismatch is reported as one between it and x.
-        width = nn.unbox(saved["kernel"]).shape[0] if saved else x.shape[-1]
+        kernel = saved and (quantized.matrix_in(saved, "kernel") or nn.unbox(saved["kernel"]))
+        width = kernel.shape[0] if saved else x.shape[-1]
         weights = {
             name: settings.container(**_Direction(name=name)(inits))
             for name, inits in settings.parameters(width).items()

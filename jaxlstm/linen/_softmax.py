@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxlstm
-from jaxlstm._layers import output
+from jaxlstm._layers import output, quantized
 from jaxlstm._runtime import arguments
 
 
@@ -82,7 +82,12 @@ class SoftmaxOutput(nn.Module):
         dtype = arguments.float_dtype("param_dtype", self.param_dtype)
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
-        if self.embedding is not None:
+        kernel: Any = quantized.matrix_in(self.variables.get("params", {}), "kernel")
+        if kernel is not None:
+            arguments.check_shape(
+                "kernel", kernel, (kernel.shape[0], classes), "a column for each class"
+            )
+        elif self.embedding is not None:
             kernel = output.tied_kernel(self.embedding.embedding, self.embedding.features, classes)
         else:
             saved = self.variables.get("params", {}).get("kernel")

@@ -27,7 +27,7 @@ class _Direction(nnx.Module):
 
     def weights(self, container: Any) -> Any:
         params = (getattr(self, name) for name in container._fields)
-        return container._make(None if param is None else param[...] for param in params)
+        return container._make(None if param is None else param.get_value() for param in params)
 
 
 class Recurrent(nnx.Module):
@@ -90,6 +90,7 @@ class Recurrent(nnx.Module):
         *,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
+        return_sequences: bool = True,
     ) -> Any:
         """Runs whole sequences.
 
@@ -102,13 +103,17 @@ class Recurrent(nnx.Module):
             return_carry: Whether to return (carry, y) and not just y.
             deterministic: True turns dropout off for this call, and False turns it on.
             rngs: A source of `dropout` keys to use in place of the layer's own.
+            return_sequences: If False, y is only each direction's last output, as in
+                `jaxlstm.lstm`.
 
         Returns:
             y, which has the shape of `x` with H or P in place of D, joined as `merge` says.
         """
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         dropout = self._dropout(deterministic, rngs)
-        carry, y = self._settings.run(self._weights(), dropout, x, initial_carry, **masking)
+        carry, y = self._settings.run(
+            self._weights(), dropout, x, initial_carry, return_sequences, **masking
+        )
         return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
@@ -119,10 +124,14 @@ class Recurrent(nnx.Module):
         *,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
+        mask: ArrayLike | None = None,
     ) -> tuple[Any, jax.Array]:
-        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only."""
+        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
+
+        `reset` and `mask` are as in `jaxlstm.lstm_step`.
+        """
         return self._settings.step(
-            self._weights(), self._dropout(deterministic, rngs), x_t, carry, reset
+            self._weights(), self._dropout(deterministic, rngs), x_t, carry, mask=mask, reset=reset
         )
 
     def initialize_carry(

@@ -114,7 +114,7 @@ class SoftmaxOutput(nnx.Module):
     def _weights(self) -> tuple[jax.Array, jax.Array | None]:
         bias = None if self.bias is None else self.bias[...]
         if self.kernel is not None:
-            return self.kernel[...], bias
+            return self.kernel.get_value(), bias
         assert self.embedding is not None
         table = self.embedding.embedding[...]
         return output.tied_kernel(table, self.in_features, self.num_classes), bias

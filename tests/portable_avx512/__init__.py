@@ -9,4 +9,4 @@ import builds
 def add(module, name):
     library = ctypes.CDLL(str(builds.cmake(pathlib.Path(__file__).parent) / "libtables.so"))
     library.Table.restype = ctypes.c_void_p
-    module.add_instruction_set(library.Table(name == "avx512_bf16"))
+    module.add_instruction_set(library.Table(name.encode()))

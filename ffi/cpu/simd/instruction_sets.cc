@@ -14,13 +14,15 @@ std::vector<const Kernels*> Detect() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    supported.push_back(&avx512::kKernels);
+    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    if (has_vnni) supported.push_back(&avx512::kVnniKernels);
     // The dot products double the peak of a Zen 4. That is not known of Intel's cores, so there
     // they come second.
-    if (__builtin_cpu_supports("avx512bf16")) {
+    if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
       supported.insert(__builtin_cpu_is("amd") ? supported.begin() : supported.end(),
                        &avx512::kBf16Kernels);
     }
+    supported.push_back(&avx512::kKernels);
   }
   if (has_avx2) supported.push_back(&avx2::kKernels);
 #endif

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/simd/gemm/kernels.h"
+#include "cpu/simd/in_place/kernels.h"
 #include "cpu/simd/rnn/kernels.h"
 #include "cpu/simd/rows/kernels.h"
 
@@ -16,14 +17,16 @@ struct Kernels {
   const GemmKernels& gemm;
   const RnnKernels& rnn;
   const RowKernels& rows;
+  const InPlaceKernels& in_place;
 };
 
 #if defined(JAXLSTM_INSTRUCTION_SET)
 namespace JAXLSTM_INSTRUCTION_SET {
-// Those with Bf16 in their names are defined only for a CPU with bfloat16 dot products.
+// Those with Vnni or Bf16 in their names are for a CPU with int8 or also bfloat16 dot products.
 extern const GemmKernels kGemm, kBf16Gemm;
 extern const RnnKernels kRnn, kBf16Rnn;
 extern const RowKernels kRows;
+extern const InPlaceKernels kInPlace, kVnniInPlace, kBf16InPlace;
 }  // namespace JAXLSTM_INSTRUCTION_SET
 #endif
 
@@ -34,7 +37,7 @@ namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
-extern const Kernels kKernels, kBf16Kernels;
+extern const Kernels kKernels, kVnniKernels, kBf16Kernels;
 }
 
 }  // namespace jaxlstm::simd

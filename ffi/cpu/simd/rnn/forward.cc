@@ -10,10 +10,17 @@ namespace {
 // streaming the kernel through the cache, and few enough for the result to stay there.
 constexpr int64_t kChunkTokens = 96;
 
+// A call that keeps no y is scheduled this many tokens at a time, so that nothing grows with T.
+constexpr int64_t kWindowTokens = 1 << 15;
+
+// Up to these sizes, benchmarks/serving.py shows that reading the weights in place is faster.
+constexpr int64_t kMostStepsInPlace = 8, kMostTokensInPlace = 128;
+
+// Runs a window of the steps. A later window goes on from the carry that the last one wrote.
 class ForwardPass {
  public:
   ForwardPass(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
-              const std::vector<Row<RecurrenceForward>>& rows, Team& team)
+              const std::vector<Row<RecurrenceForward>>& rows, Range window, Team& team)
       : gemm_(kernels.gemm),
         rnn_(kernels.rnn),
         shape_(shape),
@@ -21,7 +28,8 @@ class ForwardPass {
         weights_(weights),
         rows_(rows),
         team_(team),
-        schedule_(shape, rows),
+        is_first_window_(window.begin == 0),
+ schedule_(shape, rows, window),
         chunks_(schedule_.Chunks(kChunkTokens)),
         capacity_(schedule_.MostTokens(chunks_)),
         adds_products_(shape.kind().separate_gates == 0),
@@ -64,14 +72,16 @@ class ForwardPass {
   float* H(int64_t row, int64_t step) const { return h_[step % 2 * rows_.size() + row]; }
 
   void* Y(const Token& token) const {
-    return Offset(rows_[token.row].call->y, shape_.type, token.position * shape_.outputs);
+    void* const y = rows_[token.row].call->y;
+    return y ? Offset(y, shape_.type, token.position * shape_.outputs) : nullptr;
   }
 
   void ReadCarry(Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const auto [call, index] = rows_[row];
-      gemm_.widen(Type::kF32, call->in.c + index * shape_.units, shape_.units, c_[row]);
-      const void* h = Offset(call->in.h, shape_.type, index * shape_.outputs);
+      const float* c = is_first_window_ ? call->in.c : call->c;
+      gemm_.widen(Type::kF32, c + index * shape_.units, shape_.units, c_[row]);
+      const void* h = Offset(is_first_window_ ? call->in.h : call->h, shape_.type, index * shape_.outputs);
       for (int64_t step : {0, 1}) {  // the second for its padding
         gemm_.pack_row(shape_.type, h, shape_.outputs, H(row, step));
       }
@@ -93,7 +103,7 @@ class ForwardPass {
   void ZeroSkipped(Range skipped) {
     for (int64_t n = skipped.begin; n < skipped.end; ++n) {
       const Token& token = schedule_.skipped()[n];
-      std::memset(Y(token), 0, shape_.outputs * SizeOf(shape_.type));
+      if (void* y = Y(token)) std::memset(y, 0, shape_.outputs * SizeOf(shape_.type));
       const Residuals saved = ResidualsAt(rows_[token.row].call->saved, shape_, token.position);
       if (!saved.gates) continue;
       std::fill_n(saved.gates, shape_.sums(), 0.f);
@@ -136,7 +146,7 @@ class ForwardPass {
   }
 
   // A thread's share of one step's product. Its rows are counted within the chunk.
-  Share ShareOfStep(const PackedMatrix& matrix, int64_t step, int thread) const {
+  Share ShareOfStep(const WeightMatrix& matrix, int64_t step, int thread) const {
     const Range all = schedule_.Tokens({step, step + 1});
     const auto [parts, rows] = ShareOf(matrix.parts(), all.size(), team_.size(), thread);
     const int64_t first = all.begin - first_token_;
@@ -144,10 +154,10 @@ class ForwardPass {
   }
 
   void Step(int64_t step, int thread) {
-    const PackedMatrix& matrix = weights_.recurrent_kernel;
+    const WeightMatrix& matrix = weights_.recurrent_kernel;
     const auto [parts, own] = ShareOfStep(matrix, step, thread);
     matrix.Multiply(h_rows_.data() + own.begin, from_h_rows_.data() + own.begin, own.size(), parts,
-                    /*accumulate=*/adds_products_);
+                    /*accumulate=*/adds_products_, /*from_the_end=*/step % 2);
     const Range columns = matrix.Columns(parts);
     const int gates = shape_.kind().gates;
     Span units{0, shape_.units, shape_.units};
@@ -159,7 +169,7 @@ class ForwardPass {
   }
 
   void Project(int64_t step, int thread) {
-    const PackedMatrix& matrix = weights_.projection;
+    const WeightMatrix& matrix = weights_.projection;
     const auto [parts, own] = ShareOfStep(matrix, step, thread);
     matrix.Multiply(unprojected_rows_.data() + own.begin, projected_rows_.data() + own.begin,
                     own.size(), parts, /*accumulate=*/false);
@@ -179,6 +189,7 @@ class ForwardPass {
   const ForwardWeights& weights_;
   const std::vector<Row<RecurrenceForward>>& rows_;
   Team& team_;
+  const bool is_first_window_;
   const Schedule schedule_;
   const std::vector<Range> chunks_;
   const int64_t capacity_;          // tokens in a chunk
@@ -196,29 +207,38 @@ class ForwardPass {
 
 }  // namespace
 
+bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
+  if (getenv("PK")) return !shape.quantized && getenv("PK")[0] == '1';
+  const bool is_short = shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
+  return !shape.quantized && !is_short;
+}
+
 ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads,
                                int64_t rows)
     : columns(shape.kind().gates * RoundUp(shape.units, kernels.gemm.lanes)),
-      kernel(kernels.gemm, shape.type,
-             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps}),
-      recurrent_kernel(kernels.gemm, shape.type,
-                       {shape.outputs, columns, shape.kind().gates, threads, rows}),
-      projection(kernels.gemm, shape.type,
-                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows}) {}
+      kernel(kernels, shape.type,
+             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps}, RepaysPacking(shape, rows)),
+      recurrent_kernel(kernels, shape.type,
+                       {shape.outputs, columns, shape.kind().gates, threads, rows}, RepaysPacking(shape, rows)),
+      projection(kernels, shape.type,
+                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows}, RepaysPacking(shape, rows)) {}
 
 void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
   team.Run([&](int thread) {
-    const Range own = Part(kernel.parts(), team.size(), thread);
-    kernel.Pack(weights.kernel, shape.kind().gates, shape.units, own);
-    recurrent_kernel.Pack(weights.recurrent_kernel, shape.kind().gates, shape.units, own);
-    projection.Pack(weights.projection, /*groups=*/1, shape.outputs,
-                    Part(projection.parts(), team.size(), thread));
+    const int gates = shape.kind().gates, threads = team.size();
+    kernel.Load(weights.kernel, weights.kernel_scales, gates, shape.units, threads, thread);
+    recurrent_kernel.Load(weights.recurrent_kernel, weights.recurrent_scales, gates, shape.units, threads, thread);
+    projection.Load(weights.projection, weights.projection_scales, /*groups=*/1, shape.outputs, threads, thread);
   });
 }
 
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
              const std::vector<Row<RecurrenceForward>>& rows, Team& team) {
-  ForwardPass(kernels, shape, weights, rows, team).Run();
+  const int64_t length = rows.front().call->y ? shape.steps : CeilDiv(kWindowTokens, rows.size());
+  for (int64_t begin = 0; begin < shape.steps; begin += length) {
+    const Range window{begin, std::min(begin + length, shape.steps)};
+    ForwardPass(kernels, shape, weights, rows, window, team).Run();
+  }
 }
 
 }  // namespace jaxlstm::simd

@@ -3,21 +3,25 @@
 
 #include <vector>
 
-#include "cpu/simd/gemm/packed_matrix.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/rnn/schedule.h"
+#include "cpu/simd/rnn/weight_matrix.h"
 
 namespace jaxlstm::simd {
+
+// Whether `rows` rows use the weights often enough to repay packing them.
+bool RepaysPacking(const RecurrenceShape& shape, int64_t rows);
 
 struct ForwardWeights {
   // For `threads` that divide the units of `rows` rows.
   ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads, int64_t rows);
 
+  // Packs them, or only notes where they lie.
   void Pack(const RecurrenceShape& shape, const Weights& weights, Team& team);
 
   const int64_t columns;  // of the two kernels, where each vector of units has its gates together
-  PackedMatrix kernel, recurrent_kernel;
-  PackedMatrix projection;  // with no columns if there is none
+  WeightMatrix kernel, recurrent_kernel;
+  WeightMatrix projection;  // with no columns if there is none
 };
 
 // Writes every output of `rows`. The team divides the units of each step.

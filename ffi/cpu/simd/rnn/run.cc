@@ -38,8 +38,10 @@ struct Plan {
 
 Plan MakePlan(const Kernels& kernels, const RecurrenceShape& shape, int64_t models, int64_t rows,
               int64_t pool_threads) {
-  const double recurrent = 1.0 * shape.outputs * (shape.gates() + shape.projected * shape.units);
-  const double weights = recurrent + 1.0 * shape.inputs * shape.gates();
+  // An int8 weight takes a quarter of a float's room, and about as little of its time.
+  const double size = shape.quantized ? 0.25 : 1;
+  const double recurrent = size * shape.outputs * (shape.gates() + shape.projected * shape.units);
+  const double weights = recurrent + size * shape.inputs * shape.gates();
   const auto at_most = [](double wanted, int64_t limit) -> int {
     return std::max(1.0, std::min<double>(wanted, limit));
   };
@@ -78,7 +80,7 @@ std::vector<Model<Call>> BalanceRows(const RecurrenceShape& shape, const Model<C
   for (const auto& [call, index] : model) {
     int64_t skipped = 0;
     for (int64_t t = 0; t < shape.steps; ++t) {
-      skipped += !(call->in.flags[shape.Position(index, t)] & kLive);
+      skipped += !(call->in.FlagsAt(shape.Position(index, t)) & kLive);
     }
     order.push_back({skipped, order.size()});
   }
@@ -182,7 +184,7 @@ using ModelKey = std::array<const void*, 10>;
 
 ModelKey KeyOf(const RecurrenceForward& call) {
   const Weights& w = call.in.weights;
-  return {w.kernel, w.recurrent_kernel, w.bias, w.peephole, w.projection};
+  return {w.kernel, w.recurrent_kernel, w.bias, w.peephole, w.projection, w.kernel_scales, w.recurrent_scales, w.projection_scales};
 }
 
 ModelKey KeyOf(const RecurrenceBackward& call) {
@@ -229,7 +231,7 @@ void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const Recurre
   // The slices of a mapped result follow each other.
   const int64_t tokens = calls.size() * shape.steps * shape.batch;
   const RecurrenceForward& first = calls.front();
-  AdviseHugePages(first.y, tokens * shape.outputs * SizeOf(shape.type));
+  if (first.y) AdviseHugePages(first.y, tokens * shape.outputs * SizeOf(shape.type));
   if (first.saved.gates) {
     AdviseHugePages(first.saved.gates, tokens * shape.sums() * sizeof(float));
     AdviseHugePages(first.saved.c, tokens * shape.units * sizeof(float));

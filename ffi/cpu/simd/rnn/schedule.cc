@@ -4,21 +4,21 @@
 
 namespace jaxlstm::simd {
 
-void Schedule::Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences) {
+void Schedule::Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences, Range window) {
   const auto position = [&](const Sequence& sequence, int64_t n) {
     return shape.Position(sequence.index, *sequence.in->reverse ? shape.steps - 1 - n : n);
   };
 
-  std::vector<int64_t> next(shape.steps);  // first the size of each step, then its next free token
+  std::vector<int64_t> next(window.size());  // first the size of each step, then its next free token
   for (const Sequence& sequence : sequences) {
     int64_t live = 0;
-    for (int64_t n = 0; n < shape.steps; ++n) {
-      if (sequence.in->flags[position(sequence, n)] & kLive) ++next[live++];
+    for (int64_t n = window.begin; n < window.end; ++n) {
+      if (sequence.in->FlagsAt(position(sequence, n)) & kLive) ++next[live++];
     }
     live_steps_.push_back(live);
   }
   step_begin_ = {0};
-  for (int64_t step = 0; step < shape.steps && next[step] > 0; ++step) {
+  for (int64_t step = 0; step < window.size() && next[step] > 0; ++step) {
     step_begin_.push_back(step_begin_[step] + next[step]);
     next[step] = step_begin_[step];
   }
@@ -26,9 +26,9 @@ void Schedule::Build(const RecurrenceShape& shape, const std::vector<Sequence>& 
   tokens_.resize(step_begin_.back());
   for (int64_t row = 0; row < static_cast<int64_t>(sequences.size()); ++row) {
     bool fresh = false;
-    for (int64_t n = 0, step = 0, previous = -1; n < shape.steps; ++n) {
+    for (int64_t n = window.begin, step = 0, previous = -1; n < window.end; ++n) {
       const int64_t at = position(sequences[row], n);
-      const uint8_t flags = sequences[row].in->flags[at];
+      const uint8_t flags = sequences[row].in->FlagsAt(at);
       fresh = fresh || (flags & kReset);
       if (flags & kLive) {
         tokens_[next[step++]++] = {row, at, previous, fresh};

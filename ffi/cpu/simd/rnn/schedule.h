@@ -31,10 +31,15 @@ struct Token {
 class Schedule {
  public:
   template <class Call>
-  Schedule(const RecurrenceShape& shape, const std::vector<Row<Call>>& rows) {
+  Schedule(const RecurrenceShape& shape, const std::vector<Row<Call>>& rows)
+      : Schedule(shape, rows, {0, shape.steps}) {}
+
+  // Of only a window of the steps, which are counted in each row's reading order.
+  template <class Call>
+  Schedule(const RecurrenceShape& shape, const std::vector<Row<Call>>& rows, Range window) {
     std::vector<Sequence> sequences;
     for (const Row<Call>& row : rows) sequences.push_back({&row.call->in, row.index});
-    Build(shape, sequences);
+    Build(shape, sequences, window);
   }
 
   int64_t steps() const { return step_begin_.size() - 1; }
@@ -60,7 +65,7 @@ class Schedule {
     int64_t index;
   };
 
-  void Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences);
+  void Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences, Range window);
 
   std::vector<Token> tokens_, skipped_;
   std::vector<int64_t> step_begin_, live_steps_;

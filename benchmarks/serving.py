@@ -1,0 +1,148 @@
+"""Times short calls and int8 against ONNX Runtime, and steps inside `lax.scan` against Flax.
+
+Every call takes a carry and returns the next. Each library has its inputs in its own arrays, and
+its results are checked before it is timed. Times are in milliseconds.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import lstm_peers
+import numpy as np
+import onnx_layers
+import timing
+from flax import nnx
+from lstm import STANDARD_SHAPES
+
+import jaxlstm
+
+Shape = Sequence[int]  # T, B, D, H
+Runners = dict[str, Callable[[], Any]]  # each gives y; ours is first
+
+SHORT_SHAPES = [
+    (steps, batch, units, units)
+    for units in (256, 512, 1024)
+    for steps, batch in ((1, 1), (1, 4), (1, 24), (4, 1), (8, 2), (8, 24))
+]
+SCAN_SHAPES = [(32, batch, units, units) for units in (256, 512, 1024) for batch in (1, 4, 24)]
+
+
+def draw(cell: str, shape: Shape) -> tuple[np.ndarray, Any, Any]:
+    """Time-major x, weights and a carry."""
+    work = lstm_peers.make_work(shape, "float32", training=False, cell=cell)
+    container = jaxlstm.GRUWeights if cell == "gru" else jaxlstm.LSTMWeights
+    h = np.tanh(work.dy[0])
+    return work.x, container(*work.arrays[1:]), h if cell == "gru" else jaxlstm.Carry(2 * h, h)
+
+
+def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], jax.Array]:
+    """For a function that returns (carry, y)."""
+    compiled, on_device = jax.jit(function), jax.device_put(args)
+    return lambda: compiled(*on_device)[1].block_until_ready()
+
+
+def ours(cell: str, x: Any, weights: Any, carry: Any, **options: Any) -> Callable[[], jax.Array]:
+    layer = getattr(jaxlstm, cell)
+    return jitted(lambda *args: layer(*args, time_major=True, **options), x, weights, carry)
+
+
+def onnx_runtime(model: Any, x: Any, carry: Any) -> Callable[[], np.ndarray]:
+    session, feeds = onnx_layers.session(model), onnx_layers.feeds(x, carry)
+    return lambda: session.run(None, feeds)[0]
+
+
+def in_float32(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
+    return {
+        "jaxlstm": ours(cell, x, weights, carry),
+        "ONNX Runtime": onnx_runtime(onnx_layers.model(weights), x, carry),
+    }
+
+
+def in_int8(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
+    model = onnx_layers.quantized(onnx_layers.model(weights))
+    peer = "ONNX Runtime's float32" if cell == "gru" else "ONNX Runtime's int8"
+    return {
+        "jaxlstm": ours(cell, x, jaxlstm.quantize(weights), carry),
+        peer: onnx_runtime(model, x, carry),
+    }
+
+
+def in_a_scan(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
+    """Each step's input depends on the last output, as in decoding, so nothing can be hoisted."""
+    kind = nnx.GRUCell if cell == "gru" else nnx.OptimizedLSTMCell
+    flax = kind(len(weights.kernel), len(weights.recurrent_kernel), rngs=nnx.Rngs(0))
+    params = {"dense_i": {"kernel": weights.kernel}, "dense_h": {"kernel": weights[1]}}
+    params["dense_i" if cell == "gru" else "dense_h"]["bias"] = weights.bias
+    nnx.update(flax, jax.device_put(params))
+    graph, state = nnx.split(flax)
+
+    def scanned(step: Callable[..., Any], weights: Any, carry: Any) -> Callable[[], jax.Array]:
+        def run(x: jax.Array, weights: Any, carry: Any) -> Any:
+            def body(carry: Any, x_t: jax.Array) -> Any:
+                last = jax.tree.leaves(carry)[-1]
+                return step(x_t + last.mean(-1, keepdims=True), weights, carry)
+
+            return jax.lax.scan(body, carry, x)
+
+        return jitted(run, x, weights, carry)
+
+    def flax_step(x_t: jax.Array, state: nnx.State, carry: Any) -> Any:
+        return nnx.merge(graph, state, copy=True)(carry, x_t)
+
+    return {
+        "jaxlstm": scanned(getattr(jaxlstm, f"{cell}_step"), weights, carry),
+        "Flax": scanned(flax_step, state, carry if cell == "gru" else tuple(carry)),
+    }
+
+
+SUITES: dict[str, tuple[Callable[..., Runners], Sequence[Shape]]] = {
+    "float32": (in_float32, SHORT_SHAPES),
+    "scan": (in_a_scan, SCAN_SHAPES),
+    "int8-short": (in_int8, SHORT_SHAPES),
+    "int8-standard": (in_int8, STANDARD_SHAPES),
+}
+
+
+def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int) -> None:
+    build, own_shapes = SUITES[suite]
+    print(f"\n{suite}, {cell}\n")
+    table, ratios = timing.Table("T, B, D, H"), []
+    for shape in shapes or own_shapes:
+        args = draw(cell, shape)
+        runners = build(cell, *args)
+        if suite == "scan":
+            expected = runners["Flax"]()
+        else:
+            expected = ours(cell, *args, implementation="xla")()
+        for name, run in runners.items():
+            error = timing.relative_error(np.reshape(run(), expected.shape), expected)
+            if not error < (0.05 if build is in_int8 else 1e-4):
+                raise SystemExit(f"{name} is off by {error:.2g} at {shape}")
+        times = timing.interleave(runners, rounds)
+        table.add([", ".join(map(str, shape))], times)
+        own, peer = (time.milliseconds for time in times.values())
+        ratios.append(peer / own)
+    print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    add("--cells", nargs="+", choices=("lstm", "gru"), default=["lstm", "gru"])
+    add("--shape", nargs=4, type=int, action="append", metavar=("T", "B", "D", "H"))
+    add("--rounds", type=int, default=5)
+    args = parser.parse_args(argv)
+    if args.rounds < 2:
+        parser.error("argument --rounds: must be at least 2")
+    print(f"{timing.machine()}, {jaxlstm.features().instruction_set}")
+    for suite in args.suites:
+        for cell in args.cells:
+            run_suite(suite, cell, args.shape, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,242 @@
+// Multiplies rows by an int8 matrix. jaxlstm/_runtime/int8.py is the definition.
+//
+// Each row is scaled to [-127, 127] and rounded. A lane of a vector holds a *quad*, which is four
+// weights down one column, and a `Dot` adds their products with four entries of a row to that
+// lane's 32-bit sum. No Dot rounds or saturates.
+#pragma once
+
+#if defined(__SSE2__) && !defined(__AVX2__)
+#include <emmintrin.h>
+#endif
+
+#include "cpu/simd/gemm/tile.h"
+#include "cpu/simd/in_place/columns.h"
+
+namespace jaxlstm::simd {
+namespace {
+
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(sizeof(Vec))));
+
+JAXLSTM_INLINE Bits BroadcastWord(const uint32_t* word) {
+  return (Bits)Broadcast(reinterpret_cast<const float*>(word));
+}
+
+// In each lane, the sum of the products of its two halves.
+JAXLSTM_INLINE Bits MultiplyPairs(Shorts a, Shorts b) {
+#if defined(JAXLSTM_PORTABLE) || !defined(__SSE2__)
+  const auto low = [](Shorts v) JAXLSTM_LAMBDA { return (Ints)((Bits)v << 16) >> 16; };
+  return (Bits)(low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16));
+#elif defined(__AVX512F__)
+  return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return (Bits)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#endif
+}
+
+// For any CPU: both sides are widened to 16 bits, since x86's product of bytes would saturate.
+struct WidenedDot {
+  static constexpr int kRows = kLanes == 16 ? 5 : 4, kVectors = kLanes == 16 ? 4 : 2;
+  static constexpr int kWordsPerQuad = 2;  // of a row: entries 0 and 2, and then 1 and 3
+  static constexpr uint32_t kWeightOffset = 0;
+
+  struct Weights {
+    Shorts even, odd;
+  };
+
+  static JAXLSTM_INLINE void StoreRow(Ints entries, uint32_t* to) {
+    const Ints lane = LaneIndices(), swapped = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1;
+    Halves halves;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) halves[i] = entries[swapped[i]];
+    __builtin_memcpy(to, &halves, sizeof halves);
+  }
+  static JAXLSTM_INLINE Weights Prepare(Bits quads) {
+    return {(Shorts)((UnsignedShorts)quads << 8) >> 8, (Shorts)quads >> 8};
+  }
+  static JAXLSTM_INLINE Bits Add(Bits sums, const Weights& weights, const uint32_t* row) {
+    return sums + MultiplyPairs(weights.even, (Shorts)BroadcastWord(row)) +
+           MultiplyPairs(weights.odd, (Shorts)BroadcastWord(row + 1));
+  }
+};
+
+#if defined(__AVX512F__)
+// VNNI multiplies unsigned bytes by signed ones. So 128 is added to the weights, and each sum
+// starts at -128 times the total of its row.
+struct VnniDot {
+  static constexpr int kRows = 6, kVectors = 4;
+  static constexpr int kWordsPerQuad = 1;
+  static constexpr uint32_t kWeightOffset = 128;
+
+  using Weights = Bits;
+
+  static JAXLSTM_INLINE void StoreRow(Ints entries, uint32_t* to) {
+    typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+    const Bytes bytes = __builtin_convertvector(entries, Bytes);
+    __builtin_memcpy(to, &bytes, sizeof bytes);
+  }
+  static JAXLSTM_INLINE Weights Prepare(Bits quads) { return quads ^ 0x80808080; }
+  static JAXLSTM_INLINE Bits Add(Bits sums, Weights weights, const uint32_t* row) {
+    const Bits entries = BroadcastWord(row);
+#if defined(JAXLSTM_PORTABLE)
+    for (int shift = 0; shift < 32; shift += 8) {
+      sums += (weights >> shift & 255) * (Bits)((Ints)(entries << (24 - shift)) >> 24);
+    }
+#else
+    // With the flag that the intrinsic needs, a compiler could put VNNI into WidenedDot too.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(entries));
+#endif
+    return sums;
+  }
+};
+#endif
+
+// Rows as a Dot reads them.
+struct Int8Rows {
+  uint32_t* words;
+  int64_t stride;
+  float scales[kInt8Rows];
+  uint32_t starts[kInt8Rows];  // of the sums
+};
+
+template <class Operand, class Dot>
+void QuantizeRow(const float* from, int64_t depth, Int8Rows& to, int64_t row) {
+  const auto each_vector = [&](auto use) JAXLSTM_LAMBDA {
+    int64_t k = 0;
+    for (; k + kLanes <= depth; k += kLanes) use(k, Load<Operand>(from, k));
+    if (k < depth) use(k, Load<Operand>(from, k, depth - k));
+  };
+  // As integers, sizes keep their order, and NaN comes after infinity.
+  Ints sizes = (Ints)Splat(kSmallestInt8Range);
+  each_vector([&](int64_t, Vec v) JAXLSTM_LAMBDA {
+    const Ints size = (Ints)((Bits)v & ~kSignBit);
+    sizes = size > sizes ? size : sizes;
+  });
+  int32_t largest = 0;
+  for (int i = 0; i < kLanes; ++i) largest = sizes[i] > largest ? sizes[i] : largest;
+  const float range = ((Vec)(Ints{} + largest))[0], factor = 127 / range;
+  to.scales[row] = range < __builtin_inff() ? range / 127 : __builtin_nanf("");
+
+  Bits totals{};
+  uint32_t* const words = to.words + row * to.stride;
+  each_vector([&](int64_t k, Vec v) JAXLSTM_LAMBDA {
+    // Adding this leaves the nearest integer in the low bits. The selection keeps the product out
+    // of a fused addition, which would round differently from a CPU that has none.
+    const Vec shift = Splat(0x1.8p23f), scaled = v * factor;
+    const Bits entries = (Bits)((scaled == scaled ? scaled : Vec{}) + shift) - (Bits)shift;
+    totals += entries;
+    Dot::StoreRow((Ints)entries, words + k / kQuad * Dot::kWordsPerQuad);
+  });
+  uint32_t total = 0;
+  for (int i = 0; i < kLanes; ++i) total += totals[i];
+  to.starts[row] = -Dot::kWeightOffset * total;
+}
+
+constexpr int64_t kQuadBytes = kStrip * kQuad;  // from one quad of a column to the next
+
+// The columns of one tile.
+template <class Dot>
+struct Int8Panel {
+  ColumnVector columns[Dot::kVectors];
+  const char* quads[Dot::kVectors];
+  Vec scales[Dot::kVectors];
+};
+
+template <class Dot>
+JAXLSTM_INLINE Int8Panel<Dot> PanelAt(const InPlaceProduct& p, int64_t index) {
+  const MatrixView& m = p.matrix;
+  const int64_t strips = (m.width + kStrip - 1) / kStrip, quads = (m.depth + kQuad - 1) / kQuad;
+  Int8Panel<Dot> panel;
+  ColumnWalk walk(p, index * Dot::kVectors);
+  for (int v = 0; v < Dot::kVectors; ++v) {
+    const ColumnVector at = panel.columns[v] = walk.Next();
+    const int64_t strip = at.group * strips + at.column / kStrip;
+    panel.quads[v] =
+        static_cast<const char*>(m.values) + strip * quads * kQuadBytes + at.column % kStrip * kQuad;
+    panel.scales[v] = at.lanes ? Load(m.scales, at.group * m.width + at.column, at.lanes) : Vec{};
+  }
+  return panel;
+}
+
+// Rows [row, row + kRows), with the sums in registers. It prefetches a line for each quad.
+template <class Dot, int kRows>
+JAXLSTM_IN_ORDER void Int8Tile(const InPlaceProduct& p, const Int8Panel<Dot>& panel,
+                               const Int8Rows& a, float* const* c, int64_t row, const char* ahead) {
+  constexpr int kVectors = Dot::kVectors;
+  Bits sums[kRows][kVectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = BroadcastWord(a.starts + row + r);
+  }
+  const int64_t stride = a.stride, end = (p.matrix.depth + kQuad - 1) / kQuad * kQuadBytes;
+  const uint32_t* words = a.words + row * stride;
+  for (int64_t at = 0; at < end; at += kQuadBytes, words += Dot::kWordsPerQuad) {
+    if (kRows > 2) __builtin_prefetch(ahead + at, /*write=*/0, /*locality=*/2);
+    typename Dot::Weights weights[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) weights[v] = Dot::Prepare((Bits)Load(panel.quads[v] + at, 0));
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = Dot::Add(sums[r][v], weights[v], words + r * stride);
+      }
+    }
+  }
+  const bool accumulate = p.accumulate;
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    const ColumnVector at = panel.columns[v];
+    if (at.lanes == 0) break;
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec scaled = __builtin_convertvector((Ints)sums[r][v], Vec) * panel.scales[v];
+      const Vec before = accumulate ? Load(c[row + r], at.in_c, at.c_lanes) : Vec{};
+      Store(before + scaled * a.scales[row + r], c[row + r], at.in_c, at.c_lanes);
+    }
+  }
+}
+
+template <class Dot, int kRows = Dot::kRows, class... Args>
+JAXLSTM_INLINE void Int8TileOf(int rows, const Args&... args) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return Int8TileOf<Dot, kRows - 1>(rows, args...);
+  }
+  Int8Tile<Dot, kRows>(args...);
+}
+
+template <class Dot>
+void MultiplyInt8(Type operand, const InPlaceProduct& p, void* scratch) {
+  const int64_t depth = p.matrix.depth;
+  const int64_t panels = (ColumnWalk::Count(p) + Dot::kVectors - 1) / Dot::kVectors;
+  const auto panel_at = [&](int64_t i) JAXLSTM_LAMBDA {
+    return PanelAt<Dot>(p, p.from_the_end ? panels - 1 - i : i);
+  };
+  Int8Rows a;
+  a.words = static_cast<uint32_t*>(scratch);
+  a.stride = Int8RowWords(depth);
+  for (int64_t first = 0; first < p.rows; first += kInt8Rows) {
+    const int rows = Least(kInt8Rows, p.rows - first);
+    for (int r = 0; r < rows; ++r) {
+      ByType<QuantizeRow<F32, Dot>, QuantizeRow<BF16, Dot>, QuantizeRow<F16, Dot>, const float*,
+             int64_t, Int8Rows&>(operand, p.a[first + r], depth, a, r);
+    }
+    // Tiles of nearly equal height, because a last tile of one row would be bound by its loads.
+    const int tiles = (rows + Dot::kRows - 1) / Dot::kRows;
+    const int height = rows / tiles, taller = rows % tiles;
+    Int8Panel<Dot> both[2] = {panel_at(0)};
+    for (int64_t i = 0; i < panels; ++i) {
+      const Int8Panel<Dot>& next = both[(i + 1) % 2] = panel_at(Least(i + 1, panels - 1));
+      for (int tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
+        Int8TileOf<Dot>(height + (tile < taller), p, both[i % 2], a, p.c + first, row,
+                        next.quads[tile % Dot::kVectors]);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jaxlstm::simd

@@ -1,0 +1,46 @@
+// One matrix of the forward pass: a packed copy of it, or the user's own array.
+#pragma once
+
+#include <optional>
+
+#include "cpu/simd/in_place/matrix.h"
+
+namespace jaxlstm::simd {
+
+class WeightMatrix {
+ public:
+  WeightMatrix(const Kernels& kernels, Type type, const PackedMatrix::Layout& layout, bool packs)
+      : kernels_(kernels), type_(type), layout_(layout) {
+    if (packs) packed_.emplace(kernels.gemm, type, layout);
+  }
+
+  // Takes a model's values. Each of `threads` calls this, before any multiplies.
+  void Load(const void* values, const float* scales, int groups, int64_t width, int threads, int thread) {
+    if (packed_) {
+      packed_->Pack(values, groups, width, Part(packed_->parts(), threads, thread));
+    } else if (thread == 0) {
+      in_place_.emplace(kernels_, type_, layout_,
+                        MatrixView{values, scales, layout_.depth, groups, width});
+    }
+  }
+
+  // These are as in InPlaceMatrix.
+  int64_t parts() const { return packed_ ? packed_->parts() : in_place_->parts(); }
+  Range Columns(Range parts) const {
+    return packed_ ? packed_->Columns(parts) : in_place_->Columns(parts);
+  }
+  void Multiply(const float* const* a, float* const* c, int64_t rows, Range parts, bool accumulate,
+                bool from_the_end = false) const {
+    if (packed_) return packed_->Multiply(a, c, rows, parts, accumulate);
+    in_place_->Multiply(a, c, rows, parts, accumulate, from_the_end);
+  }
+
+ private:
+  const Kernels& kernels_;
+  const Type type_;
+  const PackedMatrix::Layout layout_;
+  std::optional<PackedMatrix> packed_;
+  std::optional<InPlaceMatrix> in_place_;
+};
+
+}  // namespace jaxlstm::simd

@@ -1,0 +1,83 @@
+"""Quantises the layers of a Linen model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax import traverse_util
+
+from jaxlstm._cells.any_cell import quantize_fields
+from jaxlstm._layers import quantized
+from jaxlstm._runtime import int8
+from jaxlstm.linen._recurrent import Recurrent
+from jaxlstm.linen._softmax import SoftmaxOutput
+
+Path = tuple[str, ...]
+Params = dict[Path, Any]
+
+
+def quantize(
+    module: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    """A model's variables, with int8 matrices for every `LSTM`, `GRU` and `SoftmaxOutput`.
+
+    Linen's variables do not say which layer owns them. So this traces one call of the model,
+    without computing it, and quantises the layers that the call reaches. The rest is as in
+    `jaxlstm.nnx.quantize`.
+
+    Args:
+        module: The model. It runs the result as it is.
+        variables: Its trained variables.
+        *args: Example arguments for `module.apply`, after the variables.
+        **kwargs: Likewise, such as `method`.
+
+    Example:
+        >>> module, x = jaxlstm.linen.LSTM(8), jnp.ones((2, 10, 3))
+        >>> served = jaxlstm.linen.quantize(module, module.init(jax.random.key(0), x), x)
+        >>> y = module.apply(served, x)
+    """
+    containers: dict[Path, Any] = {}  # of each recurrent layer's weights
+    tables: dict[Path, Path | None] = {}  # each output layer's embedding, if it is tied
+
+    def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if isinstance(layer, Recurrent) and context.method_name == "_parts":
+            containers[layer.path] = layer._stack_type.container
+        elif isinstance(layer, SoftmaxOutput) and context.method_name == "_weights":
+            tables[layer.path] = None if layer.embedding is None else layer.embedding.path
+        return call(*args, **kwargs)
+
+    def trace(variables: Mapping[str, Any]) -> None:
+        with nn.intercept_methods(note):
+            module.apply(variables, *args, **kwargs)
+
+    jax.eval_shape(trace, variables)
+    if not containers and not tables:
+        raise quantized.no_layer(module)
+    params = traverse_util.flatten_dict(variables["params"])
+    for path, container in containers.items():
+        params |= _of_recurrent(params, path, container)
+    for path, table in tables.items():
+        params |= _of_output(params, path, table)
+    return {**variables, "params": traverse_util.unflatten_dict(params)}
+
+
+def _of_recurrent(params: Params, layer: Path, container: Any) -> Params:
+    matrices = {}
+    for direction in sorted({path[:-1] for path in params if path[:-2] == layer}):
+        own = {path[-1]: nn.unbox(params[path]) for path in params if path[:-1] == direction}
+        fields = quantize_fields(".".join(direction), container(**own))
+        matrices |= {(*direction, field): matrix for field, matrix in fields.items()}
+    return matrices
+
+
+def _of_output(params: Params, layer: Path, table: Path | None) -> Params:
+    kernel, bias = (*layer, "kernel"), (*layer, "bias")
+    if bias in params:
+        int8.check_finite(".".join(bias), nn.unbox(params[bias]))
+    if table is None or kernel in params:
+        matrix = nn.unbox(params[kernel])
+    else:
+        matrix = nn.unbox(params[*table, "embedding"]).mT
+    return {kernel: int8.quantize(".".join(kernel), matrix)}
