@@ -12,9 +12,9 @@ namespace jaxlstm::simd {
 namespace {
 
 #if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kPatchWords = 6, kPatchVectors = 4;  // 32 registers
+constexpr int kPatchWords = 4, kPatchVectors = 4;  // 32 registers
 #else
-constexpr int kPatchWords = 5, kPatchVectors = 2;  // 16 registers
+constexpr int kPatchWords = 4, kPatchVectors = 2;  // 16 registers
 #endif
 
 constexpr int64_t kSweepRows = 32;                         // the most that share a pass
@@ -63,7 +63,7 @@ JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, in
     if (v * kLanes * sizeof *matrix % 64 != 0) continue;
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
-      __builtin_prefetch(matrix + at + (kDepth + k) * stride, /*write=*/0, /*locality=*/2);
+      __builtin_prefetch(matrix + at + (kDepth + k) * stride);
     }
   }
   Vec* sums = sweep.sums + vector * rows;

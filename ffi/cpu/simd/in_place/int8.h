@@ -22,6 +22,19 @@ JAXLSTM_INLINE Bits BroadcastWord(const uint32_t* word) {
   return (Bits)Broadcast(reinterpret_cast<const float*>(word));
 }
 
+// A product, rounded before it is added to anything. A compiler fuses the two in some copies of a
+// loop and not in others, and int8's rounding would turn that last bit into a whole step.
+JAXLSTM_INLINE Vec Unfused(Vec product) {
+#if defined(__x86_64__) && !defined(JAXLSTM_PORTABLE)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // In each lane, the sum of the products of its two halves.
 JAXLSTM_INLINE Bits MultiplyPairs(Shorts a, Shorts b) {
 #if defined(JAXLSTM_PORTABLE) || !defined(__SSE2__)
@@ -122,10 +135,9 @@ void QuantizeRow(const float* from, int64_t depth, Int8Rows& to, int64_t row) {
   Bits totals{};
   uint32_t* const words = to.words + row * to.stride;
   each_vector([&](int64_t k, Vec v) JAXLSTM_LAMBDA {
-    // Adding this leaves the nearest integer in the low bits. The selection keeps the product out
-    // of a fused addition, which would round differently from a CPU that has none.
-    const Vec shift = Splat(0x1.8p23f), scaled = v * factor;
-    const Bits entries = (Bits)((scaled == scaled ? scaled : Vec{}) + shift) - (Bits)shift;
+    // Adding this leaves the nearest integer in the low bits.
+    const Vec shift = Splat(0x1.8p23f);
+    const Bits entries = (Bits)(Unfused(v * factor) + shift) - (Bits)shift;
     totals += entries;
     Dot::StoreRow((Ints)entries, words + k / kQuad * Dot::kWordsPerQuad);
   });
@@ -142,22 +154,25 @@ struct Int8Panel {
   ColumnVector columns[Dot::kVectors];
   const char* quads[Dot::kVectors];
   Vec scales[Dot::kVectors];
+  bool is_whole;  // whether c has room for all of every vector
 };
 
 template <class Dot>
-JAXLSTM_INLINE Int8Panel<Dot> PanelAt(const InPlaceProduct& p, int64_t index) {
+JAXLSTM_INLINE void FindPanel(const InPlaceProduct& p, int64_t index, Int8Panel<Dot>& panel) {
   const MatrixView& m = p.matrix;
   const int64_t strips = (m.width + kStrip - 1) / kStrip, quads = (m.depth + kQuad - 1) / kQuad;
-  Int8Panel<Dot> panel;
+  panel.is_whole = true;
   ColumnWalk walk(p, index * Dot::kVectors);
+#pragma GCC unroll 4
   for (int v = 0; v < Dot::kVectors; ++v) {
-    const ColumnVector at = panel.columns[v] = walk.Next();
+    const ColumnVector at = walk.Next();
+    panel.columns[v] = at;
     const int64_t strip = at.group * strips + at.column / kStrip;
     panel.quads[v] =
         static_cast<const char*>(m.values) + strip * quads * kQuadBytes + at.column % kStrip * kQuad;
     panel.scales[v] = at.lanes ? Load(m.scales, at.group * m.width + at.column, at.lanes) : Vec{};
+    panel.is_whole &= at.c_lanes == kLanes;
   }
-  return panel;
 }
 
 // Rows [row, row + kRows), with the sums in registers. It prefetches a line for each quad.
@@ -187,17 +202,22 @@ JAXLSTM_IN_ORDER void Int8Tile(const InPlaceProduct& p, const Int8Panel<Dot>& pa
     }
   }
   const bool accumulate = p.accumulate;
-#pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) {
-    const ColumnVector at = panel.columns[v];
-    if (at.lanes == 0) break;
+  const auto write = [&](bool is_whole) JAXLSTM_LAMBDA {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vec scaled = __builtin_convertvector((Ints)sums[r][v], Vec) * panel.scales[v];
-      const Vec before = accumulate ? Load(c[row + r], at.in_c, at.c_lanes) : Vec{};
-      Store(before + scaled * a.scales[row + r], c[row + r], at.in_c, at.c_lanes);
+      float* const to = c[row + r];
+      const Vec scale = Splat(a.scales[row + r]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const int64_t at = panel.columns[v].in_c;
+        const int lanes = is_whole ? kLanes : panel.columns[v].c_lanes;
+        if (lanes == 0) continue;
+        const Vec scaled = __builtin_convertvector((Ints)sums[r][v], Vec) * panel.scales[v];
+        Store((accumulate ? Load(to, at, lanes) : Vec{}) + Unfused(scaled * scale), to, at, lanes);
+      }
     }
-  }
+  };
+  panel.is_whole ? write(true) : write(false);
 }
 
 template <class Dot, int kRows = Dot::kRows, class... Args>
@@ -212,9 +232,7 @@ template <class Dot>
 void MultiplyInt8(Type operand, const InPlaceProduct& p, void* scratch) {
   const int64_t depth = p.matrix.depth;
   const int64_t panels = (ColumnWalk::Count(p) + Dot::kVectors - 1) / Dot::kVectors;
-  const auto panel_at = [&](int64_t i) JAXLSTM_LAMBDA {
-    return PanelAt<Dot>(p, p.from_the_end ? panels - 1 - i : i);
-  };
+  const auto place = [&](int64_t i) { return p.from_the_end ? panels - 1 - i : i; };
   Int8Rows a;
   a.words = static_cast<uint32_t*>(scratch);
   a.stride = Int8RowWords(depth);
@@ -227,9 +245,11 @@ void MultiplyInt8(Type operand, const InPlaceProduct& p, void* scratch) {
     // Tiles of nearly equal height, because a last tile of one row would be bound by its loads.
     const int tiles = (rows + Dot::kRows - 1) / Dot::kRows;
     const int height = rows / tiles, taller = rows % tiles;
-    Int8Panel<Dot> both[2] = {panel_at(0)};
+    Int8Panel<Dot> both[2];
+    FindPanel(p, place(0), both[0]);
     for (int64_t i = 0; i < panels; ++i) {
-      const Int8Panel<Dot>& next = both[(i + 1) % 2] = panel_at(Least(i + 1, panels - 1));
+      Int8Panel<Dot>& next = both[(i + 1) % 2];
+      FindPanel(p, place(Least(i + 1, panels - 1)), next);
       for (int tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
         Int8TileOf<Dot>(height + (tile < taller), p, both[i % 2], a, p.c + first, row,
                         next.quads[tile % Dot::kVectors]);

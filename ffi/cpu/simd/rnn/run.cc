@@ -46,8 +46,9 @@ Plan MakePlan(const Kernels& kernels, const RecurrenceShape& shape, int64_t mode
     return std::max(1.0, std::min<double>(wanted, limit));
   };
   // Packing the weights costs about as much as multiplying 16 rows by them.
-  const int threads =
+  int threads =
       at_most(weights * models * (rows * shape.steps + 16) / kWorkPerThread, pool_threads);
+  if (const char* e = getenv("SP")) { if (e[0]=='1') threads = 1; if (e[0]=='r') return {Split::kRows, at_most(rows,2)}; if (e[0]=='u') return {Split::kUnits, 2}; }
   if (threads == 1 || models % threads == 0 || models >= 4 * threads) {
     return {Split::kModels, threads};
   }
