@@ -1,4 +1,4 @@
-"""A recurrent layer as an ONNX model with its weights as initializers, in float32 or in int8."""
+"""Layers as ONNX models with their weights as initializers, in float32 or in int8."""
 
 import logging
 import pathlib
@@ -48,7 +48,15 @@ def model(weights: Any) -> onnx.ModelProto:
     )
     arrays = [numpy_helper.from_array(value, name) for name, value in initializers.items()]
     graph = helper.make_graph([node], "layer", typed(["X", *carry]), typed(outputs), arrays)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    return _model_of(graph)
+
+
+def dense(kernel: Any) -> onnx.ModelProto:
+    """Y is X, which has three axes, times the kernel."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 3) for name in "XY")
+    node = helper.make_node("MatMul", ["X", "W"], ["Y"], name="layer")
+    arrays = [numpy_helper.from_array(np.asarray(kernel), "W")]
+    return _model_of(helper.make_graph([node], "layer", [x], [y], arrays))
 
 
 def quantized(floats: onnx.ModelProto) -> onnx.ModelProto:
@@ -77,3 +85,7 @@ def feeds(x: Any, carry: Any) -> dict[str, np.ndarray]:
     """The model's inputs, from x and a jaxlstm carry."""
     states = {"C": carry[0], "H": carry[1]} if isinstance(carry, tuple) else {"H": carry}
     return {"X": np.asarray(x)} | {name: np.asarray(state)[None] for name, state in states.items()}
+
+
+def _model_of(graph: onnx.GraphProto) -> onnx.ModelProto:
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)

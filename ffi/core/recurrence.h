@@ -26,7 +26,7 @@ struct RecurrenceShape {
   int64_t units;    // H
   int64_t outputs;  // P, the width of h, which is H unless it is projected
   bool projected;
-  bool time_major;  // below, S stands for [T, B] if so, and for [B, T] if not
+  bool time_major;         // below, S stands for [T, B] if so, and for [B, T] if not
   bool quantized = false;  // whether the matrices are int8, which is for inference only
 
   constexpr const CellKind& kind() const { return AllCells::kKinds[cell]; }
@@ -52,7 +52,8 @@ struct Weights {
   bool operator==(const Weights& other) const {
     return kernel == other.kernel && recurrent_kernel == other.recurrent_kernel &&
            bias == other.bias && peephole == other.peephole && projection == other.projection &&
- kernel_scales == other.kernel_scales && recurrent_scales == other.recurrent_scales && projection_scales == other.projection_scales;
+           kernel_scales == other.kernel_scales && recurrent_scales == other.recurrent_scales &&
+           projection_scales == other.projection_scales;
   }
 };
 

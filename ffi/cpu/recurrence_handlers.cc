@@ -30,7 +30,7 @@ std::vector<Target> TargetsOf(std::integer_sequence<int, kCell...>) {
     return std::string("jaxlstm_simd_") + AllCells::kKinds[cell].name + "_" + pass;
   };
   return {{name(kCell, "inference"), Handler<Run<kCell, ReadInference, false>>}...,
-{name(kCell, "int8"), Handler<Run<kCell, ReadInference, true>>}...,
+          {name(kCell, "int8"), Handler<Run<kCell, ReadInference, true>>}...,
           {name(kCell, "forward"), Handler<Run<kCell, ReadForward, true>>}...,
           {name(kCell, "backward"), Handler<Run<kCell, ReadBackward, true>>}...};
 }

@@ -112,14 +112,17 @@ MappedBuffer BufferReader::Check(ffi::AnyBuffer buffer, const char* name, ffi::D
   if (buffer.element_type() != type) {
     Refuse(name, " must be ", type, ", but is ", buffer.element_type());
   }
-  std::vector<int64_t> expected = mapped_;
-  expected.insert(expected.end(), shape.begin(), shape.end());
   const auto sizes = buffer.dimensions();
-  bool fits = sizes.size() == expected.size();
-  for (size_t i = 0; fits && i < sizes.size(); ++i) {
-    fits = sizes[i] == expected[i] || (may_share && i < mapped_.size() && sizes[i] == 1);
+  bool fits = sizes.size() == mapped_.size() + shape.size() &&
+              std::equal(shape.begin(), shape.end(), sizes.begin() + mapped_.size());
+  for (size_t i = 0; fits && i < mapped_.size(); ++i) {
+    fits = sizes[i] == mapped_[i] || (may_share && sizes[i] == 1);
   }
-  if (!fits) Refuse(name, " must be ", Describe(expected), ", but is ", Describe(sizes));
+  if (!fits) {
+    Shape expected = mapped_;
+    expected.insert(expected.end(), shape.begin(), shape.end());
+    Refuse(name, " must be ", Describe(expected), ", but is ", Describe(sizes));
+  }
 
   MappedBuffer result{static_cast<char*>(buffer.untyped_data()), {}};
   int64_t stride = ffi::ByteWidth(type);

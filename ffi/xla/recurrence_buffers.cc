@@ -45,8 +45,14 @@ class Reader : public BufferReader {
   }
 
   RecurrenceInputs InputsOf(int64_t i) const {
-    const Weights weights{kernel_.Slice(i), recurrent_kernel_.Slice(i), bias_.Slice<float>(i),
-                          peephole_.Slice<float>(i), projection_.Slice(i), kernel_scales_.Slice<float>(i), recurrent_scales_.Slice<float>(i), projection_scales_.Slice<float>(i)};
+    const Weights weights{kernel_.Slice(i),
+                          recurrent_kernel_.Slice(i),
+                          bias_.Slice<float>(i),
+                          peephole_.Slice<float>(i),
+                          projection_.Slice(i),
+                          kernel_scales_.Slice<float>(i),
+                          recurrent_scales_.Slice<float>(i),
+                          projection_scales_.Slice<float>(i)};
     return {x_.Slice(i),
             weights,
             c_.Slice<float>(i),
@@ -108,8 +114,8 @@ class Reader : public BufferReader {
 };
 
 RecurrenceCalls<RecurrenceForward> ReadForm(int cell, ffi::RemainingArgs args,
-                                               ffi::RemainingRets results,
-                                               ffi::Dictionary attributes, ForwardForm form) {
+                                            ffi::RemainingRets results, ffi::Dictionary attributes,
+                                            ForwardForm form) {
   Reader r(cell, args, results, attributes, /*result_rank=*/form.has_y ? 3 : 2, form);
   const RecurrenceShape& s = r.shape;
   const MappedBuffer y = form.has_y ? r.Result("y", r.type, r.Sequence(s.outputs)) : MappedBuffer{};
@@ -128,14 +134,20 @@ RecurrenceCalls<RecurrenceForward> ReadForm(int cell, ffi::RemainingArgs args,
 
 }  // namespace
 
-RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes, bool has_residuals) {
+RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args,
+                                               ffi::RemainingRets results,
+                                               ffi::Dictionary attributes, bool has_residuals) {
   ForwardForm form;
   form.has_residuals = has_residuals;
   return ReadForm(cell, args, results, attributes, form);
 }
 
-RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes, bool quantized) {
-  const auto is_set = [&](const char* name) { return attributes.contains(name) && Attribute<bool>(attributes, name); };
+RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args,
+                                                 ffi::RemainingRets results,
+                                                 ffi::Dictionary attributes, bool quantized) {
+  const auto is_set = [&](const char* name) {
+    return attributes.contains(name) && Attribute<bool>(attributes, name);
+  };
   ForwardForm form;
   form.quantized = quantized;
   form.has_flags = !is_set("without_flags");

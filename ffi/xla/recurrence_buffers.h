@@ -28,7 +28,9 @@ RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args
 // The same without residuals. The attributes without_flags and without_y, if they are there and
 // true, leave those buffers out. If it is `quantized`, the matrices are int8, and their scales
 // follow the other arguments.
-RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes, bool quantized);
+RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args,
+                                                 ffi::RemainingRets results,
+                                                 ffi::Dictionary attributes, bool quantized);
 
 // The forward arguments[, residuals, y], dy, dc, dh
 //   -> dc, dh[, dx][, dkernel][, drecurrent_kernel][, dbias][, dpeephole][, dprojection]

@@ -21,14 +21,14 @@ struct Block {
   int64_t bytes;
 };
 
-// Released blocks, oldest first.
+// Released blocks, oldest first. Small ones are kept too, since aligned_alloc is slow beside a
+// step.
 class SpareBlocks {
  public:
   SpareBlocks() { blocks_.reserve(kMostBlocks + 1); }  // so that Give cannot throw
 
   // The newest that fits without wasting half of itself, or a null one.
   Block Take(int64_t bytes) {
-    if (bytes < kSmallest) return {};
     const std::lock_guard<std::mutex> lock(mutex_);
     for (size_t i = blocks_.size(); i-- > 0;) {
       if (blocks_[i].bytes >= bytes && blocks_[i].bytes / 2 < bytes) return Remove(i);
@@ -37,7 +37,7 @@ class SpareBlocks {
   }
 
   void Give(Block block) {
-    if (block.bytes < kSmallest || block.bytes > kMostBytes) return std::free(block.data);
+    if (block.bytes > kMostBytes) return std::free(block.data);
     const std::lock_guard<std::mutex> lock(mutex_);
     blocks_.push_back(block);
     bytes_ += block.bytes;
@@ -45,7 +45,6 @@ class SpareBlocks {
   }
 
  private:
-  static constexpr int64_t kSmallest = 32 << 10;  // malloc reuses smaller ones well enough
   static constexpr int64_t kMostBytes = 128 << 20;
   static constexpr size_t kMostBlocks = 512;
 

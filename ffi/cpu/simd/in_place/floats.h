@@ -12,24 +12,28 @@ namespace jaxlstm::simd {
 namespace {
 
 #if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kPatchWords = 4, kPatchVectors = 4;  // 32 registers
+constexpr int kPatchVectors = 4;  // 32 registers
 #else
-constexpr int kPatchWords = 4, kPatchVectors = 2;  // 16 registers
+constexpr int kPatchVectors = 2;  // 16 registers
 #endif
 
-constexpr int64_t kSweepRows = 32;                         // the most that share a pass
-constexpr int64_t kSweepSums = (24 << 10) / sizeof(Vec);   // vectors; half of the nearest cache
-constexpr int64_t kSweepVectors = 4096 / kLanes;           // the most columns in a pass
+// The words of depth in a patch. A deep one saves passes over the sums. One row waits only for the
+// matrix, which arrives faster in fewer streams.
+constexpr int kDeepPatch = 4, kShallowPatch = 2;
+
+constexpr int64_t kSweepRows = 32;                        // the most that share a pass
+constexpr int64_t kSweepSums = (24 << 10) / sizeof(Vec);  // vectors; half of the nearest cache
+constexpr int64_t kSweepVectors = 4096 / kLanes;          // the most columns in a pass
 
 // One pass of some rows over a block of the matrix's depth and some of its columns.
 struct Sweep {
-  int64_t rows, vectors;  // `vectors` is a whole number of patches
-  int64_t stride;         // elements from one row of the matrix to the next
+  int64_t rows, vectors;           // `vectors` is a whole number of patches
+  int64_t stride;                  // elements from one row of the matrix to the next
   int64_t offsets[kSweepVectors];  // of each vector in a row of the matrix
   ColumnVector columns[kSweepVectors];
-  bool is_whole[kSweepVectors / kPatchVectors];  // whether a patch has all its columns
-  Vec sums[kSweepSums];                          // [patches, rows, kPatchVectors]
-  float a[(kDepthBlock + kPatchWords) * kSweepRows];  // [patches of depth, rows, kPatchWords]
+  bool is_whole[kSweepVectors / kPatchVectors];      // whether a patch has all its columns
+  Vec sums[kSweepSums];                              // [patches, rows, kPatchVectors]
+  float a[(kDepthBlock + kDeepPatch) * kSweepRows];  // [patches of depth, rows, words of a patch]
 };
 
 // A vector of words from row `k` on, of which `depth` exist. What does not exist is 0.
@@ -44,7 +48,7 @@ JAXLSTM_INLINE Vec LoadWordsDown(const void* matrix, int64_t at, int64_t stride,
 }
 
 // Adds one patch's products to the sums of every row. `matrix` starts at the patch's first row.
-template <class T, class Operand, bool kIsWhole>
+template <class T, class Operand, int kPatchWords, bool kIsWhole>
 JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, int depth,
                              int64_t vector, const float* a) {
   constexpr int kPer = kPerWord<Operand>, kDepth = kPatchWords * kPer;
@@ -84,14 +88,14 @@ JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, in
   }
 }
 
-template <class T, class Operand>
+template <class T, class Operand, int kPatchWords>
 JAXLSTM_IN_ORDER void AddEdgePatch(Sweep& sweep, const typename T::Element* matrix, int depth,
                                    int64_t vector, const float* a) {
-  AddPatch<T, Operand, false>(sweep, matrix, depth, vector, a);
+  AddPatch<T, Operand, kPatchWords, false>(sweep, matrix, depth, vector, a);
 }
 
 // Forms the sweep's sums over `depth` rows of the matrix.
-template <class T, class Operand>
+template <class T, class Operand, int kPatchWords>
 JAXLSTM_IN_ORDER void RunSweep(Sweep& sweep, const typename T::Element* matrix, int64_t depth) {
   constexpr int kDepth = kPatchWords * kPerWord<Operand>;
   __builtin_memset(sweep.sums, 0, sweep.vectors * sweep.rows * sizeof(Vec));
@@ -99,9 +103,9 @@ JAXLSTM_IN_ORDER void RunSweep(Sweep& sweep, const typename T::Element* matrix, 
   for (; depth > 0; depth -= kDepth, matrix += kDepth * sweep.stride) {
     for (int64_t vector = 0; vector < sweep.vectors; vector += kPatchVectors) {
       if (depth >= kDepth && sweep.is_whole[vector / kPatchVectors]) {
-        AddPatch<T, Operand, true>(sweep, matrix, kDepth, vector, a);
+        AddPatch<T, Operand, kPatchWords, true>(sweep, matrix, kDepth, vector, a);
       } else {
-        AddEdgePatch<T, Operand>(sweep, matrix, depth, vector, a);
+        AddEdgePatch<T, Operand, kPatchWords>(sweep, matrix, depth, vector, a);
       }
     }
     a += sweep.rows * kPatchWords;
@@ -109,6 +113,7 @@ JAXLSTM_IN_ORDER void RunSweep(Sweep& sweep, const typename T::Element* matrix, 
 }
 
 // Brings together the words that a patch reads, which would otherwise share a set of the cache.
+template <int kPatchWords>
 void GatherRows(Sweep& sweep, const float* const* rows, int64_t first, int64_t words) {
   for (int64_t r = 0; r < sweep.rows; ++r) {
     const float* const from = rows[r] + first;
@@ -136,7 +141,8 @@ void WriteSweep(const Sweep& sweep, float* const* c, bool accumulate) {
   for (int64_t v = 0; v < sweep.vectors && sweep.columns[v].lanes > 0; ++v) {
     const ColumnVector at = sweep.columns[v];
     const Vec* sums = sweep.sums + (v - v % kPatchVectors) * sweep.rows + v % kPatchVectors;
-    for (int64_t r = 0; r < sweep.rows; ++r) WriteSums(sums[r * kPatchVectors], at, accumulate, c[r]);
+    for (int64_t r = 0; r < sweep.rows; ++r)
+      WriteSums(sums[r * kPatchVectors], at, accumulate, c[r]);
   }
 }
 
@@ -151,28 +157,35 @@ JAXLSTM_INLINE void EachPart(int64_t total, int64_t most, Visit visit) {
   }
 }
 
-template <class T, class Operand>
-void MultiplyFloats(const InPlaceProduct& p) {
+template <class T, class Operand, int kPatchWords>
+void MultiplyInPatches(const InPlaceProduct& p) {
   constexpr int kPer = kPerWord<Operand>;
   const MatrixView& m = p.matrix;
   const int64_t patches = (ColumnWalk::Count(p) + kPatchVectors - 1) / kPatchVectors;
   Sweep sweep;
   sweep.stride = m.groups * m.width;
   EachPart((m.depth + kPer - 1) / kPer, kDepthBlock, [&](int64_t word, int64_t words) {
-    const auto* block = static_cast<const typename T::Element*>(m.values) + word * kPer * sweep.stride;
+    const auto* block =
+        static_cast<const typename T::Element*>(m.values) + word * kPer * sweep.stride;
     const int64_t depth = Least(words * kPer, m.depth - word * kPer);
     EachPart(p.rows, kSweepRows, [&](int64_t row, int64_t rows) {
       sweep.rows = rows;
-      GatherRows(sweep, p.a + row, word, words);
+      GatherRows<kPatchWords>(sweep, p.a + row, word, words);
       ColumnWalk walk(p, 0);
       const int64_t most = Least(kSweepVectors, kSweepSums / rows) / kPatchVectors;
       EachPart(patches, most, [&](int64_t, int64_t count) {
         TakeColumns(sweep, walk, count, m.width);
-        RunSweep<T, Operand>(sweep, block, depth);
+        RunSweep<T, Operand, kPatchWords>(sweep, block, depth);
         WriteSweep(sweep, p.c + row, p.accumulate || word > 0);
       });
     });
   });
+}
+
+template <class T, class Operand>
+void MultiplyFloats(const InPlaceProduct& p) {
+  if (p.rows == 1) return MultiplyInPatches<T, Operand, kShallowPatch>(p);
+  MultiplyInPatches<T, Operand, kDeepPatch>(p);
 }
 
 }  // namespace

@@ -168,8 +168,8 @@ JAXLSTM_INLINE void FindPanel(const InPlaceProduct& p, int64_t index, Int8Panel<
     const ColumnVector at = walk.Next();
     panel.columns[v] = at;
     const int64_t strip = at.group * strips + at.column / kStrip;
-    panel.quads[v] =
-        static_cast<const char*>(m.values) + strip * quads * kQuadBytes + at.column % kStrip * kQuad;
+    panel.quads[v] = static_cast<const char*>(m.values) + strip * quads * kQuadBytes +
+                     at.column % kStrip * kQuad;
     panel.scales[v] = at.lanes ? Load(m.scales, at.group * m.width + at.column, at.lanes) : Vec{};
     panel.is_whole &= at.c_lanes == kLanes;
   }
@@ -192,7 +192,8 @@ JAXLSTM_IN_ORDER void Int8Tile(const InPlaceProduct& p, const Int8Panel<Dot>& pa
     if (kRows > 2) __builtin_prefetch(ahead + at, /*write=*/0, /*locality=*/2);
     typename Dot::Weights weights[kVectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) weights[v] = Dot::Prepare((Bits)Load(panel.quads[v] + at, 0));
+    for (int v = 0; v < kVectors; ++v)
+      weights[v] = Dot::Prepare((Bits)Load(panel.quads[v] + at, 0));
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4

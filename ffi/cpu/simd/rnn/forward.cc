@@ -13,8 +13,8 @@ constexpr int64_t kChunkTokens = 96;
 // A call that keeps no y is scheduled this many tokens at a time, so that nothing grows with T.
 constexpr int64_t kWindowTokens = 1 << 15;
 
-// Up to these sizes, benchmarks/serving.py shows that reading the weights in place is faster.
-constexpr int64_t kMostStepsInPlace = 8, kMostTokensInPlace = 128;
+// Up to these sizes, reading the weights in place was measured to be faster than packing them.
+constexpr int64_t kMostStepsInPlace = 16, kMostTokensInPlace = 192;
 
 // Runs a window of the steps. A later window goes on from the carry that the last one wrote.
 class ForwardPass {
@@ -29,7 +29,7 @@ class ForwardPass {
         rows_(rows),
         team_(team),
         is_first_window_(window.begin == 0),
- schedule_(shape, rows, window),
+        schedule_(shape, rows, window),
         chunks_(schedule_.Chunks(kChunkTokens)),
         capacity_(schedule_.MostTokens(chunks_)),
         adds_products_(shape.kind().separate_gates == 0),
@@ -81,7 +81,8 @@ class ForwardPass {
       const auto [call, index] = rows_[row];
       const float* c = is_first_window_ ? call->in.c : call->c;
       gemm_.widen(Type::kF32, c + index * shape_.units, shape_.units, c_[row]);
-      const void* h = Offset(is_first_window_ ? call->in.h : call->h, shape_.type, index * shape_.outputs);
+      const void* h =
+          Offset(is_first_window_ ? call->in.h : call->h, shape_.type, index * shape_.outputs);
       for (int64_t step : {0, 1}) {  // the second for its padding
         gemm_.pack_row(shape_.type, h, shape_.outputs, H(row, step));
       }
@@ -208,8 +209,8 @@ class ForwardPass {
 }  // namespace
 
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
-  if (getenv("PK")) return !shape.quantized && getenv("PK")[0] == '1';
-  const bool is_short = shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
+  const bool is_short =
+      shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
   return !shape.quantized && !is_short;
 }
 
@@ -217,18 +218,23 @@ ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& sh
                                int64_t rows)
     : columns(shape.kind().gates * RoundUp(shape.units, kernels.gemm.lanes)),
       kernel(kernels, shape.type,
-             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps}, RepaysPacking(shape, rows)),
+             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps},
+             RepaysPacking(shape, rows)),
       recurrent_kernel(kernels, shape.type,
-                       {shape.outputs, columns, shape.kind().gates, threads, rows}, RepaysPacking(shape, rows)),
+                       {shape.outputs, columns, shape.kind().gates, threads, rows},
+                       RepaysPacking(shape, rows)),
       projection(kernels, shape.type,
-                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows}, RepaysPacking(shape, rows)) {}
+                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows},
+                 RepaysPacking(shape, rows)) {}
 
 void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
   team.Run([&](int thread) {
     const int gates = shape.kind().gates, threads = team.size();
     kernel.Load(weights.kernel, weights.kernel_scales, gates, shape.units, threads, thread);
-    recurrent_kernel.Load(weights.recurrent_kernel, weights.recurrent_scales, gates, shape.units, threads, thread);
-    projection.Load(weights.projection, weights.projection_scales, /*groups=*/1, shape.outputs, threads, thread);
+    recurrent_kernel.Load(weights.recurrent_kernel, weights.recurrent_scales, gates, shape.units,
+                          threads, thread);
+    projection.Load(weights.projection, weights.projection_scales, /*groups=*/1, shape.outputs,
+                    threads, thread);
   });
 }
 

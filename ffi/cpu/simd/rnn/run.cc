@@ -5,6 +5,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <type_traits>
 
 #include "cpu/simd/rnn/backward.h"
 #include "cpu/simd/rnn/forward.h"
@@ -37,7 +38,7 @@ struct Plan {
 };
 
 Plan MakePlan(const Kernels& kernels, const RecurrenceShape& shape, int64_t models, int64_t rows,
-              int64_t pool_threads) {
+              int64_t pool_threads, bool packs) {
   // An int8 weight takes a quarter of a float's room, and about as little of its time.
   const double size = shape.quantized ? 0.25 : 1;
   const double recurrent = size * shape.outputs * (shape.gates() + shape.projected * shape.units);
@@ -45,10 +46,9 @@ Plan MakePlan(const Kernels& kernels, const RecurrenceShape& shape, int64_t mode
   const auto at_most = [](double wanted, int64_t limit) -> int {
     return std::max(1.0, std::min<double>(wanted, limit));
   };
-  // Packing the weights costs about as much as multiplying 16 rows by them.
-  int threads =
-      at_most(weights * models * (rows * shape.steps + 16) / kWorkPerThread, pool_threads);
-  if (const char* e = getenv("SP")) { if (e[0]=='1') threads = 1; if (e[0]=='r') return {Split::kRows, at_most(rows,2)}; if (e[0]=='u') return {Split::kUnits, 2}; }
+  // Packing the weights costs about as much as multiplying 16 rows by them, and reading them 2.
+  const double passes = rows * shape.steps + (packs ? 16 : 2 + shape.steps);
+  const int threads = at_most(weights * models * passes / kWorkPerThread, pool_threads);
   if (threads == 1 || models % threads == 0 || models >= 4 * threads) {
     return {Split::kModels, threads};
   }
@@ -185,7 +185,8 @@ using ModelKey = std::array<const void*, 10>;
 
 ModelKey KeyOf(const RecurrenceForward& call) {
   const Weights& w = call.in.weights;
-  return {w.kernel, w.recurrent_kernel, w.bias, w.peephole, w.projection, w.kernel_scales, w.recurrent_scales, w.projection_scales};
+  return {w.kernel,           w.recurrent_kernel, w.bias, w.peephole, w.projection, w.kernel_scales,
+          w.recurrent_scales, w.projection_scales};
 }
 
 ModelKey KeyOf(const RecurrenceBackward& call) {
@@ -213,7 +214,9 @@ template <class Call>
 void Run(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
          const std::vector<Model<Call>>& models) {
   const int64_t count = models.size();
-  const Plan plan = MakePlan(kernels, shape, count, models.front().size(), pool.threads);
+  const int64_t rows = models.front().size();
+  const bool packs = std::is_same_v<Call, RecurrenceBackward> || RepaysPacking(shape, rows);
+  const Plan plan = MakePlan(kernels, shape, count, rows, pool.threads, packs);
   Team team(pool, plan.threads);
   if (plan.split != Split::kModels) {
     return RunModels(kernels, shape, models, {0, count}, team, plan.split == Split::kRows);

@@ -4,12 +4,14 @@
 
 namespace jaxlstm::simd {
 
-void Schedule::Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences, Range window) {
+void Schedule::Build(const RecurrenceShape& shape, const std::vector<Sequence>& sequences,
+                     Range window) {
   const auto position = [&](const Sequence& sequence, int64_t n) {
     return shape.Position(sequence.index, *sequence.in->reverse ? shape.steps - 1 - n : n);
   };
 
-  std::vector<int64_t> next(window.size());  // first the size of each step, then its next free token
+  std::vector<int64_t> next(
+      window.size());  // first the size of each step, then its next free token
   for (const Sequence& sequence : sequences) {
     int64_t live = 0;
     for (int64_t n = window.begin; n < window.end; ++n) {

@@ -15,7 +15,8 @@ class WeightMatrix {
   }
 
   // Takes a model's values. Each of `threads` calls this, before any multiplies.
-  void Load(const void* values, const float* scales, int groups, int64_t width, int threads, int thread) {
+  void Load(const void* values, const float* scales, int groups, int64_t width, int threads,
+            int thread) {
     if (packed_) {
       packed_->Pack(values, groups, width, Part(packed_->parts(), threads, thread));
     } else if (thread == 0) {
