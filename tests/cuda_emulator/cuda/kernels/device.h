@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <typeinfo>
 
 #include "cuda/grid.h"
 
@@ -24,6 +25,7 @@ void __syncthreads();
 void SyncWarp();
 void ArriveAtCluster();
 void WaitForCluster();
+inline void AnnounceToCluster() { ArriveAtCluster(); }
 inline void SyncCluster() {
   ArriveAtCluster();
   WaitForCluster();
@@ -53,6 +55,19 @@ inline uint32_t __float_as_uint(float value) {
   return bits;
 }
 
+template <class T, class Element>
+T* AlignedAs(Element* address) {
+  if (reinterpret_cast<uintptr_t>(address) % alignof(T)) Trap();
+  return reinterpret_cast<T*>(address);
+}
+
+template <int kCount>
+void StoreWordsIf(bool wanted, void* address, const uint32_t (&words)[kCount]) {
+  if (!wanted) return;
+  if (reinterpret_cast<uintptr_t>(address) % sizeof words) Trap();
+  std::memcpy(address, words, sizeof words);
+}
+
 float ShuffleXor(float value, int distance);
 
 inline uint32_t Pinned(uint32_t value) {
@@ -64,6 +79,7 @@ T* PinnedShared(T* pointer) {
   return pointer + Pinned(0);
 }
 inline char* PinnedGlobal(char* pointer) { return pointer + Pinned(0); }
+inline void Forget(int&) {}
 inline char* Advanced(const void* start, uint32_t count, uint32_t pitch) {
   return const_cast<char*>(static_cast<const char*>(start)) + uint64_t{count} * pitch;
 }
@@ -75,6 +91,8 @@ inline uint32_t PackF16(float low, float high) { return ToF16(low) | uint32_t{To
 inline uint32_t PackBF16(float low, float high) {
   return ToBF16(low) | uint32_t{ToBF16(high)} << 16;
 }
+uint32_t LargerF16(uint32_t a, uint32_t b);
+uint32_t LargerBF16(uint32_t a, uint32_t b);
 float RoundToTF32(float value);
 
 float Exp2(float x);
@@ -92,9 +110,13 @@ inline void Clear(void* /*stream*/, void* address, int64_t bytes) {
 // Runs `thread` as every thread of the grid. Throws std::runtime_error where a card would fail.
 void Emulate(const Grid& grid, const std::function<void()>& thread);
 
+// Appends a line about a launch to the file that EMULATOR_LOG names, if it names one.
+void LogLaunch(const std::type_info& argument, const Grid& grid);
+
 template <class Argument>
 void LaunchKernel(void (*kernel)(Argument), void* /*stream*/, const Grid& grid,
                   const Argument& argument) {
+  LogLaunch(typeid(Argument), grid);
   Emulate(grid, [&] { kernel(argument); });
 }
 
