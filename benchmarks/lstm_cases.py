@@ -9,7 +9,6 @@ import jax
 import lstm_peers
 import numpy as np
 import timing
-from flax import nnx
 from lstm import MODES, STANDARD_SHAPES, TOLERANCES
 
 import jaxlstm
@@ -69,27 +68,6 @@ def mapped(shapes: Sequence[Shape] | None) -> Pairs:
             yield mode, shape, Program(function, args), Program(function, args, "xla")
 
 
-def step(shapes: Sequence[Shape] | None) -> Pairs:
-    """lstm_step against Flax's OptimizedLSTMCell."""
-    for shape in shapes or [(1, 1, 128, 128), (1, 1, 512, 512)]:
-        work = lstm_peers.make_work(shape, "float32", training=False)
-        cell = nnx.OptimizedLSTMCell(*shape[2:], rngs=nnx.Rngs(0))
-
-        def ours(implementation: str, x: jax.Array, weights: Any, carry: Any) -> Any:
-            weights = jaxlstm.LSTMWeights(*weights)
-            return jaxlstm.lstm_step(x, weights, carry, implementation=implementation)
-
-        def flax(_: str, x: jax.Array, weights: Any, carry: Any, cell: Any = cell) -> Any:
-            cell, (kernel, recurrent, bias) = nnx.clone(cell), weights
-            dense = {"dense_i": {"kernel": kernel}, "dense_h": {"kernel": recurrent, "bias": bias}}
-            nnx.update(cell, dense)
-            return cell(carry, x)
-
-        # One copy for both, since where the weights lie in memory changes the time.
-        args = jax.device_put((work.x[0], work.arrays[1:], (work.dy[0], work.dy[0])))
-        yield "inference", shape, Program(ours, args), Program(flax, args)
-
-
 def checkpointing(shapes: Sequence[Shape] | None) -> Pairs:
     """checkpoint_every=64 against none."""
     for shape in shapes or [(2048, 8, 64, 64), (2048, 16, 128, 128), (2048, 16, 256, 256)]:
@@ -105,7 +83,7 @@ def scaling(shapes: Sequence[Shape] | None) -> Pairs:
                 yield mode, larger, layer(larger, mode), layer((steps, batch, *widths), mode)
 
 
-CASES = {f.__name__: f for f in (bfloat16, ragged, mapped, step, checkpointing, scaling)}
+CASES = {f.__name__: f for f in (bfloat16, ragged, mapped, checkpointing, scaling)}
 
 
 def prepare(program: Program) -> tuple[Callable[[], Any], int]:

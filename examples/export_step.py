@@ -62,7 +62,9 @@ def export(model: Model, streams: int) -> bytes:
         jnp.zeros((streams, tones.FRAME)),
         jnp.zeros(streams, bool),
     )
-    exporter = jax.export.export(jax.jit(step), disabled_checks=jaxlstm.export_checks())
+    exporter = jax.export.export(
+        jax.jit(step), platforms=["cpu"], disabled_checks=jaxlstm.export_checks()
+    )
     return bytes(exporter(*examples).serialize())
 
 

@@ -34,6 +34,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"argument --clips: must be positive, not {args.clips}")
 
     exported = load(args.path)
+    jax.config.update("jax_platforms", "cpu")  # which is what the step was exported for
     zeros = [jnp.zeros(array.shape, array.dtype) for array in exported.in_avals]
     (carry, silence, starts), _ = exported.in_tree.unflatten(zeros)
     step = jax.jit(exported.call)

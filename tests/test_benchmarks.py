@@ -40,8 +40,8 @@ def test_other_cells(tmp_path, cell, peers):
 
 @stress_only
 def test_lstm_cases():
-    output = run("lstm_cases.py", "--shape", 3, 2, 5, 7, "--case", "ragged", "mapped", "step")
-    assert output.count("| 3, 2, 5, 7 |") == 5
+    output = run("lstm_cases.py", "--shape", 3, 2, 5, 7, "--case", "ragged", "mapped")
+    assert output.count("| 3, 2, 5, 7 |") == 4
 
 
 def test_idioms():
@@ -49,3 +49,15 @@ def test_idioms():
     output = run("idioms.py", *groups, "--shape", 3, 2, 5, 7, "--rows", 40, 9)
     assert "| grad(vmap) | 3, 2, 5, 7 |" in output
     assert "| log_softmax on axis 0, with gradient | 40, 9 |" in output
+
+
+@stress_only
+def test_serving():
+    assert run("serving.py", "--shape", 3, 2, 20, 24).count("geometric mean") == 8
+
+
+@stress_only
+def test_int8_accuracy():
+    output = python(ROOT / "benchmarks/int8_accuracy.py", "--steps", 20).stdout
+    assert output.count("validation loss") == 2
+    assert output.count("in ONNX Runtime") == 3

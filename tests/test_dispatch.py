@@ -58,7 +58,7 @@ def test_a_dot_algorithm_goes_to_xla():
         assert "HIGHEST" in lowered("tpu")
 
 
-def test_a_single_step_goes_to_xla_on_every_platform():
+def test_a_tiny_step_goes_to_xla_on_every_platform():
     for platform in "cpu", "cuda":
         assert jaxlstm.explain(X[:, :1], W, platform=platform).implementation == "xla"
         traced = jax.jit(jaxlstm.lstm).trace(X[:, :1], W)
@@ -82,10 +82,11 @@ def test_a_single_step_goes_to_xla_on_every_platform():
     ],
 )
 @pytest.mark.parametrize("mapped", [False, True], ids=["batch axis", "vmap"])
-def test_short_calls_and_few_units_go_to_xla(steps, rows, units, expected, mapped):
+def test_short_training_calls_and_few_units_go_to_xla(steps, rows, units, expected, mapped):
     x, kernel = np.zeros((rows, steps, units), np.float32), np.zeros((units, 4 * units), np.float32)
     weights = jaxlstm.LSTMWeights(kernel, kernel)
-    assert jaxlstm.explain(x, weights, platform="cpu").implementation == expected
+    inference = "simd" if units > 2 else "xla"  # which packs nothing in a short call
+    assert jaxlstm.explain(x, weights, platform="cpu").implementation == inference
     layer = jax.vmap(jaxlstm.lstm, (0, None)) if mapped else jaxlstm.lstm
     training = jax.jit(jax.grad(lambda w: layer(x, w)[1].sum())).trace(weights)
     calls = backends.targets(training.lower(lowering_platforms=("cpu",)).as_text())

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/simd/in_place/matrix.h"
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/simd/rnn/run.h"
 #include "cpu/simd/rows/run.h"
@@ -46,6 +47,40 @@ struct Array {
 
 constexpr Type kWide = Type::kF32;
 
+// Random weights, also in the padding, which meets only zeros.
+struct Int8Matrix {
+  Int8Matrix(int64_t depth, int64_t groups, int64_t width)
+      : values(groups * RoundUp(width, kStrip) * RoundUp(depth, kQuad)),
+        scales(kWide, groups * width, 1e-3f) {
+    for (int8_t& value : values) value = generator() % 255 - 127;
+  }
+
+  std::vector<int8_t> values;
+  Array scales;
+};
+
+// The final carry alone, with int8 in place of the matrices of `in`.
+void Int8Recurrence(const ThreadPool& pool, RecurrenceShape s, RecurrenceInputs in) {
+  const int gates = s.kind().gates;
+  Int8Matrix kernel(s.inputs, gates, s.units), recurrent(s.outputs, gates, s.units);
+  Int8Matrix projection(s.units, s.projected, s.outputs);
+  s.quantized = true;
+  in.weights = {kernel.values.data(),      recurrent.values.data(),   in.weights.bias,
+                in.weights.peephole,       projection.values.data(),  kernel.scales.floats(),
+                recurrent.scales.floats(), projection.scales.floats()};
+  Array c(kWide, s.batch * s.units), h(s.type, s.batch * s.outputs);
+  RunRecurrence(ActiveKernels(), pool, s,
+                {RecurrenceForward{in, nullptr, c.floats(), h.data(), {}}});
+  // One CPU's last bit can round h to the next integer, which is as coarse as bfloat16.
+  c.Print(Type::kBF16);
+
+  Int8Matrix dense(s.inputs, 1, s.units);
+  Array y(kWide, s.steps * s.batch * s.units);
+  RunInt8Product(ActiveKernels(), pool, s.type, in.x, s.steps * s.batch,
+                 {dense.values.data(), dense.scales.floats(), s.inputs, 1, s.units}, y.floats());
+  y.Print(kWide);
+}
+
 void Recurrence(const ThreadPool& pool, const RecurrenceShape& s) {
   const int64_t tokens = s.steps * s.batch;
   Array x(s.type, tokens * s.inputs, 1), kernel(s.type, s.inputs * s.gates(), 0.3f);
@@ -79,6 +114,7 @@ void Recurrence(const ThreadPool& pool, const RecurrenceShape& s) {
                          &dprojection, &dc, &dh}) {
     a->Print(s.type);
   }
+  Int8Recurrence(pool, s, in);
 }
 
 // Every cell, and one with a projection.
