@@ -48,6 +48,25 @@ def test_short_calls_give_the_bits_of_a_long_one(backend, cell, dtype, sizes):
     assert_close((carry, y), oracle.layer(p.x[part], p.weights, before, **last), dtype)
 
 
+@pytest.mark.parametrize("backend", ["simd"], indirect=True)
+@pytest.mark.parametrize(("cell", "dtype"), [("projected", jnp.bfloat16), ("gru", jnp.float16)])
+def test_narrow_weights_are_not_copied_for_float32_input(backend, cell, dtype):
+    p = oracle.problem(2, 3, 50, 70, cell=cell)
+    p.weights = jax.tree.map(lambda weight: weight.astype(dtype), p.weights)
+    program = jax.jit(backend.layer).lower(*p.args).compile()
+    assert program.memory_analysis().temp_size_in_bytes < p.weights.kernel.size
+    outputs, (dx, dweights, _) = p.solve(backend)
+    expected, (expected_dx, expected_dweights, _) = p.expected()
+    assert_close((outputs, dx), (expected, expected_dx))
+    assert_close(dweights, expected_dweights, dtype)
+
+    def tangents(weights):
+        return jax.jvp(lambda weights: backend.layer(p.x, weights), [weights], [weights])[1]
+
+    wide = jax.tree.map(np.float32, p.weights)
+    assert_close(*jax.jit(lambda *both: [*map(tangents, both)])(p.weights, wide))
+
+
 @AUTO_ON_CPU
 @pytest.mark.parametrize("cell", STEPS)
 def test_masked_steps_in_a_scan_over_several_models(cell):

@@ -26,9 +26,11 @@ struct RecurrenceShape {
   int64_t units;    // H
   int64_t outputs;  // P, the width of h, which is H unless it is projected
   bool projected;
-  bool time_major;         // below, S stands for [T, B] if so, and for [B, T] if not
-  bool quantized = false;  // whether the matrices are int8, which is for inference only
+  bool time_major;                // below, S stands for [T, B] if so, and for [B, T] if not
+  bool quantized = false;         // whether the matrices are int8, which is for inference only
+  Type matrix_type = Type::kF32;  // in float32 inference, the matrices may have 16 bits
 
+  constexpr Type MatrixType() const { return type == Type::kF32 ? matrix_type : type; }
   constexpr const CellKind& kind() const { return AllCells::kKinds[cell]; }
   constexpr int64_t gates() const { return kind().gates * units; }  // G
   constexpr int64_t sums() const { return kind().sums() * units; }  // Z

@@ -5,7 +5,7 @@ namespace {
 
 // Which buffers a forward call has.
 struct ForwardForm {
-  bool quantized = false, has_flags = true, has_y = true, has_residuals = false;
+  bool quantized = false, may_widen = false, has_flags = true, has_y = true, has_residuals = false;
 };
 
 // Reads the arguments that every target starts with, and then further buffers of their sizes.
@@ -16,6 +16,7 @@ class Reader : public BufferReader {
       : BufferReader(args, results, result_rank) {
     ReadShape(cell, attributes);
     shape.quantized = form.quantized;
+    if (form.may_widen) shape.matrix_type = TypeOf(1, "kernel");
     const RecurrenceShape& s = shape;
     const int gates = s.kind().gates;
     type = ToXla(s.type);
@@ -85,7 +86,7 @@ class Reader : public BufferReader {
  private:
   MappedBuffer Matrix(const char* name, int64_t depth, int64_t groups, int64_t width) {
     if (shape.quantized) return Argument(name, ffi::S8, Int8Shape(depth, groups, width));
-    return Argument(name, type, {depth, groups * width});
+    return Argument(name, ToXla(shape.MatrixType()), {depth, groups * width});
   }
 
   void ReadShape(int cell, ffi::Dictionary attributes) {
@@ -150,6 +151,7 @@ RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs ar
   };
   ForwardForm form;
   form.quantized = quantized;
+  form.may_widen = !quantized;
   form.has_flags = !is_set("without_flags");
   form.has_y = !is_set("without_y");
   return ReadForm(cell, args, results, attributes, form);

@@ -27,7 +27,7 @@ RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args
 
 // The same without residuals. The attributes without_flags and without_y, if they are there and
 // true, leave those buffers out. If it is `quantized`, the matrices are int8, and their scales
-// follow the other arguments.
+// follow the other arguments. If not, those of a float32 call may have 16 bits.
 RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args,
                                                  ffi::RemainingRets results,
                                                  ffi::Dictionary attributes, bool quantized);

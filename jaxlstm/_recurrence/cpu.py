@@ -11,14 +11,18 @@ import jax
 from jaxlstm._recurrence.types import SCALES, WEIGHTS, Operands, Options
 from jaxlstm._runtime import axes
 from jaxlstm._runtime.axes import Arrays, Axes, Types
-from jaxlstm._runtime.dispatch import check_size
+from jaxlstm._runtime.dispatch import check_size, typical_sizes
 
 # In the handlers' order. A call leaves out those that it lacks.
 _FORWARD_ARGUMENTS = Operands._fields
 _BACKWARD_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dy", "final_dc", "final_dh")
 
+_MOST_STEPS_IN_PLACE, _MOST_TOKENS_IN_PLACE = 16, 192  # as in ffi/cpu/simd/rnn/forward.cc
+
 
 def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    if implementation == "onednn" or not _is_short(operands):
+        operands = options.widened(operands)
     call = _Call(implementation, options, operands, results)
     outputs = ["y", "final_c", "final_h"]
     if "gates" in results or "old_c" in results:
@@ -52,6 +56,13 @@ def model_axes(operands: Arrays, results: Types) -> Axes:
     """The mapped axes along which the weights, or their gradients, differ."""
     weights = axes.select(operands, *WEIGHTS, *SCALES).values()
     return axes.mapped_axes([*weights, *axes.select(results, *WEIGHTS).values()])
+
+
+def _is_short(operands: Arrays) -> bool:
+    """Whether simd would read the matrices in place, where it can also widen them."""
+    sizes, models = typical_sizes(operands), model_axes(operands, {})
+    rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
+    return sizes["time"] <= _MOST_STEPS_IN_PLACE and sizes["time"] * rows <= _MOST_TOKENS_IN_PLACE
 
 
 class _Call:

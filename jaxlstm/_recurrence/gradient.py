@@ -22,6 +22,8 @@ _COTANGENTS = {"y": "dy", "final_c": "final_dc", "final_h": "final_dh"}
 
 def forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
     """Returns the outputs, and all that `backward` needs besides their cotangents."""
+    if wanted:
+        operands = options.widened(operands)
     saves = wanted and options.implementation != "onednn"
     names = (*options.outputs, *_RESIDUALS) if saves else options.outputs
     mapped = axes.mapped_axes(operands.values())
@@ -45,7 +47,7 @@ def push_forward(options: Options, saved: Arrays, given: Arrays) -> Arrays:
         found = tangents.push_forward(options, plain.with_residuals(options, arrays))
         return axes.select(found, *options.outputs)
 
-    arrays = saved | {f"d{name}": tangent for name, tangent in given.items()}
+    arrays = saved | {f"d{name}": tangent for name, tangent in options.widened(given).items()}
     mapped = axes.mapped_axes(saved.values())
     types = {name: options.type_of(name, mapped) for name in options.outputs}
     return sharding.run_automatic(run, arrays, types)
@@ -53,7 +55,7 @@ def push_forward(options: Options, saved: Arrays, given: Arrays) -> Arrays:
 
 def _native_forward(name: str, options: Options, operands: Arrays, results: Types) -> Arrays:
     if name == "cuda":
-        return cuda.forward(options, operands, results)
+        return cuda.forward(options, options.widened(operands), results)
     return cpu.forward(name, options, operands, results)
 
 

@@ -43,6 +43,7 @@ def _run(options: Options, call: Operands) -> Values:
     if not options.return_sequences:
         return _final_carry(options, call)
     if options.checkpoint_every is not None:
+        call = Operands(**axes.values(options.widened(options.named(call.present()))))
         return segments.run(options, call, may_be_native)
     return reference.run(options, call)
 

@@ -20,6 +20,9 @@ class Operands(NamedTuple):
     """A checked call. `bias`, `peephole` and `c` have the accumulator's type, and the other floats
     have that of `x`. The tables below give the axes.
 
+    The matrices of a float32 call may all have one 16-bit type instead, which a short call on
+    `simd` reads as it is. Everything else takes them from `Options.widened`.
+
     In a quantised call each matrix is the `values` of a `QuantizedMatrix`, and has its scales.
     """
 
@@ -149,6 +152,11 @@ class Options:
 
     def named(self, values: axes.Values) -> axes.Arrays:
         return axes.named(values, self.axes_of)
+
+    def widened(self, operands: axes.Arrays) -> axes.Arrays:
+        """The operands, with any 16-bit matrices in the call's type."""
+        matrices = {} if self.quantized else axes.select(operands, *MATRICES)
+        return operands | jax.tree.map(lambda matrix: matrix.astype(self.dtype), matrices)
 
     def with_flags_and_direction(self, operands: axes.Arrays) -> axes.Arrays:
         """Native code takes both as arrays, even if the call has neither."""

@@ -16,6 +16,8 @@ from jaxlstm._runtime.numerics import accumulator
 
 Container = TypeVar("Container")
 
+_NARROW = {jnp.dtype("bfloat16")}, {jnp.dtype("float16")}  # see `Operands`
+
 CELL_WITH_GATES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}  # to say whose weights these are
 
 
@@ -167,12 +169,14 @@ def prepare(
         quantized=isinstance(call.kernel, int8.QuantizedMatrix),
         return_sequences=arguments.flag("return_sequences", return_sequences),
     )
-    matrices = {}
+    matrices: dict[str, Any] = {}
+    types = {matrix.dtype for matrix in matrices_of(call).values()}
+    stay_narrow = x.dtype == jnp.float32 and types in _NARROW
     for name, matrix in matrices_of(call).items():
         if options.quantized:
             matrices |= {name: matrix.values, f"{name}_scales": matrix.scales}
         else:
-            matrices[name] = matrix.astype(x.dtype)
+            matrices[name] = matrix if stay_narrow else matrix.astype(x.dtype)
     batch = _batch_shape(x, time_major)
     return options, call._replace(
         **matrices,

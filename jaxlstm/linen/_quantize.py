@@ -64,7 +64,7 @@ def quantize(
 
 
 def _of_recurrent(params: Params, layer: Path, container: Any) -> Params:
-    matrices = {}
+    matrices: Params = {}
     for direction in sorted({path[:-1] for path in params if path[:-2] == layer}):
         own = {path[-1]: nn.unbox(params[path]) for path in params if path[:-1] == direction}
         fields = quantize_fields(".".join(direction), container(**own))

@@ -17,7 +17,7 @@ class _Direction(nn.Module):
     """The parameters of one layer and direction."""
 
     @nn.compact
-    def __call__(self, initializers: Mapping[str, stack.Initializer]) -> dict[str, jax.Array]:
+    def __call__(self, initializers: Mapping[str, stack.Initializer]) -> dict[str, Any]:
         saved = self.variables.get("params", {})
         return {
             name: quantized.matrix_in(saved, name) or self.param(name, init)
@@ -120,7 +120,7 @@ class Recurrent(nn.Module):
             raise ValueError("`x` must have an axis of features, but is a scalar.")
         saved = self.variables.get("params", {}).get("layer_0")
         # The kernel's own width, so that a mismatch is reported as one between it and x.
-        kernel = saved and (quantized.matrix_in(saved, "kernel") or nn.unbox(saved["kernel"]))
+        kernel: Any = saved and (quantized.matrix_in(saved, "kernel") or nn.unbox(saved["kernel"]))
         width = kernel.shape[0] if saved else x.shape[-1]
         weights = {
             name: settings.container(**_Direction(name=name)(inits))

@@ -13,6 +13,8 @@ constexpr InPlaceKernels InPlaceTable() {
   InPlaceKernels table{};
   table.multiply =
       ByType<MultiplyFloats<F32, F32>, MultiplyFloats<BF16, Operand>, MultiplyFloats<F16, F32>>;
+  table.multiply_widened =
+      ByType<MultiplyFloats<F32, F32>, MultiplyFloats<BF16, F32>, MultiplyFloats<F16, F32>>;
   table.multiply_int8 = MultiplyInt8<Dot>;
   return table;
 }

@@ -16,6 +16,7 @@ struct MatrixView {
   const void* values;   // floats [depth, groups, width], or int8 as in core/types.h
   const float* scales;  // [groups, width] for int8, and otherwise null
   int64_t depth, groups, width;
+  Type type = Type::kF32;  // of floats
 };
 
 // c[r] = (or +=) a[r] times the matrix, for r < rows, in some vectors of each group. As with a
@@ -39,6 +40,8 @@ struct InPlaceKernels {
   // The Type is that of the matrix. Each sum has the order that it has with a packed matrix, so a
   // sequence gives the same bits whether it runs whole or in short calls.
   void (*multiply)(Type, const InPlaceProduct&);
+  // The same for rows of floats, whatever the matrix's type.
+  void (*multiply_widened)(Type, const InPlaceProduct&);
   // The Type is that of the operands. The sums are exact, and so the same on every CPU.
   void (*multiply_int8)(Type, const InPlaceProduct&, void* scratch);
 };

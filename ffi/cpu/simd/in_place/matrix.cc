@@ -33,12 +33,15 @@ void InPlaceMatrix::Multiply(const float* const* a, float* const* c, int64_t row
   if (rows == 0 || parts.size() == 0) return;
   const int64_t first = FirstVector(parts.begin), end = FirstVector(parts.end);
   const InPlaceProduct product{view_, first, end, rows, a, c, columns_, accumulate, from_the_end};
-  if (!view_.scales) return kernels_.in_place.multiply(type_, product);
+  const InPlaceKernels& own = kernels_.in_place;
+  if (!view_.scales) {
+    return (type_ == Type::kF32 ? own.multiply_widened : own.multiply)(view_.type, product);
+  }
   // Kept by the thread, since a step of a small layer takes about as long as an allocation.
   thread_local std::vector<uint32_t> scratch;
   const size_t words = std::min(rows, kInt8Rows) * Int8RowWords(view_.depth);
   if (scratch.size() < words) scratch.resize(words);
-  kernels_.in_place.multiply_int8(kernels_.gemm.Operand(type_), product, scratch.data());
+  own.multiply_int8(kernels_.gemm.Operand(type_), product, scratch.data());
 }
 
 void RunInt8Product(const Kernels& kernels, const ThreadPool& pool, Type type, const void* x,

@@ -211,7 +211,8 @@ class ForwardPass {
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
   const bool is_short =
       shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
-  return !shape.quantized && !is_short;
+  const bool can_pack = !shape.quantized && shape.MatrixType() == shape.type;
+  return can_pack && !is_short;
 }
 
 ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads,
@@ -230,11 +231,13 @@ ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& sh
 void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
   team.Run([&](int thread) {
     const int gates = shape.kind().gates, threads = team.size();
-    kernel.Load(weights.kernel, weights.kernel_scales, gates, shape.units, threads, thread);
-    recurrent_kernel.Load(weights.recurrent_kernel, weights.recurrent_scales, gates, shape.units,
+    const int64_t units = shape.units, outputs = shape.outputs;
+    const Type type = shape.MatrixType();
+    const Weights& w = weights;
+    kernel.Load({w.kernel, w.kernel_scales, shape.inputs, gates, units, type}, threads, thread);
+    recurrent_kernel.Load({w.recurrent_kernel, w.recurrent_scales, outputs, gates, units, type},
                           threads, thread);
-    projection.Load(weights.projection, weights.projection_scales, /*groups=*/1, shape.outputs,
-                    threads, thread);
+    projection.Load({w.projection, w.projection_scales, units, 1, outputs, type}, threads, thread);
   });
 }
 

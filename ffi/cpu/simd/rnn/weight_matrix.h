@@ -15,13 +15,11 @@ class WeightMatrix {
   }
 
   // Takes a model's values. Each of `threads` calls this, before any multiplies.
-  void Load(const void* values, const float* scales, int groups, int64_t width, int threads,
-            int thread) {
+  void Load(const MatrixView& view, int threads, int thread) {
     if (packed_) {
-      packed_->Pack(values, groups, width, Part(packed_->parts(), threads, thread));
+      packed_->Pack(view.values, view.groups, view.width, Part(packed_->parts(), threads, thread));
     } else if (thread == 0) {
-      in_place_.emplace(kernels_, type_, layout_,
-                        MatrixView{values, scales, layout_.depth, groups, width});
+      in_place_.emplace(kernels_, type_, layout_, view);
     }
   }
 
