@@ -11,7 +11,8 @@ import pytest
 from oracle import problem
 
 import jaxlstm
-from jaxlstm._runtime import extension
+from jaxlstm._int8_product.api import int8_product
+from jaxlstm._runtime import extension, int8
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="for the CPU and the emulator")
 
@@ -40,11 +41,17 @@ def record_calls(name):
             y = jaxlstm.cross_entropy(y, jnp.zeros((3, 5), int), implementation=name)
         return y.sum()
 
+    def in_int8(x, weights, gru, whole):
+        x = jaxlstm.gru(x, jaxlstm.quantize(gru), implementation=name)[1][..., :4]
+        x = jaxlstm.lstm(x, jaxlstm.quantize(weights), implementation=name)[1][..., :4]
+        y = jaxlstm.lstm(x, jaxlstm.quantize(whole), implementation=name)[1]
+        return int8_product(y, int8.quantize("kernel", jnp.ones((2, 3))), name)
+
     gru = problem(5, 3, 4, 6, cell="gru")
     whole = problem(5, 3, 4, 6, peepholes=True, outputs=2 if name == "simd" else None)
     jax.clear_caches()
     with mock.patch.object(jax.ffi, "ffi_call", record):
-        for function in (everything, jax.grad(everything, range(4))):
+        for function in [everything, jax.grad(everything, range(4))] + [in_int8] * (name == "simd"):
             jax.jit(function).lower(*problem(5, 3, 4, 6).args[:2], gru.weights, whole.weights)
     return calls
 
@@ -75,12 +82,16 @@ def test_each_buffer_is_checked(native):
         run(target, arrays, operands, attributes)
         if target.endswith(("gru_inference", "general_inference")):
             continue  # the forward pass reads the same buffers, and more
+        if target.endswith(("gru_int8", "lstm_int8")):
+            continue  # likewise the general LSTM
         cases = [(arrays[1:], operands - 1), ([*arrays, arrays[0]], operands)]
         for i, array in enumerate(arrays):
             cases += [([*arrays[:i], bad, *arrays[i + 1 :]], operands) for bad in spoiled(array)]
         for case in cases:
             if "cross_entropy_forward" in target and case[0][0].shape == (3, 5, 7):
                 continue  # only the logits have V, so any V is right
+            if "product_int8" in target and case[0][0].shape == (15, 3):
+                continue  # the values are padded to four rows, and only Python knows how many count
             with pytest.raises(Exception, match="INVALID_ARGUMENT: jaxlstm: "):
                 run(target, *case, attributes)
 
