@@ -13,6 +13,9 @@ constexpr int64_t kChunkTokens = 96;
 // A call that keeps no y is scheduled this many tokens at a time, so that nothing grows with T.
 constexpr int64_t kWindowTokens = 1 << 15;
 
+// Copying fewer elements than this takes less time than a meeting of the threads.
+constexpr int64_t kFewestCopiesToDivide = 1 << 14;
+
 // Up to these sizes, reading the weights in place was measured to be faster than packing them.
 constexpr int64_t kMostStepsInPlace = 16, kMostTokensInPlace = 192;
 
@@ -50,24 +53,29 @@ class ForwardPass {
         tokens_(capacity_) {}
 
   void Run() {
-    team_.Run([&](int thread) {
-      ReadCarry(Part(rows_.size(), team_.size(), thread));
-      ZeroSkipped(Part(schedule_.skipped().size(), team_.size(), thread));
-    });
+    Divide(rows_.size(), [&](Range rows) { ReadCarry(rows); });
+    Divide(schedule_.skipped().size(), [&](Range skipped) { ZeroSkipped(skipped); });
     for (const Range& chunk : chunks_) {
       const Range tokens = schedule_.Tokens(chunk);
       first_token_ = tokens.begin;
-      team_.Run([&](int thread) { Gather(chunk, Part(tokens.size(), team_.size(), thread)); });
+      Divide(tokens.size(), [&](Range part) { Gather(chunk, part); });
       team_.Run([&](int thread) { MultiplyInputs(tokens.size(), thread); });
       for (int64_t step = chunk.begin; step < chunk.end; ++step) {
         team_.Run([&](int thread) { Step(step, thread); });
         if (shape_.projected) team_.Run([&](int thread) { Project(step, thread); });
       }
     }
-    team_.Run([&](int thread) { WriteCarry(Part(rows_.size(), team_.size(), thread)); });
+    Divide(rows_.size(), [&](Range rows) { WriteCarry(rows); });
   }
 
  private:
+  // Calls `copy` on parts of [0, count), each index of which stands for copying about one row.
+  template <class Copy>
+  void Divide(int64_t count, Copy copy) {
+    if (count * shape_.units < kFewestCopiesToDivide) return copy(Range{0, count});
+    team_.Run([&](int thread) { copy(Part(count, team_.size(), thread)); });
+  }
+
   // A row's h before `step`. There are two buffers, as threads read the old h while others write.
   float* H(int64_t row, int64_t step) const { return h_[step % 2 * rows_.size() + row]; }
 
@@ -229,7 +237,7 @@ ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& sh
                  RepaysPacking(shape, rows)) {}
 
 void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
-  team.Run([&](int thread) {
+  const auto load = [&](int thread) {
     const int gates = shape.kind().gates, threads = team.size();
     const int64_t units = shape.units, outputs = shape.outputs;
     const Type type = shape.MatrixType();
@@ -238,7 +246,8 @@ void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, 
     recurrent_kernel.Load({w.recurrent_kernel, w.recurrent_scales, outputs, gates, units, type},
                           threads, thread);
     projection.Load({w.projection, w.projection_scales, units, 1, outputs, type}, threads, thread);
-  });
+  };
+  kernel.packs() ? team.Run(load) : load(0);
 }
 
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,

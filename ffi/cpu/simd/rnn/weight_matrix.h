@@ -14,11 +14,13 @@ class WeightMatrix {
     if (packs) packed_.emplace(kernels.gemm, type, layout);
   }
 
-  // Takes a model's values. Each of `threads` calls this, before any multiplies.
+  bool packs() const { return packed_.has_value(); }
+
+  // Takes a model's values. If it packs, each of `threads` calls this, and otherwise just one.
   void Load(const MatrixView& view, int threads, int thread) {
     if (packed_) {
       packed_->Pack(view.values, view.groups, view.width, Part(packed_->parts(), threads, thread));
-    } else if (thread == 0) {
+    } else {
       in_place_.emplace(kernels_, type_, layout_, view);
     }
   }
