@@ -14,6 +14,13 @@ from jaxlstm._runtime import arguments, axes, numerics, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray
 
 
+class _Least(int):
+    """A default that may be exceeded, unlike the same number from a caller."""
+
+
+_AT_LEAST_128 = _Least(128)
+
+
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -105,7 +112,7 @@ def linear_cross_entropy(
     *,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    chunk_size: int | None = None,
+    chunk_size: int = _AT_LEAST_128,
     precision: jax.lax.PrecisionLike = None,
     implementation: str = "auto",
     reduction: str = "none",
@@ -124,7 +131,8 @@ def linear_cross_entropy(
         x: Floats [..., D]. The kernel and bias are cast to its type. Logits are at least float32.
         kernel: [D, V].
         bias: [V], or None.
-        chunk_size: The most rows whose logits exist at once. The default suits the platform.
+        chunk_size: The most rows whose logits exist at once. If it is not given, chunks grow from
+            128 rows to suit the platform.
         precision: As in `jax.lax.dot`. `simd` always has the highest.
         transposed: Whether `kernel` is [V, D], as an embedding's table is.
     """
@@ -143,7 +151,9 @@ def linear_cross_entropy(
     options = dataclasses.replace(
         validation.options(implementation, wide, len(rows), label_smoothing, z_loss, class_weights),
         transposed=transposed,
-        chunk_size=None if chunk_size is None else arguments.count("chunk_size", chunk_size),
+        chunk_size=None
+        if isinstance(chunk_size, _Least)
+        else arguments.count("chunk_size", chunk_size),
         precision=arguments.precision(precision),
     )
     values = {"x": x, "kernel": kernel, "bias": bias, "labels": validation.ignore(labels, where)}

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlstm._cross_entropy.api import linear_cross_entropy
-from jaxlstm._runtime import arguments, numerics
+from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
+from jaxlstm._int8_product.api import int8_product
+from jaxlstm._runtime import arguments, int8, numerics
 from jaxlstm._softmax.api import log_softmax
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
@@ -16,7 +17,9 @@ BIAS_INIT = jax.nn.initializers.zeros
 
 
 class Weights(NamedTuple):
-    kernel: jax.Array  # [D, V], or an embedding's [V, D] table if it is tied
+    kernel: (
+        Any  # [D, V], which may be a QuantizedMatrix, or an embedding's [V, D] table if it is tied
+    )
     bias: jax.Array | None
     is_tied: bool
 
@@ -36,21 +39,31 @@ class Output:
 
     def log_probabilities(self, x: ArrayLike, weights: Weights) -> jax.Array:
         x = self._cast(x, weights)
-        wide, kernel = numerics.accumulator(x.dtype), weights.kernel.astype(x.dtype)
-        logits = jnp.matmul(
-            x,
-            kernel.T if weights.is_tied else kernel,
-            precision=self.precision,
-            preferred_element_type=wide,
-        )
-        if weights.bias is not None:
-            logits += jnp.expand_dims(weights.bias.astype(x.dtype).astype(wide), range(x.ndim - 1))
+        logits = self._logits(x, weights)
         return log_softmax(logits, dtype=x.dtype, implementation=self.implementation)
 
     def loss(self, x: ArrayLike, weights: Weights, labels: ArrayLike, **options: Any) -> jax.Array:
+        if isinstance(weights.kernel, int8.QuantizedMatrix):  # which forms all the logits at once
+            options.pop("chunk_size", None)
+            logits = self._logits(self._cast(x, weights), weights)
+            return cross_entropy(logits, labels, **options, implementation=self.implementation)
         options |= {"precision": self.precision, "implementation": self.implementation}
         x, (kernel, bias, is_tied) = self._cast(x, weights), weights
         return linear_cross_entropy(x, kernel, labels, bias, transposed=is_tied, **options)
+
+    def _logits(self, x: jax.Array, weights: Weights) -> jax.Array:
+        kernel, bias, is_tied = weights
+        wide = numerics.accumulator(x.dtype)
+        if isinstance(kernel, int8.QuantizedMatrix):
+            # oneDNN has the softmax that follows, but no int8.
+            implementation = "auto" if self.implementation == "onednn" else self.implementation
+            logits = int8_product(x, int8.check("kernel", kernel, groups=1), implementation)
+        else:
+            matrix = (kernel.T if is_tied else kernel).astype(x.dtype)
+            logits = jnp.matmul(x, matrix, precision=self.precision, preferred_element_type=wide)
+        if bias is not None:
+            logits += jnp.expand_dims(bias.astype(x.dtype).astype(wide), range(x.ndim - 1))
+        return logits
 
     def _cast(self, x: ArrayLike, weights: Weights) -> jax.Array:
         x, kernel = arguments.floats("x", x), weights.kernel

@@ -18,7 +18,13 @@ RESET = 2  # the carry is zeroed on reaching the step, whether it runs or not
 
 class Operands(NamedTuple):
     """A checked call. `bias`, `peephole` and `c` have the accumulator's type, and the other floats
-    have that of `x`. The tables below give the axes."""
+    have that of `x`. The tables below give the axes.
+
+    The matrices of a float32 call may all have one 16-bit type instead, which a short call on
+    `simd` reads as it is. Everything else takes them from `Options.widened`.
+
+    In a quantised call each matrix is the `values` of a `QuantizedMatrix`, and has its scales.
+    """
 
     x: jax.Array
     kernel: jax.Array
@@ -30,12 +36,17 @@ class Operands(NamedTuple):
     reverse: jax.Array | None = None  # a boolean scalar; None if `Options.reverse` gives it
     peephole: jax.Array | None = None
     projection: jax.Array | None = None
+    kernel_scales: jax.Array | None = None
+    recurrent_kernel_scales: jax.Array | None = None
+    projection_scales: jax.Array | None = None
 
     def present(self) -> axes.Values:
         return {name: value for name, value in self._asdict().items() if value is not None}
 
 
+MATRICES = ("kernel", "recurrent_kernel", "projection")
 WEIGHTS = ("kernel", "recurrent_kernel", "bias", "peephole", "projection")
+SCALES = tuple(f"{name}_scales" for name in MATRICES)
 
 # The axes of every array in either pass. A gradient goes by the name of its operand. The axis
 # "gates" has a block of H for each gate, and "sums" has one for each sum.
@@ -71,6 +82,14 @@ _SHARED: dict[str, axes.Axes] = {  # by all the rows
     "peephole": ("peepholes", "units"),
     "projection": ("units", "outputs"),
     "reverse": (),
+    "kernel_scales": ("gates",),
+    "recurrent_kernel_scales": ("gates",),
+    "projection_scales": ("outputs",),
+}
+_INT8: dict[str, axes.Axes] = {  # the matrices of a quantised call
+    "kernel": ("gate_groups", "unit_strips", "input_quads", "strip", "quad"),
+    "recurrent_kernel": ("gate_groups", "unit_strips", "output_quads", "strip", "quad"),
+    "projection": ("one_group", "output_strips", "unit_quads", "strip", "quad"),
 }
 
 
@@ -89,6 +108,13 @@ class Options:
     checkpoint_every: int | None
     masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
     cuda_kernel: str | None  # see `cuda.force`
+    quantized: bool
+    return_sequences: bool
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What the forward pass gives a caller. last_output.py finds a last y from the carry."""
+        return ("y", "final_c", "final_h") if self.return_sequences else ("final_c", "final_h")
 
     @property
     def time_axis(self) -> int:
@@ -100,6 +126,8 @@ class Options:
 
     def layout(self, name: str, rows: axes.Axes) -> list[axes.Axes]:
         """The axes of the named array in groups, of which `rows` stands for the batch."""
+        if self.quantized and name in _INT8:
+            return [(axis,) for axis in _INT8[name]]
         if name in _SHARED:
             return [(axis,) for axis in _SHARED[name]]
         if name in _STATES:
@@ -124,6 +152,11 @@ class Options:
 
     def named(self, values: axes.Values) -> axes.Arrays:
         return axes.named(values, self.axes_of)
+
+    def widened(self, operands: axes.Arrays) -> axes.Arrays:
+        """The operands, with any 16-bit matrices in the call's type."""
+        matrices = {} if self.quantized else axes.select(operands, *MATRICES)
+        return operands | jax.tree.map(lambda matrix: matrix.astype(self.dtype), matrices)
 
     def with_flags_and_direction(self, operands: axes.Arrays) -> axes.Arrays:
         """Native code takes both as arrays, even if the call has neither."""

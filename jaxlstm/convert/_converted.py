@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlstm._layers.chain import Chain, Params
 from jaxlstm._layers.stack import Stack, Weights
+from jaxlstm._runtime.int8 import QuantizedMatrix
 
 NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
 
@@ -109,6 +110,8 @@ def of_chain(chain: Chain, params: Params) -> Converted:
 
 
 def of_layer(stack: Stack, weights: Weights) -> Converted:
+    if isinstance(weights["layer_0"].kernel, QuantizedMatrix):
+        raise ValueError("This layer is quantised. Convert the float layer that it was made from.")
     params = {
         name: {field: np.asarray(a) for field, a in own._asdict().items() if a is not None}
         for name, own in weights.items()

@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxlstm
-from jaxlstm._layers import output
+from jaxlstm._layers import output, quantized
 from jaxlstm._runtime import arguments
 
 
@@ -82,7 +82,13 @@ class SoftmaxOutput(nn.Module):
         dtype = arguments.float_dtype("param_dtype", self.param_dtype)
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
-        if self.embedding is not None:
+        kernel: Any = quantized.matrix_in(self.variables.get("params", {}), "kernel")
+        is_tied = kernel is None and self.embedding is not None
+        if kernel is not None:
+            arguments.check_shape(
+                "kernel", kernel, (kernel.shape[0], classes), "a column for each class"
+            )
+        elif self.embedding is not None:
             table = self.embedding.embedding
             kernel = output.checked_table(table, self.embedding.features, classes)
         else:
@@ -91,4 +97,4 @@ class SoftmaxOutput(nn.Module):
             width = x.shape[-1] if saved is None else len(nn.unbox(saved))
             kernel = self.param("kernel", self.kernel_init, (width, classes), dtype)
         bias = self.param("bias", self.bias_init, (classes,), dtype) if self.use_bias else None
-        return output.Weights(kernel, bias, is_tied=self.embedding is not None)
+        return output.Weights(kernel, bias, is_tied)

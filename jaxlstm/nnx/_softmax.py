@@ -115,7 +115,7 @@ class SoftmaxOutput(nnx.Module):
     def _weights(self) -> output.Weights:
         bias = None if self.bias is None else self.bias[...]
         if self.kernel is not None:
-            return output.Weights(self.kernel[...], bias, is_tied=False)
+            return output.Weights(self.kernel.get_value(), bias, is_tied=False)
         assert self.embedding is not None
         table = self.embedding.embedding[...]
         kernel = output.checked_table(table, self.in_features, self.num_classes)

@@ -10,10 +10,20 @@ namespace {
 // streaming the kernel through the cache, and few enough for the result to stay there.
 constexpr int64_t kChunkTokens = 96;
 
+// A call that keeps no y is scheduled this many tokens at a time, so that nothing grows with T.
+constexpr int64_t kWindowTokens = 1 << 15;
+
+// Copying fewer elements than this takes less time than a meeting of the threads.
+constexpr int64_t kFewestCopiesToDivide = 1 << 14;
+
+// Up to these sizes, reading the weights in place was measured to be faster than packing them.
+constexpr int64_t kMostStepsInPlace = 16, kMostTokensInPlace = 192;
+
+// Runs a window of the steps. A later window goes on from the carry that the last one wrote.
 class ForwardPass {
  public:
   ForwardPass(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
-              const std::vector<Row<RecurrenceForward>>& rows, Team& team)
+              const std::vector<Row<RecurrenceForward>>& rows, Range window, Team& team)
       : gemm_(kernels.gemm),
         rnn_(kernels.rnn),
         shape_(shape),
@@ -21,7 +31,8 @@ class ForwardPass {
         weights_(weights),
         rows_(rows),
         team_(team),
-        schedule_(shape, rows),
+        is_first_window_(window.begin == 0),
+        schedule_(shape, rows, window),
         chunks_(schedule_.Chunks(kChunkTokens)),
         capacity_(schedule_.MostTokens(chunks_)),
         adds_products_(shape.kind().separate_gates == 0),
@@ -42,36 +53,44 @@ class ForwardPass {
         tokens_(capacity_) {}
 
   void Run() {
-    team_.Run([&](int thread) {
-      ReadCarry(Part(rows_.size(), team_.size(), thread));
-      ZeroSkipped(Part(schedule_.skipped().size(), team_.size(), thread));
-    });
+    Divide(rows_.size(), [&](Range rows) { ReadCarry(rows); });
+    Divide(schedule_.skipped().size(), [&](Range skipped) { ZeroSkipped(skipped); });
     for (const Range& chunk : chunks_) {
       const Range tokens = schedule_.Tokens(chunk);
       first_token_ = tokens.begin;
-      team_.Run([&](int thread) { Gather(chunk, Part(tokens.size(), team_.size(), thread)); });
+      Divide(tokens.size(), [&](Range part) { Gather(chunk, part); });
       team_.Run([&](int thread) { MultiplyInputs(tokens.size(), thread); });
       for (int64_t step = chunk.begin; step < chunk.end; ++step) {
         team_.Run([&](int thread) { Step(step, thread); });
         if (shape_.projected) team_.Run([&](int thread) { Project(step, thread); });
       }
     }
-    team_.Run([&](int thread) { WriteCarry(Part(rows_.size(), team_.size(), thread)); });
+    Divide(rows_.size(), [&](Range rows) { WriteCarry(rows); });
   }
 
  private:
+  // Calls `copy` on parts of [0, count), each index of which stands for copying about one row.
+  template <class Copy>
+  void Divide(int64_t count, Copy copy) {
+    if (count * shape_.units < kFewestCopiesToDivide) return copy(Range{0, count});
+    team_.Run([&](int thread) { copy(Part(count, team_.size(), thread)); });
+  }
+
   // A row's h before `step`. There are two buffers, as threads read the old h while others write.
   float* H(int64_t row, int64_t step) const { return h_[step % 2 * rows_.size() + row]; }
 
   void* Y(const Token& token) const {
-    return Offset(rows_[token.row].call->y, shape_.type, token.position * shape_.outputs);
+    void* const y = rows_[token.row].call->y;
+    return y ? Offset(y, shape_.type, token.position * shape_.outputs) : nullptr;
   }
 
   void ReadCarry(Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const auto [call, index] = rows_[row];
-      gemm_.widen(Type::kF32, call->in.c + index * shape_.units, shape_.units, c_[row]);
-      const void* h = Offset(call->in.h, shape_.type, index * shape_.outputs);
+      const float* c = is_first_window_ ? call->in.c : call->c;
+      gemm_.widen(Type::kF32, c + index * shape_.units, shape_.units, c_[row]);
+      const void* h =
+          Offset(is_first_window_ ? call->in.h : call->h, shape_.type, index * shape_.outputs);
       for (int64_t step : {0, 1}) {  // the second for its padding
         gemm_.pack_row(shape_.type, h, shape_.outputs, H(row, step));
       }
@@ -93,7 +112,7 @@ class ForwardPass {
   void ZeroSkipped(Range skipped) {
     for (int64_t n = skipped.begin; n < skipped.end; ++n) {
       const Token& token = schedule_.skipped()[n];
-      std::memset(Y(token), 0, shape_.outputs * SizeOf(shape_.type));
+      if (void* y = Y(token)) std::memset(y, 0, shape_.outputs * SizeOf(shape_.type));
       const Residuals saved = ResidualsAt(rows_[token.row].call->saved, shape_, token.position);
       if (!saved.gates) continue;
       std::fill_n(saved.gates, shape_.sums(), 0.f);
@@ -136,7 +155,7 @@ class ForwardPass {
   }
 
   // A thread's share of one step's product. Its rows are counted within the chunk.
-  Share ShareOfStep(const PackedMatrix& matrix, int64_t step, int thread) const {
+  Share ShareOfStep(const WeightMatrix& matrix, int64_t step, int thread) const {
     const Range all = schedule_.Tokens({step, step + 1});
     const auto [parts, rows] = ShareOf(matrix.parts(), all.size(), team_.size(), thread);
     const int64_t first = all.begin - first_token_;
@@ -144,10 +163,10 @@ class ForwardPass {
   }
 
   void Step(int64_t step, int thread) {
-    const PackedMatrix& matrix = weights_.recurrent_kernel;
+    const WeightMatrix& matrix = weights_.recurrent_kernel;
     const auto [parts, own] = ShareOfStep(matrix, step, thread);
     matrix.Multiply(h_rows_.data() + own.begin, from_h_rows_.data() + own.begin, own.size(), parts,
-                    /*accumulate=*/adds_products_);
+                    /*accumulate=*/adds_products_, /*from_the_end=*/step % 2);
     const Range columns = matrix.Columns(parts);
     const int gates = shape_.kind().gates;
     Span units{0, shape_.units, shape_.units};
@@ -159,7 +178,7 @@ class ForwardPass {
   }
 
   void Project(int64_t step, int thread) {
-    const PackedMatrix& matrix = weights_.projection;
+    const WeightMatrix& matrix = weights_.projection;
     const auto [parts, own] = ShareOfStep(matrix, step, thread);
     matrix.Multiply(unprojected_rows_.data() + own.begin, projected_rows_.data() + own.begin,
                     own.size(), parts, /*accumulate=*/false);
@@ -179,6 +198,7 @@ class ForwardPass {
   const ForwardWeights& weights_;
   const std::vector<Row<RecurrenceForward>>& rows_;
   Team& team_;
+  const bool is_first_window_;
   const Schedule schedule_;
   const std::vector<Range> chunks_;
   const int64_t capacity_;          // tokens in a chunk
@@ -196,29 +216,47 @@ class ForwardPass {
 
 }  // namespace
 
+bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
+  const bool is_short =
+      shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
+  const bool can_pack = !shape.quantized && shape.MatrixType() == shape.type;
+  return can_pack && !is_short;
+}
+
 ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads,
                                int64_t rows)
     : columns(shape.kind().gates * RoundUp(shape.units, kernels.gemm.lanes)),
-      kernel(kernels.gemm, shape.type,
-             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps}),
-      recurrent_kernel(kernels.gemm, shape.type,
-                       {shape.outputs, columns, shape.kind().gates, threads, rows}),
-      projection(kernels.gemm, shape.type,
-                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows}) {}
+      kernel(kernels, shape.type,
+             {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps},
+             RepaysPacking(shape, rows)),
+      recurrent_kernel(kernels, shape.type,
+                       {shape.outputs, columns, shape.kind().gates, threads, rows},
+                       RepaysPacking(shape, rows)),
+      projection(kernels, shape.type,
+                 {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows},
+                 RepaysPacking(shape, rows)) {}
 
 void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
-  team.Run([&](int thread) {
-    const Range own = Part(kernel.parts(), team.size(), thread);
-    kernel.Pack(weights.kernel, shape.kind().gates, shape.units, own);
-    recurrent_kernel.Pack(weights.recurrent_kernel, shape.kind().gates, shape.units, own);
-    projection.Pack(weights.projection, /*groups=*/1, shape.outputs,
-                    Part(projection.parts(), team.size(), thread));
-  });
+  const auto load = [&](int thread) {
+    const int gates = shape.kind().gates, threads = team.size();
+    const int64_t units = shape.units, outputs = shape.outputs;
+    const Type type = shape.MatrixType();
+    const Weights& w = weights;
+    kernel.Load({w.kernel, w.kernel_scales, shape.inputs, gates, units, type}, threads, thread);
+    recurrent_kernel.Load({w.recurrent_kernel, w.recurrent_scales, outputs, gates, units, type},
+                          threads, thread);
+    projection.Load({w.projection, w.projection_scales, units, 1, outputs, type}, threads, thread);
+  };
+  kernel.packs() ? team.Run(load) : load(0);
 }
 
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
              const std::vector<Row<RecurrenceForward>>& rows, Team& team) {
-  ForwardPass(kernels, shape, weights, rows, team).Run();
+  const int64_t length = rows.front().call->y ? shape.steps : CeilDiv(kWindowTokens, rows.size());
+  for (int64_t begin = 0; begin < shape.steps; begin += length) {
+    const Range window{begin, std::min(begin + length, shape.steps)};
+    ForwardPass(kernels, shape, weights, rows, window, team).Run();
+  }
 }
 
 }  // namespace jaxlstm::simd

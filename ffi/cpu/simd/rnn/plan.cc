@@ -24,13 +24,14 @@ constexpr double kMostRowSplitBytes = 256 << 20;
 
 class Estimate {
  public:
-  Estimate(const GemmKernels& gemm, const RecurrenceShape& shape, bool is_backward, int64_t rows)
+  Estimate(const GemmKernels& gemm, const RecurrenceShape& shape, const Work& work)
       : shape_(shape),
-        is_backward_(is_backward),
-        rows_(rows),
+        is_backward_(work.is_backward),
+        packs_(work.packs),
+        rows_(work.rows),
         unit_vectors_(CeilDiv(shape.units, gemm.lanes)),
         vector_lines_(gemm.lanes * sizeof(float) / kLineBytes),
-        per_vector_(gemm.lanes * gemm.PerWord(shape.type)),
+        per_vector_(gemm.lanes * (shape.quantized ? 4 : gemm.PerWord(shape.type))),
         recurrent_(shape.outputs * (shape.gates() + shape.projected * shape.units) / per_vector_),
         input_(shape.inputs * shape.gates() / per_vector_) {}
 
@@ -39,7 +40,9 @@ class Estimate {
     const double all_gradients = is_backward_ * threads * WeightLines() * kLineBytes;
     if (threads > 1 && all_gradients > kMostRowSplitBytes) return INFINITY;
     const double adding = is_backward_ * (threads - 1) * WeightLines() * kPackedLine;
-    return (WeightLines() * kPackedLine + adding) / threads + Share(CeilDiv(rows_, threads), 1);
+    const double preparing =
+        packs_ ? WeightLines() * kPackedLine / threads : ReadingInputWeights(1);
+    return preparing + adding / threads + Share(CeilDiv(rows_, threads), 1);
   }
 
   // Likewise when they divide its units, and then its rows if there are threads to spare.
@@ -51,12 +54,19 @@ class Estimate {
     const double operand = (is_backward_ ? shape_.gates() : shape_.outputs) / per_vector_;
     const double fetching = rows * operand * vector_lines_ * (1 - part) * kSharedLine;
     const double meetings = (1 + shape_.projected) * std::log2(threads) * kMeeting;
-    return WeightLines() * part * kPackedLine + Share(rows, part) +
-           shape_.steps * (meetings + fetching);
+    const double preparing =
+        packs_ ? WeightLines() * part * kPackedLine : ReadingInputWeights(part);
+    return preparing + Share(rows, part) + shape_.steps * (meetings + fetching);
   }
 
  private:
   double WeightLines() const { return (recurrent_ + input_) * vector_lines_; }
+
+  // A call that does not pack has too few tokens to hide this behind its arithmetic.
+  double ReadingInputWeights(double part) const {
+    const bool is_cached = WeightLines() * part * kLineBytes <= kCacheBytes;
+    return input_ * vector_lines_ * part * (is_cached ? kCachedLine : kFarLine);
+  }
 
   // The arithmetic of some rows, for a part of the units.
   double Share(double rows, double part) const {
@@ -71,7 +81,7 @@ class Estimate {
   }
 
   const RecurrenceShape& shape_;
-  const bool is_backward_;
+  const bool is_backward_, packs_;
   const int64_t rows_, unit_vectors_;
   const double vector_lines_, per_vector_;  // a vector's size in lines, and in weights
   const double recurrent_, input_;          // vectors of the weights that h meets, and that x does
@@ -79,9 +89,10 @@ class Estimate {
 
 }  // namespace
 
-Plan MakePlan(const GemmKernels& gemm, const RecurrenceShape& shape, bool is_backward,
-              int64_t models, int64_t rows, int64_t most_threads) {
-  const Estimate estimate(gemm, shape, is_backward, rows);
+Plan MakePlan(const GemmKernels& gemm, const RecurrenceShape& shape, const Work& work,
+              int64_t most_threads) {
+  const Estimate estimate(gemm, shape, work);
+  const int64_t models = work.models, rows = work.rows;
   const double alone = estimate.ByRow(1);
   Plan best{Split::kModels, 1};
   double least = models * alone;

@@ -23,8 +23,14 @@ struct Plan {
   int threads;
 };
 
-// For `models` sets of weights with `rows` rows each.
-Plan MakePlan(const GemmKernels& gemm, const RecurrenceShape& shape, bool is_backward,
-              int64_t models, int64_t rows, int64_t most_threads);
+struct Work {
+  int64_t models;  // sets of weights
+  int64_t rows;    // of each
+  bool is_backward;
+  bool packs;  // if not, the weights are read where they lie
+};
+
+Plan MakePlan(const GemmKernels& gemm, const RecurrenceShape& shape, const Work& work,
+              int64_t most_threads);
 
 }  // namespace jaxlstm::simd

@@ -36,7 +36,7 @@ std::vector<Model<Call>> BalanceRows(const RecurrenceShape& shape, const Model<C
   for (const auto& [call, index] : model) {
     int64_t skipped = 0;
     for (int64_t t = 0; t < shape.steps; ++t) {
-      skipped += !(call->in.flags[shape.Position(index, t)] & kLive);
+      skipped += !(call->in.FlagsAt(shape.Position(index, t)) & kLive);
     }
     order.push_back({skipped, order.size()});
   }
@@ -143,7 +143,8 @@ using ModelKey = std::array<const void*, 10>;
 
 ModelKey KeyOf(const RecurrenceForward& call) {
   const Weights& w = call.in.weights;
-  return {w.kernel, w.recurrent_kernel, w.bias, w.peephole, w.projection};
+  return {w.kernel,           w.recurrent_kernel, w.bias, w.peephole, w.projection, w.kernel_scales,
+          w.recurrent_scales, w.projection_scales};
 }
 
 ModelKey KeyOf(const RecurrenceBackward& call) {
@@ -171,8 +172,10 @@ template <class Call>
 void Run(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
          const std::vector<Model<Call>>& models) {
   const int64_t count = models.size();
-  const Plan plan = MakePlan(kernels.gemm, shape, std::is_same_v<Call, RecurrenceBackward>, count,
-                             models.front().size(), pool.threads);
+  const int64_t rows = models.front().size();
+  const bool is_backward = std::is_same_v<Call, RecurrenceBackward>;
+  const Work work{count, rows, is_backward, is_backward || RepaysPacking(shape, rows)};
+  const Plan plan = MakePlan(kernels.gemm, shape, work, pool.threads);
   Team team(pool, plan.threads);
   if (plan.split != Split::kModels) {
     return RunModels(kernels, shape, models, {0, count}, team, plan.split == Split::kRows);
@@ -191,7 +194,7 @@ void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const Recurre
   // The slices of a mapped result follow each other.
   const int64_t tokens = calls.size() * shape.steps * shape.batch;
   const RecurrenceForward& first = calls.front();
-  AdviseHugePages(first.y, tokens * shape.outputs * SizeOf(shape.type));
+  if (first.y) AdviseHugePages(first.y, tokens * shape.outputs * SizeOf(shape.type));
   if (first.saved.gates) {
     AdviseHugePages(first.saved.gates, tokens * shape.sums() * sizeof(float));
     AdviseHugePages(first.saved.c, tokens * shape.units * sizeof(float));
