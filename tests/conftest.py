@@ -1,5 +1,7 @@
+import collections
 import gc
 import os
+import random
 
 import backends
 import jax
@@ -70,3 +72,29 @@ def drop_compiled_programs():
     yield
     backends.compiled_programs.clear()
     jax.clear_caches()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Nearly all of a case's time is compiling, so CI does not try every combination of a test's
+    parameters. It tries each value of each. `make stress` and a GPU run the whole matrix."""
+    if backends.WHOLE_MATRIX:
+        return
+    tests = collections.defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("every_combination"):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    repeats = {item for name, cases in tests.items() for item in repeats_among(name, cases)}
+    config.hook.pytest_deselected(items=list(repeats))
+    items[:] = [item for item in items if item not in repeats]
+
+
+def repeats_among(name, cases):
+    """Those that are left once some cases have every value between them."""
+    values = {case: {(k, repr(v)) for k, v in case.callspec.params.items()} for case in cases}
+    untried, left = set().union(*values.values()), list(cases)
+    random.Random(name).shuffle(left)  # so that different tests take different combinations
+    while untried:
+        chosen = max(left, key=lambda case: len(values[case] & untried))
+        untried -= values[chosen]
+        left.remove(chosen)
+    return left

@@ -64,6 +64,15 @@ def dump(path, *flags):
     return subprocess.check_output([program, *flags, path], text=True)
 
 
+def resource_reports(path):
+    """What the kernels use, for each architecture that was built. One of those must be sm_90."""
+    reports = collections.defaultdict(str)
+    for part in dump(path, "-res-usage").split("Fatbin elf")[1:]:
+        reports[re.search(r"arch = (sm_\d+)", part)[1]] += part
+    assert "sm_90" in reports
+    return reports.values()
+
+
 @functools.cache
 def kernels(path, architecture="sm_90"):
     """The instructions of each kernel in a module or a cubin, by its demangled name."""

@@ -34,6 +34,7 @@ def with_gradient(backend, logits, labels, dloss=None, **options):
     [((3, 7, 37), 0), ((3, 4099), 0.1), ((5,), 1), ((83, 6), 0.1), ((4, 40_001), 0)],
     ids=str,
 )
+@pytest.mark.every_combination
 def test_values_and_gradients(exact_backend, dtype, shape, smoothing):
     logits, dloss = (3 * normal(*shape)).astype(dtype), normal(*shape[:-1])
     labels = RNG.integers(0, shape[-1], shape[:-1])

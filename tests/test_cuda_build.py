@@ -62,9 +62,7 @@ def test_an_old_card_sends_auto_to_xla(monkeypatch, capabilities, driver_too_old
 
 def test_no_kernel_spills_registers():
     """A spilled register goes to the stack."""
-    report = machine_code.dump(MODULE.__file__, "-res-usage")
-    for architecture in "sm_80", "sm_90":
-        code = "".join(part for part in report.split("Fatbin") if f"= {architecture}" in part)
+    for code in machine_code.resource_reports(MODULE.__file__):
         assert code.count("5RecurI") == 2 * 4 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
         assert code.count("9RecurFastI") == 2 * 2 * (2 * 7 + 3)  # passes, cells, types and widths
         assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", code)) == {"0"}

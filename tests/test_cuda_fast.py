@@ -52,6 +52,7 @@ EVERY_WIDTH = {
 @pytest.mark.parametrize(
     ("kernel", "units", "dtype", "cell"), backends.sample(EVERY_WIDTH, *WIDTHS)
 )
+@pytest.mark.every_combination
 def test_widths(kernel, units, dtype, cell):
     with use_fast(kernel) as backend:
         check(backend, problem(3, 5, 2, units, dtype, ("mask", "reset"), cell=cell))
@@ -66,6 +67,7 @@ def test_widths(kernel, units, dtype, cell):
         ("staged", "gru", 29, BF16, True),
     ],
 )
+@pytest.mark.every_combination
 def test_two_tiles_in_turn(kernel, cell, batch, dtype, time_major, monkeypatch):
     """A group takes two once the card is full, so the emulated card is a small one."""
     monkeypatch.setenv("EMULATOR_MULTIPROCESSORS", "7")
@@ -114,6 +116,7 @@ def test_what_they_lack_is_refused(fast_kernel, options):
     ],
     indirect=["backend"],
 )
+@pytest.mark.every_combination
 def test_long_memory(backend, cell, dtype):
     """A forget gate of .999 is 1 in bfloat16, and would then never let the gradient decay."""
     p = problem(400, 1, 1, 3, dtype, cell=cell)

@@ -29,6 +29,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("backend", "fault", "message"), FAULTS, indirect=["backend"])
+@pytest.mark.every_combination
 def test_a_fault_is_caught_and_the_next_call_works(backend, fault, message, monkeypatch):
     p = problem(5, 8, 3, 53, jnp.bfloat16)
     with monkeypatch.context() as planted:

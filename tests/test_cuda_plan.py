@@ -53,6 +53,7 @@ def plan_for(module, card, models, batch, units, itemsize, fast, gates=4, steps=
         ("L4", 1, 16, 128, 2, "cooperative", "fast-block"),
     ],
 )
+@pytest.mark.every_combination
 def test_choice(module, card, models, batch, units, itemsize, general, fast):
     plans = (plan_for(module, card, models, batch, units, itemsize, own) for own in (False, True))
     assert [plan.kernel for plan in plans] == [general, fast]

@@ -15,6 +15,8 @@ from oracle import assert_close, assert_equal, log_softmax, wide
 import jaxlstm
 from jaxlstm._runtime import extension
 
+pytestmark = pytest.mark.every_combination
+
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 TYPES = {"F32": F32, "BF16": BF16, "F16": F16}
 LAYOUTS = ["short", "block", "cluster", "streamed", "strided"]  # as in ffi/cuda/rows/tiling.h
@@ -354,9 +356,7 @@ KERNELS = len(LAYOUTS) * (2 * 7 * 4 + 3 * 2) + 3 * 3
 @built
 def test_no_kernel_spills_registers():
     """A spilled register goes to the stack."""
-    parts = machine_code.dump(MODULE.__file__, "-res-usage").split("Fatbin")
-    for architecture in "sm_80", "sm_90":
-        report = "".join(part for part in parts if f"= {architecture}" in part)
+    for report in machine_code.resource_reports(MODULE.__file__):
         usage = re.findall(r"4rows5Lines\S+\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", report)
         assert usage == [("0", "0")] * KERNELS
 

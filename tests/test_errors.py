@@ -9,6 +9,8 @@ from oracle import problem
 import jaxlstm
 from jaxlstm._cells.lstm import LSTM
 
+pytestmark = pytest.mark.every_combination
+
 X, W, CARRY = problem(5, 3, 4, 6).args
 
 

@@ -182,7 +182,7 @@ def test_evaluation_carries_the_state_and_scores_each_token_once():
     args = word_lm.parse_arguments(f"{WORD_LM} --batch 1 --eval-tokens 20".split())
     model, tokens = word_lm.Model(7, args, nnx.Rngs(0)), np.arange(31) ** 2 % 7
     metrics, text = word_lm.evaluate(model, tokens, args)
-    whole = nnx.jit(lambda model, batch: model(None, batch, deterministic=True)[1].mean())
+    whole = nnx.jit(lambda model, batch: model(None, batch, deterministic=True)[1] / 20)
     expected = whole(model, (tokens[None, :20], tokens[None, 1:21]))
     np.testing.assert_allclose(metrics["perplexity"], np.exp(expected), rtol=1e-5)
     assert text.endswith("(on the first 20 of 30 tokens)")

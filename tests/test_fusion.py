@@ -9,6 +9,8 @@ from oracle import assert_close, log_softmax, wide
 
 import jaxlstm
 
+pytestmark = pytest.mark.every_combination
+
 ROW = np.float32([1, 2, 3])
 
 

@@ -17,6 +17,7 @@ from flax import nnx, serialization
 from oracle import assert_close, assert_equal, sigmoid
 
 import jaxlstm
+from jaxlstm._layers import output
 
 SETS = [f"simd-{name}" for name in ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "baseline")]
 PINNED = pathlib.Path(__file__).with_name("pinned")
@@ -93,7 +94,11 @@ def test_integer_sums_are_exact(backend):
     module = jaxlstm.linen.SoftmaxOutput(75, use_bias=False, implementation=backend.name)
     x, variables = x.astype(np.float32), {"params": {"kernel": kernel.astype(np.float32)}}
     matrix = jaxlstm.linen.quantize(module, variables, x)["params"]["kernel"]
-    logits = functools.partial(module._settings()._logits, bias=None)
+    weights = output.Weights(matrix, bias=None, is_tied=False)
+
+    def logits(x, matrix):
+        return module._settings()._logits(x, weights._replace(kernel=matrix))
+
     assert_equal(backend.run(logits, x, matrix, loops=False), x.astype(int) @ kernel)
 
 

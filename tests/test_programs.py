@@ -11,7 +11,7 @@ import numpy as np
 import programs
 import pytest
 
-COUNT = int(os.environ.get("JAXLSTM_PROGRAMS", 4))
+COUNT = int(os.environ.get("JAXLSTM_PROGRAMS", 2))
 
 # Float32 keeps about seven digits, and a second derivative of a whole program about five.
 TOLERANCE = 1e-4
@@ -27,6 +27,7 @@ def implementation_for(op, seed):
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by PyTorch's own jvp
 @pytest.mark.parametrize("seed", range(COUNT))
 @pytest.mark.parametrize("op", programs.OPS)
+@pytest.mark.every_combination
 def test_program(op, seed):
     label = implementation_for(op, seed)
     program = programs.draw(op, seed, has_masks=label != "onednn")

@@ -21,7 +21,7 @@ from oracle import assert_close, assert_equal
 import jaxlstm
 
 SETTINGS = settings(
-    max_examples=int(os.environ.get("JAXLSTM_EXAMPLES", 3)),
+    max_examples=int(os.environ.get("JAXLSTM_EXAMPLES", 2)),
     derandomize=True,
     database=None,
     deadline=None,

@@ -64,6 +64,7 @@ def test_known_second_derivatives(label):
 
 @with_cells(ALL)
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.every_combination
 def test_types(backend, cell, dtype):
     """Plain rows here, and skipped steps in test_masking_in_16_bits."""
     turned = dtype != jnp.bfloat16
@@ -111,6 +112,7 @@ def test_projections_of_other_widths(backend, cell, units, outputs):
 
 @with_cells(backends.MASKING)
 @pytest.mark.parametrize("reverse", backends.sample([False, True], True))  # test_sizes goes forward
+@pytest.mark.every_combination
 def test_masking(backend, cell, reverse):
     p = problem(9, 14, 5, 21, masking=MASKING, reverse=reverse, time_major=reverse, cell=cell)
     check(backend, p)

@@ -11,6 +11,8 @@ from oracle import assert_close, assert_equal
 
 import jaxlstm
 
+pytestmark = pytest.mark.every_combination
+
 SETS = ["simd-avx512_bf16", "simd-avx512", "simd-avx2", "simd-baseline"]
 STEPS = {"lstm": jaxlstm.lstm_step, "gru": jaxlstm.gru_step, "projected": jaxlstm.lstm_step}
 AUTO_ON_CPU = pytest.mark.skipif(backends.ON_GPU, reason="a GPU leaves one step to XLA")

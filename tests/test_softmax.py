@@ -55,6 +55,7 @@ def check(backend, name, x, axis=-1, where=None, temperature=1.0, dtype=None):
     [((19, 37), -1), ((3, 4099), 1), ((3, 7, 21), 1)],
     ids=["short", "long", "inner"],
 )
+@pytest.mark.every_combination
 def test_values_and_gradients(request, row_backend, name, dtype, shape, axis):
     if (row_backend.name, name, dtype, shape[1]) == ("onednn", "log_softmax", jnp.float32, 4099):
         reason = "on AVX2, oneDNN's own sums leave this gradient 41 ulps off: see docs/softmax.md"

@@ -14,6 +14,8 @@ from oracle import assert_close, problem
 
 import jaxlstm
 
+pytestmark = pytest.mark.every_combination
+
 
 @pytest.fixture
 def by_row():

@@ -10,6 +10,8 @@ from oracle import assert_close
 
 from jaxlstm import vecmath
 
+pytestmark = pytest.mark.every_combination
+
 # As docs/vecmath.md promises. A 16-bit result is the float32 one, rounded.
 BOUNDS = {"exp": 1.5, "log": 1.5, "erf": 2, "tanh": 3, "sigmoid": 3}
 

@@ -11,6 +11,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 # The softmax family has hundreds of kernels, which would take longer to optimise than to run.
 # At -O2, GCC 12 also folds functions that differ in their array bounds, and gives wrong results.
 set_source_files_properties(${cuda_row_sources} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(${cells} PROPERTIES COMPILE_OPTIONS -O1)
 add_module(_cuda barriers.cc emulator.cc instructions.cc log.cc mbarriers.cc
   ${kernels} ${cuda_host_sources})
 target_compile_definitions(_cuda PRIVATE JAXLSTM_FAST_KERNELS=1)
