@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxlstm import vecmath
-from jaxlstm._cells.any_cell import explain, quantize, zero_carry
+from jaxlstm._cells.any_cell import explain, gates_and_states, quantize, zero_carry
 from jaxlstm._cells.gru import GRUWeights, gru, gru_step
 from jaxlstm._cells.lstm import Carry, LSTMWeights, lstm, lstm_step
 from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy, soft_cross_entropy
@@ -30,6 +30,7 @@ __all__ = [
     "explain",
     "export_checks",
     "features",
+    "gates_and_states",
     "gru",
     "gru_step",
     "linear_cross_entropy",

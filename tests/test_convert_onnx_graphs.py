@@ -109,13 +109,11 @@ def test_a_learned_state_is_a_parameter_and_the_default_carry():
     gradient = jax.jit(jax.grad(loss))(variables)["params"]["layer_0"]["initial_c"]
     np.testing.assert_allclose(gradient.sum(), slope, rtol=1e-3)
 
-    with pytest.raises(ValueError, match="the form that `initialize_carry` gives"):
-        layer(X, (y[0], y[0]))
+    with pytest.raises(ValueError, match="as `initialize_carry` gives"):
+        layer(X, y[0])
     with pytest.raises(ValueError, match="bind"):
         module.initialize_carry(4)
-    with pytest.raises(TypeError, match=r"\['reverse'\] cannot be set"):
-        jaxlstm.nnx.LSTM.from_converted(converted, reverse=True)
-    with pytest.raises(ValueError, match="PyTorch cannot express"):
+    with pytest.raises(ValueError, match="nothing like `learn_initial_state=True`"):
         convert.to_torch(layer)
 
 

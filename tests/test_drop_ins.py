@@ -404,3 +404,12 @@ def test_bad_arguments(framework):
     ]:
         with pytest.raises(error, match=message):
             apply(params, x, **options)
+
+
+@pytest.mark.parametrize("kind", ["OptimizedLSTMCell", "GRUCell"])
+def test_mask_and_reset(framework, kind):
+    """Masking the third step equals leaving it out, and a reset equals a call of its own."""
+    params, theirs, ours = framework.both(lambda rnn: rnn(framework.cell(kind)))
+    y = ours(params, X, mask=np.arange(6) != 2, reset=np.tile(np.arange(6) == 4, (4, 1)))
+    first, second = theirs(params, X[:, [0, 1, 3]]), theirs(params, X[:, 4:])
+    assert_close(y, np.concatenate([np.insert(np.asarray(first), 2, 0, axis=1), second], axis=1))

@@ -274,7 +274,7 @@ def test_gru_values_and_parameter_tree(make):
     assert [name.split("_", 1)[1] for name in targets(program.as_text())] == ["gru_inference"] * 2
     assert_close(program.compile()(X), by_hand(params, X, carry, **masking))
     with pytest.raises(ValueError, match="`initial_carry` must have one h for each layer"):
-        make("GRU")[0](X, zero[0][0])
+        make("GRU")[0](X, zero[0])
 
 
 @pytest.mark.parametrize("reset_after", [True, False])

@@ -45,7 +45,7 @@ LINEN = {
 
 
 def signature(function):
-    """Without annotations, Linen's own arguments, or defaults that print an address."""
+    """Without annotations, private arguments, or defaults that print an address."""
 
     def plain(parameter):
         default = parameter.default
@@ -58,7 +58,9 @@ def signature(function):
     if isinstance(function, type) and issubclass(function, nnx.Module):
         function = function.__init__  # its metaclass hides the signature
     parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([plain(p) for p in parameters if p.name != "parent"])
+    return inspect.Signature(
+        [plain(p) for p in parameters if p.name not in ("parent", "_structure")]
+    )
 
 
 def surface():

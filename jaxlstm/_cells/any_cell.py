@@ -5,10 +5,10 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm._recurrence import dispatch, validation
+from jaxlstm._recurrence import dispatch, run, validation
 from jaxlstm._runtime import arguments, int8
 from jaxlstm._runtime.dispatch import Explanation
 
@@ -64,11 +64,45 @@ def zero_carry(
         weights: The layer's weights, which give the cell and H.
         batch_shape: The batch axes.
         dtype: The type of the input x. The default is that of `weights.kernel`.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> jaxlstm.zero_carry(weights, batch_shape=2).h.shape
+        (2, 8)
     """
     module = _module_of(weights)
     weights = module.check_weights(weights)
     dtype = arguments.float_dtype("dtype", weights.kernel.dtype if dtype is None else dtype)
     return module.zeros(weights, arguments.shape("batch_shape", batch_shape), dtype)
+
+
+def gates_and_states(
+    x: ArrayLike, weights: lstm.LSTMWeights | gru.GRUWeights, carry: Any = None, **options: Any
+) -> dict[str, jax.Array]:
+    """Runs `lstm` or `gru`, and returns the gates and the state after every step.
+
+    It is differentiable, so a loss may depend on a gate or on c. It runs in plain JAX.
+
+    Args:
+        x: As in `lstm`.
+        weights: They say which of the two functions is meant.
+        carry: As in that function.
+        **options: Any other arguments of that function, except `implementation`,
+            `checkpoint_every` and `return_sequences`.
+
+    Returns:
+        For an LSTM, the gates "i", "f", "g" and "o" after their activations, the cell state "c"
+        and the output "h". For a GRU, "r", "z", "n" and "h". Each has the axes of y, and is 0 at
+        a skipped step. "h" is y. The others are float32 when the input has 16 bits.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> jaxlstm.gates_and_states(jnp.ones((2, 10, 3)), weights)["f"].shape
+        (2, 10, 8)
+    """
+    for name in options.keys() & {"implementation", "checkpoint_every", "return_sequences"}:
+        raise TypeError(f"`gates_and_states` takes no `{name}`: it keeps every step, in plain JAX.")
+    return run.gates_and_states(*_module_of(weights).prepare(x, weights, carry, **options))
 
 
 def explain(
@@ -88,6 +122,11 @@ def explain(
         weights: They say which of the two functions is meant.
         platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
         **options: Any other arguments of that function.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> jaxlstm.explain(jnp.ones((2, 10, 3)), weights, platform="tpu").implementation
+        'xla'
     """
     platform, prepare = arguments.platform(platform), _module_of(weights).prepare
     leaves, structure = jax.tree.flatten((x, weights, options))

@@ -13,6 +13,7 @@ from jaxlstm._recurrence.cell import Blocks, Cell, Multiplier, as_blocks
 from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
 GATES = 3
@@ -45,12 +46,10 @@ class GRU(Cell):
     name, gates, separate_gates, memory_gate = "gru", GATES, 1, 1
     saved_activations = "sigmoid", "sigmoid", None, None
 
-    def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
         r, z, n_from_x, n_from_h = gates
-        h = (1 - z) * jnp.tanh(n_from_x + r * n_from_h) + z * old_c
-        return h, h
+        n = jnp.tanh(n_from_x + r * n_from_h)
+        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_c}
 
 
 class GeneralGRU(Cell):
@@ -58,13 +57,12 @@ class GeneralGRU(Cell):
 
     name, gates, separate_gates = "gru_general", GATES, 1
 
-    def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
         gate, candidate = self.activations
         r, z, n_from_x, n_from_h = gates
-        h = (1 - gate(z)) * candidate(n_from_x + gate(r) * n_from_h) + gate(z) * old_c
-        return h, h
+        r, z = gate(r), gate(z)
+        n = candidate(n_from_x + r * n_from_h)
+        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_c}
 
 
 class ResetBeforeGRU(Cell):
@@ -87,13 +85,11 @@ class ResetBeforeGRU(Cell):
 
         return sums
 
-    def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
         gate, candidate = self.activations
-        _, z, n_from_x, n_from_h = gates
-        h = (1 - gate(z)) * candidate(n_from_x + n_from_h) + gate(z) * old_c
-        return h, h
+        r, z, n_from_x, n_from_h = gates
+        r, z, n = gate(r), gate(z), candidate(n_from_x + n_from_h)
+        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_c}
 
 
 def gru(
@@ -121,7 +117,7 @@ def gru(
     Args:
         x: [*batch, T, D], or [T, *batch, D] if `time_major`. The weights are cast to its type.
         weights: The layer's weights, or what `quantize` made of them.
-        carry: The initial h, [*batch, H]. The default is zero.
+        carry: The initial h, [*batch, H], or [H] for all rows. The default is zero.
         reset_after: Whether the reset gate scales the product of h, as in PyTorch, Flax and cuDNN.
             If not, it scales h before the product. That older form runs on `xla` only.
         seq_lengths: As in `lstm`.
@@ -190,6 +186,10 @@ def gru_step(
 
     Returns:
         The new carry, and the output [*batch, H].
+
+    Example:
+        >>> weights = jaxlstm.GRUWeights(jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8)))
+        >>> h, y_t = jaxlstm.gru_step(jnp.ones((2, 3)), weights, jnp.zeros((2, 8)))
     """
     x, masking = validation.check_step(x_t, check_weights(weights).kernel, mask=mask, reset=reset)
     new_carry, y = gru(

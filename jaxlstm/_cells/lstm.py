@@ -13,6 +13,7 @@ from jaxlstm._recurrence import validation
 from jaxlstm._recurrence.cell import Blocks, Cell
 from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
 GATES = 4
@@ -57,12 +58,10 @@ class LSTM(Cell):
     name, gates, memory_gate = "lstm", GATES, 1
     saved_activations = "sigmoid", "sigmoid", "tanh", "sigmoid"
 
-    def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
         i, f, g, o = gates
         c = f * old_c + i * g
-        return c, o * jnp.tanh(c)
+        return {"i": i, "f": f, "g": g, "o": o, "c": c, "h": o * jnp.tanh(c)}
 
 
 class GeneralLSTM(Cell):
@@ -70,20 +69,18 @@ class GeneralLSTM(Cell):
 
     name, gates = "lstm_general", GATES
 
-    def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
         gate, candidate, output = self.activations
         i, f, g, o = gates
         if peepholes:
             i, f = i + peepholes[0] * old_c, f + peepholes[1] * old_c
-        c = gate(f) * old_c + gate(i) * candidate(g)
+        i, f, g = gate(i), gate(f), candidate(g)
+        c = f * old_c + i * g
         if self.clip is not None:
             # Unlike `jnp.clip`, this passes the whole gradient at the bound, where c often is.
             c = jnp.where(c > self.clip, self.clip, jnp.where(c < -self.clip, -self.clip, c))
-        if peepholes:
-            o = o + peepholes[2] * c
-        return c, gate(o) * output(c)
+        o = gate(o + peepholes[2] * c if peepholes else o)
+        return {"i": i, "f": f, "g": g, "o": o, "c": c, "h": o * output(c)}
 
     def peephole_terms(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks, dsums: Blocks
@@ -118,10 +115,11 @@ def lstm(
     Args:
         x: [*batch, T, D], or [T, *batch, D] if `time_major`. Weights and h are cast to its type.
         weights: The layer's weights, or what `quantize` made of them.
-        carry: The initial (c, h), each [*batch, H]. The default is zero.
+        carry: The initial (c, h), each [*batch, H], or [H] for all rows. The default is zero.
         seq_lengths: Integers [*batch], clamped to [0, T]. Steps at or past the length are skipped.
-        mask: Booleans with the shape of `x` without D. Steps where it is false are skipped.
-        reset: Booleans with the shape of `x` without D. Where `reset[t]` is true, a new segment
+        mask: Booleans with the shape of `x` without D, or [T] for all rows. Steps where it is false
+            are skipped.
+        reset: Booleans with a shape that `mask` may have. Where `reset[t]` is true, a new segment
             starts from a zero carry: no state crosses between t - 1 and t, in either direction.
         reverse: Whether to read each row from its last valid step. y stays in input order. It may
             be a traced scalar, so that one `vmap` runs both directions.
@@ -197,6 +195,11 @@ def lstm_step(
 
     Returns:
         The new carry, and the output [*batch, H].
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> carry = jaxlstm.zero_carry(weights, batch_shape=2)
+        >>> carry, y_t = jaxlstm.lstm_step(jnp.ones((2, 3)), weights, carry)
     """
     x, masking = validation.check_step(x_t, check_weights(weights).kernel, mask=mask, reset=reset)
     new_carry, y = lstm(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxlstm._cells import gru, lstm
 from jaxlstm._recurrence.activations import Activation
-from jaxlstm._recurrence.cell import Blocks
-from jaxlstm._recurrence.run import run
+from jaxlstm._recurrence.cell import Blocks, Cell
+from jaxlstm._runtime.axes import Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,30 +34,25 @@ class _ClippedGRU(gru.GeneralGRU):
 class _CoupledLSTM(_ClippedLSTM):
     """The forget gate is 1 - i, so its own weights are never read."""
 
-    def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
         gate, candidate, output = self.activations
         i, _, g, o = gates
         i = gate(i + peepholes[0] * old_c if peepholes else i)
-        c = (1 - i) * old_c + i * candidate(g)
-        return c, gate(o + peepholes[2] * c if peepholes else o) * output(c)
+        f, g = 1 - i, candidate(g)
+        c = f * old_c + i * g
+        o = gate(o + peepholes[2] * c if peepholes else o)
+        return {"i": i, "f": f, "g": g, "o": o, "c": c, "h": o * output(c)}
 
 
-def run_variant(
-    x: jax.Array, weights: Any, carry: Any, clip: float | None, input_forget: bool, **options: Any
-) -> tuple[Any, jax.Array]:
-    """`lstm` or `gru`, whichever suits the weights, with these two attributes."""
-    is_lstm = isinstance(weights, lstm.LSTMWeights)
-    checked, call = (lstm.prepare if is_lstm else gru.prepare)(x, weights, carry, **options)
+def variant_of(cell: Cell, clip: float | None, input_forget: bool) -> Cell:
+    """An LSTM's or a GRU's cell, with these two attributes."""
+    is_lstm = cell.gates == lstm.GATES
     standard = map(Activation, lstm.STANDARD if is_lstm else gru.STANDARD)
-    activations: list[Any] = list(checked.cell.activations or standard)
+    activations: list[Any] = list(cell.activations or standard)
     if clip is not None:  # ONNX Runtime does not bound c on its way to the output's activation
         activations[:2] = [_Clipped(activation, clip) for activation in activations[:2]]
     kind: Any = _CoupledLSTM if input_forget else _ClippedLSTM
     if not is_lstm:
-        kind = _ClippedGRU if options["reset_after"] else gru.ResetBeforeGRU
+        kind = gru.ResetBeforeGRU if isinstance(cell, gru.ResetBeforeGRU) else _ClippedGRU
     extras = ("clip",) * (clip is not None) + ("input_forget",) * input_forget
-    results = run(dataclasses.replace(checked, cell=kind(tuple(activations), extras=extras)), call)
-    c, h = results["final_c"], results["final_h"]
-    return lstm.Carry(c, h) if is_lstm else c, results["y"]
+    return kind(tuple(activations), extras=extras)

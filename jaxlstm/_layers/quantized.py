@@ -30,5 +30,5 @@ def matrix_in(params: Mapping[str, Any], name: str) -> QuantizedMatrix | None:
 def no_layer(model: Any) -> ValueError:
     return ValueError(
         f"This {type(model).__name__} has no jaxlstm LSTM, GRU or SoftmaxOutput to quantise. The "
-        "drop-in RNN stays in floats, and so does an imported model that those cannot describe."
+        "drop-in RNN stays in floats."
     )

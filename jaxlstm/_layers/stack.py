@@ -1,117 +1,120 @@
-"""Stacked and bidirectional layers of any cell: all that NNX and Linen have in common."""
+"""The settings and parameters of a stack of layers, for any cell, and for NNX and Linen alike."""
 
 import abc
 import dataclasses
-import functools
+import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._cells.any_cell import zero_carry
+from jaxlstm._layers import structure
+from jaxlstm._layers.structure import Direction, Structure
+from jaxlstm._recurrence.activations import is_number
 from jaxlstm._runtime import arguments
 
 Initializer = Callable[..., jax.Array]
-Dropout = Callable[[jax.Array], jax.Array]
-Weights = Mapping[str, Any]  # by `Stack.names`, each in the cell's container
 Shape = tuple[int, ...]
+Fields = Mapping[str, Any]  # the parameters of one direction
+Params = Mapping[str, Fields]  # by `structure.names`
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
 BIAS_INIT = PEEPHOLE_INIT = jax.nn.initializers.zeros
 PROJECTION_INIT = KERNEL_INIT
 
-_MERGES = ("concat", "sum", "separate")
-
 
 @dataclasses.dataclass(frozen=True)
 class Stack(abc.ABC):
     """The settings that every layer has, which `jaxlstm.nnx.LSTM` documents.
 
-    cells.py has a subclass for each cell.
+    cells.py has a subclass for each cell, and running.py applies one to its input.
     """
 
     cell: ClassVar[str]  # as in `Converted.cell`
+    module: ClassVar[ModuleType]  # the cell's, from `_cells`
     container: ClassVar[Any]  # of one direction's weights
     carry_fields: ClassVar[str]  # a letter for each array of one direction's carry
     model_settings: ClassVar[tuple[str, ...]]  # the cell's own that say what it computes, not how
 
-    hidden_features: int
-    num_layers: int
-    bidirectional: bool
-    merge: str
-    reverse: bool
+    structure: Structure
     dropout_rate: float
+    locked_dropout: bool
+    weight_dropout_rate: float
     use_bias: bool
-    activations: Sequence[Any]
+    learn_initial_state: bool
     time_major: bool
     dtype: Any
     param_dtype: Any
     kernel_init: Initializer
     recurrent_kernel_init: Initializer
     bias_init: Initializer
+    per_gate_init: bool
+    forget_bias: float
     precision: Any
     checkpoint_every: int | None
     implementation: str
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+    def from_settings(cls, settings: Mapping[str, Any], width_name: str) -> Self:
         """From a layer's arguments or attributes, among which there may be others."""
+        settings = {**settings, "structure": structure.from_settings(settings, width_name)}
         return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
-        arguments.count("num_layers", self.num_layers)
-        for name in ("bidirectional", "reverse", "use_bias", "time_major"):
+        flags = "use_bias", "time_major", "locked_dropout", "learn_initial_state", "per_gate_init"
+        for name in flags:
             arguments.flag(name, getattr(self, name))
         if self.checkpoint_every is not None:
             arguments.count("checkpoint_every", self.checkpoint_every)
-        if self.merge not in _MERGES:
-            raise ValueError(f"`merge` must be one of {_MERGES}, but is {self.merge!r}.")
-        if self.merge != "concat" and not self.bidirectional:
-            raise ValueError(f"`merge={self.merge!r}` needs `bidirectional=True`.")
-        if self.reverse and self.bidirectional:
-            raise ValueError("`reverse=True` needs `bidirectional=False`.")
-        self.check_cell()
-        # As tuples, since `jit` hashes the settings.
-        activations = tuple(a if isinstance(a, str) else tuple(a) for a in self.activations)
-        object.__setattr__(self, "activations", activations)
-        if not isinstance(self.dropout_rate, numbers.Real) or not 0 <= self.dropout_rate < 1:
-            raise ValueError(f"`dropout_rate` must be in [0, 1), but is {self.dropout_rate!r}.")
+        for _, direction in self.structure.directions():
+            self.check_cell(direction)
+        for name in ("dropout_rate", "weight_dropout_rate"):
+            if not isinstance(rate := getattr(self, name), numbers.Real) or not 0 <= rate < 1:
+                raise ValueError(f"`{name}` must be in [0, 1), but is {rate!r}.")
+        if not is_number(self.forget_bias) or not math.isfinite(self.forget_bias):
+            raise ValueError(f"`forget_bias` must be a finite number, but is {self.forget_bias!r}.")
+        if self.forget_bias and not self.use_bias:
+            raise ValueError("`forget_bias` needs `use_bias=True`.")
         arguments.float_dtype("param_dtype", self.param_dtype)
         if self.dtype is not None:
             arguments.float_dtype("dtype", self.dtype)
         arguments.implementation(self.implementation)
 
     @abc.abstractmethod
-    def check_cell(self) -> None:
-        """Raises if `activations` or one of the cell's own settings is wrong."""
+    def check_cell(self, direction: Direction) -> None:
+        """Raises if the activations or one of the cell's own settings is wrong."""
 
     @abc.abstractmethod
-    def direction_parameters(self, in_features: int) -> dict[str, tuple[Initializer, Shape]]:
-        """The parameters of one layer and direction, in the order in which they are drawn."""
+    def cell_parameters(self, direction: Direction) -> dict[str, tuple[Initializer, Shape]]:
+        """The weights that only this cell has, in the order in which they are drawn."""
 
     @abc.abstractmethod
-    def run_direction(self, x: jax.Array, weights: Any, carry: Any, **options: Any) -> Any:
-        """The cell's function for whole sequences, with the cell's own settings."""
+    def cell_options(self, direction: Direction) -> dict[str, Any]:
+        """The arguments that only this cell's function takes."""
 
     @abc.abstractmethod
-    def step_direction(self, x_t: jax.Array, weights: Any, carry: Any, **options: Any) -> Any:
-        """Likewise, for one step."""
+    def make_carry(self, c: Any, h: Any) -> Any:
+        """One direction's carry, from the cell's memory and its output."""
 
     @property
     def has_dropout(self) -> bool:
-        return self.dropout_rate > 0 and self.num_layers > 1
+        return self.dropout_rate > 0 and len(self.structure.layers) > 1
 
     @property
-    def output_features(self) -> int:
-        """The width of one direction's h."""
-        return self.hidden_features
+    def time_axis(self) -> int:
+        return 0 if self.time_major else -2
 
-    def names(self, layer: int) -> list[str]:
-        """What one layer's directions are called in the parameter tree. Checkpoints hold these."""
-        return [f"layer_{layer}", f"layer_{layer}_reverse"][: 1 + self.bidirectional]
+    @property
+    def dropout_broadcast_dims(self) -> tuple[int, ...]:
+        return (self.time_axis,) if self.locked_dropout else ()
+
+    def output_features(self, direction: Direction) -> int:
+        """The width of one direction's h."""
+        return direction.hidden_features
 
     def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
         """The parameter tree, with a function from a random key to the value at each leaf."""
@@ -122,138 +125,86 @@ class Stack(abc.ABC):
             return lambda key: jnp.asarray(init(key, shape, wide), self.param_dtype)
 
         tree = {}
-        for layer in range(self.num_layers):
-            own = self.direction_parameters(in_features)
-            for name in self.names(layer):
+        for index, layer in enumerate(self.structure.layers):
+            for name, direction in zip(structure.names(index), layer.directions, strict=False):
+                own = self._direction_parameters(direction, in_features)
                 tree[name] = {field: leaf(init, shape) for field, (init, shape) in own.items()}
-            directions = 2 if self.bidirectional and self.merge != "sum" else 1
-            in_features = self.output_features * directions
+            in_features = layer.width([*map(self.output_features, layer.directions)])
         return tree
 
-    def initialize_carry(self, batch_shape: int | Sequence[int], dtype: Any) -> tuple[Any, ...]:
-        dtype = self._compute_dtype(self.param_dtype if dtype is None else dtype)
-        own = self.direction_parameters(in_features=1).items()
-        weights = self.container(**{n: jax.ShapeDtypeStruct(shape, dtype) for n, (_, shape) in own})
-        types = jax.eval_shape(lambda weights: zero_carry(weights, batch_shape), weights)
+    def weights(self, fields: Fields) -> Any:
+        """One direction's parameters in the cell's container, which has no initial state."""
+        return self.container(**{n: fields[n] for n in self.container._fields if n in fields})
 
-        def carry() -> Any:  # new arrays each time, so that all can be donated
-            return jax.tree.map(jnp.zeros_like, types)
+    def learned_carry(self, fields: Fields) -> Any:
+        """The learned state among one direction's parameters, as a carry without batch axes."""
+        return self.make_carry(fields[f"initial_{self.carry_fields[0]}"], fields["initial_h"])
 
-        return tuple(
-            (carry(), carry()) if self.bidirectional else carry() for _ in range(self.num_layers)
+    def initialize_carry(
+        self, batch_shape: int | Sequence[int], dtype: Any, params: Params | None = None
+    ) -> tuple[Any, ...]:
+        """The learned state if there is one and `params` are given, and otherwise zeros."""
+        dtype = self.compute_dtype(self.param_dtype if dtype is None else dtype)
+        batch = arguments.shape("batch_shape", batch_shape)
+
+        def carry(name: str, direction: Direction) -> Any:
+            own = self._direction_parameters(direction, in_features=1).items()
+            shapes = {field: jax.ShapeDtypeStruct(shape, dtype) for field, (_, shape) in own}
+            zeros = self.module.zeros(self.weights(shapes), batch, dtype)
+            if params is None or not self.learn_initial_state:
+                return zeros
+            return jax.tree.map(
+                lambda row, zero: jnp.broadcast_to(jnp.asarray(row, zero.dtype), zero.shape),
+                self.learned_carry(params[name]),
+                zeros,
+            )
+
+        layers = (
+            tuple(map(carry, structure.names(index), layer.directions))
+            for index, layer in enumerate(self.structure.layers)
         )
+        return tuple(pair if len(pair) == 2 else pair[0] for pair in layers)
 
-    def run(
-        self,
-        weights: Weights,
-        dropout: Dropout,
-        x: Any,
-        carry: Any,
-        return_sequences: Any,
-        **masking: Any,
-    ) -> tuple[tuple[Any, ...], Any]:
-        return_sequences = arguments.flag("return_sequences", return_sequences)
-
-        def direction(
-            is_last: bool, x: jax.Array, weights: Any, carry: Any, reverse: Any = self.reverse
-        ) -> Any:
-            return self.run_direction(
-                x,
-                weights,
-                carry,
-                reverse=reverse,
-                time_major=self.time_major,
-                checkpoint_every=self.checkpoint_every,
-                return_sequences=return_sequences or not is_last,
-                **self._cell_options(),
-                **masking,
-            )
-
-        def both_directions(
-            is_last: bool, x: jax.Array, forward: Any, backward: Any, carry: Any
-        ) -> Any:
-            # One mapped call, so that the two directions run side by side.
-            stacked = jax.tree.map(lambda *pair: jnp.stack(pair), forward, backward)
-            start = carry and _like(
-                carry[0], map(jnp.stack, zip(*map(jax.tree.leaves, carry), strict=True))
-            )
-            reverse = jnp.array([False, True])
-            ends, y = jax.vmap(functools.partial(direction, is_last), (None, 0, 0, 0))(
-                x, stacked, start, reverse
-            )
-            final = jax.tree.map(lambda a: a[0], ends), jax.tree.map(lambda a: a[1], ends)
-            return final, y[0] + y[1] if self.merge == "sum" else jnp.concatenate([*y], axis=-1)
-
-        layer = both_directions if self.bidirectional else direction
-        carry, y = self._through_layers(layer, weights, dropout, x, carry, "initial_carry")
-        return carry, tuple(jnp.split(y, 2, axis=-1)) if self.merge == "separate" else y
-
-    def step(
-        self, weights: Weights, dropout: Dropout, x_t: Any, carry: Any, **masking: Any
-    ) -> tuple[tuple[Any, ...], jax.Array]:
-        for name in ("bidirectional", "reverse"):
-            if getattr(self, name):
-                raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
-
-        def layer(_: bool, x: jax.Array, weights: Any, carry: Any) -> Any:
-            return self.step_direction(x, weights, carry, **masking, **self._cell_options())
-
-        return self._through_layers(layer, weights, dropout, x_t, carry, "carry")
-
-    def _cell_options(self) -> dict[str, Any]:
-        names = "activations", "precision", "implementation"
-        return {name: getattr(self, name) for name in names}
-
-    def _through_layers(
-        self,
-        layer: Callable[..., Any],
-        weights: Weights,
-        dropout: Dropout,
-        x: Any,
-        carry: Any,
-        carry_name: str,
-    ) -> tuple[tuple[Any, ...], jax.Array]:
-        x = arguments.floats("x", x)
-        x = x.astype(self._compute_dtype(x.dtype))
-        if carry is not None:
-            self._check_carry(carry_name, carry)
-        finals = []
-        for i in range(self.num_layers):
-            own = (weights[name] for name in self.names(i))
-            is_last = i == self.num_layers - 1
-            final, x = layer(is_last, dropout(x) if i else x, *own, carry and carry[i])
-            finals.append(final)
-        if carry is None:
-            return tuple(finals), x
-        # In the caller's own containers, so that it can be the carry of a `lax.scan`.
-        return _like(carry, jax.tree.leaves(finals)), x
-
-    def _compute_dtype(self, input_dtype: Any) -> Any:
+    def compute_dtype(self, input_dtype: Any) -> Any:
         if self.dtype is not None:
-            return self.dtype
+            return jnp.dtype(self.dtype)
         with jax.numpy_dtype_promotion("standard"):
             return jnp.promote_types(arguments.float_dtype("dtype", input_dtype), self.param_dtype)
 
-    def _check_carry(self, name: str, carry: Any) -> None:
-        def outline(node: Any) -> str:
-            if isinstance(node, tuple | list):
-                return "(" + ", ".join(map(outline, node)) + "," * (len(node) == 1) + ")"
-            return "array" if hasattr(node, "shape") else type(node).__name__
-
-        fields, array = self.carry_fields, jax.ShapeDtypeStruct((), jnp.float32)
-        one = array if len(fields) == 1 else [array] * len(fields)
-        expected = outline([(one, one) if self.bidirectional else one] * self.num_layers)
-        if outline(carry) != expected:
-            entry = fields if len(fields) == 1 else f"({', '.join(fields)})"
-            entry = "(forward, backward) pair of carries" if self.bidirectional else entry
-            raise ValueError(
-                f"`{name}` must have one {entry} for each layer, as `initialize_carry` gives: "
-                f"{expected}, but is {outline(carry)}."
+    def _direction_parameters(
+        self, direction: Direction, in_features: int
+    ) -> dict[str, tuple[Initializer, Shape]]:
+        """The parameters of one layer and direction, in the order in which they are drawn."""
+        units, outputs = direction.hidden_features, self.output_features(direction)
+        columns = self.module.GATES * units
+        own: dict[str, tuple[Initializer, Shape]] = {
+            "kernel": (self._for_gates(self.kernel_init), (in_features, columns)),
+            "recurrent_kernel": (self._for_gates(self.recurrent_kernel_init), (outputs, columns)),
+        }
+        if self.use_bias:
+            own["bias"] = self._draw_bias, (columns,)
+        own |= self.cell_parameters(direction)
+        for field in self.carry_fields if self.learn_initial_state else ():
+            own[f"initial_{field}"] = (
+                jax.nn.initializers.zeros,
+                (units if field == "c" else outputs,),
             )
-        for i, field in enumerate(fields):
-            if len(shapes := {a.shape for a in jax.tree.leaves(carry)[i :: len(fields)]}) > 1:
-                raise ValueError(f"Each {field} of `{name}` must have one shape, but has {shapes}.")
+        return own
 
+    def _for_gates(self, init: Initializer) -> Initializer:
+        """The initialiser of a matrix whose columns hold all the gates."""
 
-def _like(tree: Any, leaves: Iterable[jax.Array]) -> Any:
-    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+        def each_gate(key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
+            keys = jax.random.split(key, self.module.GATES)
+            block = shape[0], shape[1] // len(keys)
+            return jnp.concatenate([init(key, block, dtype) for key in keys], axis=1)
+
+        return each_gate if self.per_gate_init else init
+
+    def _draw_bias(self, key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
+        bias = self.bias_init(key, shape, dtype)
+        if not self.forget_bias:
+            return bias
+        # The second gate keeps the memory in both cells: it is the LSTM's f and the GRU's z.
+        units = shape[0] // self.module.GATES
+        return jnp.asarray(bias).at[units : 2 * units].add(float(self.forget_bias))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._recurrence.activations import Activation
+from jaxlstm._runtime.axes import Values
 
 Blocks = Sequence[jax.Array]  # one [..., H] for each gate, sum or peephole
 # From some columns of the recurrent kernel, the function that multiplies h by them.
@@ -29,14 +30,14 @@ _SLOPES: dict[str | None, Callable[[jax.Array], Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
-    """A cell's arithmetic in plain JAX. A subclass sets the class variables and writes `forward`.
+    """A cell's arithmetic in plain JAX. A subclass sets the class variables and writes `step`.
 
     Attributes:
         name: `kName` of the same cell in C++, or None if it has no kernels.
         gates: The number of gates.
         separate_gates: How many of the last gates keep h's product as a sum of its own.
         saved_activations: For each sum, "sigmoid", "tanh" or None: what `Activate` applies to it in
-            C++. `forward` gets the results. If this is empty, it gets the sums.
+            C++. `step` gets the results. If this is empty, it gets the sums.
         memory_gate: `kMemoryGate` in C++, or None if the cell leaves that out.
         activations: The call's own, for a general cell.
         clip: The call's bound on c, for a general cell.
@@ -54,10 +55,16 @@ class Cell(abc.ABC):
     extras: tuple[str, ...] = ()
 
     @abc.abstractmethod
+    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
+        """The cell's equations. Returns each gate under its letter, the new h, and the new c unless
+        that is h. `peepholes` is empty if the call has none."""
+
     def forward(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
     ) -> tuple[jax.Array, jax.Array]:
-        """The new c and h. `peepholes` is empty if the call has none."""
+        """The new c and h."""
+        values = self.step(gates, old_c, peepholes)
+        return values.get("c", values["h"]), values["h"]
 
     def peephole_terms(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks, dsums: Blocks
@@ -112,7 +119,7 @@ class Cell(abc.ABC):
         return jnp.split(sums, self.sums, -1)
 
     def activate(self, sums: Blocks) -> Blocks:
-        """The gates, as `forward` takes them and as the backward pass keeps them."""
+        """The gates, as `step` takes them and as the backward pass keeps them."""
         pairs = zip(self._saved, sums, strict=True)
         return [own if name is None else Activation(name)(own) for name, own in pairs]
 

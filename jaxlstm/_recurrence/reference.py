@@ -14,10 +14,11 @@ from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
 
-def run(options: Options, call: Operands, save: bool = False) -> Values:
+def run(options: Options, call: Operands, save: bool = False, inspect: bool = False) -> Values:
     """Returns `options.outputs`.
 
     With `save` it also returns y and the residuals, gates and old_c, which are 0 at skipped steps.
+    With `inspect` it also returns what `Cell.step` does, likewise.
     """
     cell = options.cell
     peepholes = as_blocks(call.peephole, call.c.ndim)
@@ -41,6 +42,9 @@ def run(options: Options, call: Operands, save: bool = False) -> Values:
         outputs: dict[str, Any] = {"y": if_live(flags, h)}
         if save:
             outputs |= {"gates": [if_live(flags, gate) for gate in gates], "old_c": old_c}
+        if inspect:
+            values = cell.step(gates, old_c, peepholes) | {"h": h}
+            outputs |= {name: if_live(flags, value) for name, value in values.items()}
         return (if_live(flags, c, kept_c), if_live(flags, h, kept_h)), outputs
 
     if not (options.return_sequences or save):

@@ -23,6 +23,18 @@ def run(options: Options, call: Operands) -> Values:
     return last_output.run(options, call, functools.partial(_run, options))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def gates_and_states(options: Options, call: Operands) -> Values:
+    """What `Cell.step` returns, for every step. The kernels keep too little, so it is plain JAX."""
+    call = Operands(**axes.values(sharding.align(options.named(call.present()))))
+
+    def inspect(call: Operands) -> Values:
+        found = reference.run(options, call, inspect=True)
+        return {name: value for name, value in found.items() if name not in options.outputs}
+
+    return int8.without_derivative(inspect)(call) if options.quantized else inspect(call)
+
+
 def _run(options: Options, call: Operands) -> Values:
     """Returns at least `options.outputs`."""
     may_be_native = dispatch.request(options).may_be_native()  # raises if a named one is refused

@@ -122,8 +122,10 @@ def check_step(x_t: Any, kernel: jax.Array, **masking: Any) -> tuple[jax.Array, 
 def check_state(
     name: str, value: Any, batch: tuple[int, ...], width: int, letter: str = "H"
 ) -> jax.Array:
-    """Returns one array of the carry. `letter` is what the docs call its width."""
+    """Returns one array of the carry, with batch axes. `letter` is what the docs call its width."""
     state = arguments.floats(name, value)
+    if state.shape == (width,):
+        return jnp.broadcast_to(state, (*batch, width))
     why = f"the batch axes of `x` and then the {letter} of `weights.recurrent_kernel`"
     arguments.check_shape(name, state, (*batch, width), why)
     return state
@@ -238,9 +240,11 @@ def _flags(
 
     def per_step(name: str, value: Any) -> jax.Array:
         value = arguments.booleans(name, value)
+        if value.shape == (shape[axis],):  # the same for all rows
+            return jax.lax.broadcast_in_dim(value, shape, (axis,))
         swapped = Counter(value.shape) == Counter(shape)
         hint = f" Check the order of its axes: `time_major` is {options.time_major}." * swapped
-        arguments.check_shape(name, value, shape, "that of `x` without its last axis", hint)
+        arguments.check_shape(name, value, shape, "that of `x` without its last axis, or [T]", hint)
         return value
 
     time = jax.lax.broadcasted_iota(jnp.int32, shape, axis)

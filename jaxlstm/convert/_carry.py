@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._cells.lstm import Carry
 from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import tensor
 
@@ -69,17 +68,13 @@ def from_carry(layer: Any, carry: Any) -> Any:
 
 def _template(layer: Any) -> tuple[Any, bool]:
     """The shapes of the layer's carry for one sequence, and whether it is an LSTM's."""
-    if hasattr(layer, "_chain"):  # its own method may need its parameters
-        template = jax.eval_shape(lambda: layer._chain.initialize_carry({}, (), None))
-    elif hasattr(layer, "_as_converted"):
-        template = jax.eval_shape(lambda: layer.initialize_carry())
-    else:
+    if not hasattr(layer, "_as_converted"):
         raise TypeError(
             "`layer` must be an LSTM or GRU of jaxlstm.nnx or jaxlstm.linen, but is a "
             f"{type(layer).__name__}."
         )
-    first = jax.tree.leaves(template, is_leaf=lambda node: isinstance(node, Carry))[0]
-    return template, isinstance(first, Carry)
+    stack = layer._settings() if callable(layer._settings) else layer._settings  # Linen's, or NNX's
+    return jax.eval_shape(lambda: stack.initialize_carry((), None)), stack.cell == "lstm"
 
 
 def _floats(name: str, value: Any) -> jax.Array:

@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._layers.chain import Chain, Params
-from jaxlstm._layers.stack import Stack, Weights
+from jaxlstm._cells import gru, lstm
+from jaxlstm._layers import structure
+from jaxlstm._layers.stack import Params, Stack
 from jaxlstm._runtime.int8 import QuantizedMatrix
 
 NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
+STANDARD_ACTIVATIONS = {"lstm": lstm.STANDARD, "gru": gru.STANDARD}
 
-# The settings that say what a layer computes, and not how. Each cell has some more.
-_MODEL = (
-    *("num_layers", "bidirectional", "merge", "reverse"),
-    *("use_bias", "activations", "time_major"),
-)
+# The settings that an imported `_structure` takes the place of.
+_STRUCTURAL = {*structure.DEFAULTS, "activations", "cell_clip"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,9 +26,8 @@ class Converted:
 
     Attributes:
         in_features: D.
-        hidden_features: H, of the first layer if they differ.
-        settings: Those keyword arguments of the layers that the source determines. If the layers
-            cannot describe the model, "layers" has an entry for each of its own.
+        hidden_features: H, or a tuple with each layer's if they differ.
+        settings: Those keyword arguments of the layers that the source determines.
         params: The layers' parameter tree, as NumPy arrays. `LSTMWeights(**params["layer_0"])`
             suits `jaxlstm.lstm`, and `GRUWeights` likewise. The sum of two 16-bit biases is
             float32, so that it is not rounded before `param_dtype` is known.
@@ -37,7 +35,7 @@ class Converted:
     """
 
     in_features: int
-    hidden_features: int
+    hidden_features: int | tuple[int, ...]
     settings: dict[str, Any]
     params: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
     cell: str = "lstm"
@@ -57,6 +55,11 @@ def layer_settings(
             f"These are the weights of {NAMES[converted.cell]}, and this layer is "
             f"{NAMES[layer.cell]}. Use `{theirs}` in place of `{ours}`."
         )
+    if "_structure" in converted.settings and (fixed := overrides.keys() & _STRUCTURAL):
+        raise TypeError(
+            f"{sorted(fixed)} cannot be set, because this model's layers have settings that the "
+            "constructor cannot express."
+        )
     return {**converted.settings, **overrides}
 
 
@@ -64,31 +67,38 @@ def layer_params(converted: Converted, stack: Stack) -> dict[str, dict[str, jax.
     """The parameters for a layer with these settings, which must leave their shapes alone."""
     initializers, key = stack.parameters(converted.in_features), jax.random.key(0)
     expected = jax.tree.map(lambda init: jax.eval_shape(init, key).shape, initializers)
-    actual = jax.tree.map(jnp.shape, converted.params)
+    params = {name: dict(own) for name, own in converted.params.items()}
+    for name in params.keys() & expected.keys():  # a state that is still to be learned starts at 0
+        for field in expected[name].keys() & {"initial_c", "initial_h"}:
+            params[name].setdefault(field, np.zeros(expected[name][field], np.float32))
+    actual = jax.tree.map(jnp.shape, params)
     for name in {**expected, **actual}:
         if expected.get(name) != actual.get(name):
             raise ValueError(
                 f"The settings do not fit the weights, whose own are {converted.settings}: "
                 f"`{name}` would be {expected.get(name)}, but is {actual.get(name)}."
             )
-    return jax.tree.map(lambda array: jnp.array(array, stack.param_dtype), converted.params)
+    return jax.tree.map(lambda array: jnp.array(array, stack.param_dtype), params)
 
 
-def is_chain(converted: Converted) -> bool:
-    return "layers" in converted.settings
+def structure_of(converted: Converted) -> structure.Structure:
+    defaults = {"activations": STANDARD_ACTIVATIONS[converted.cell]}
+    settings = defaults | converted.settings | {"hidden_features": converted.hidden_features}
+    return structure.from_settings(settings)
 
 
-def chain_parts(converted: Converted, settings: Mapping[str, Any]) -> tuple[Chain, Params]:
-    """A chain's settings and parameters. `settings` are from `layer_settings`."""
-    fixed = {"cell", "layers"}
-    allowed = [field.name for field in dataclasses.fields(Chain) if field.name not in fixed]
-    if unknown := settings.keys() - {"layers", *allowed}:
-        raise TypeError(
-            f"{sorted(unknown)} cannot be set, because each layer of this model has its own "
-            f"settings. These can: {allowed}."
-        )
-    chain = Chain(converted.cell, **settings)
-    return chain, jax.tree.map(lambda a: jnp.array(a, chain.param_dtype), converted.params)
+def of_structure(
+    cell: str, model: structure.Structure, params: dict[str, dict[str, Any]], **settings: Any
+) -> Converted:
+    """`settings` are those that neither the structure nor the names in `params` show."""
+    fields = params["layer_0"].keys()
+    settings |= structure.to_settings(model) | {"use_bias": "bias" in fields}
+    if "initial_h" in fields:
+        settings["learn_initial_state"] = True
+    if cell == "lstm":
+        settings.pop("reset_after", None)
+    units = settings.pop("hidden_features")
+    return Converted(len(params["layer_0"]["kernel"]), units, settings, params, cell)
 
 
 def of_any(layer: Any) -> Converted:
@@ -102,20 +112,9 @@ def of_any(layer: Any) -> Converted:
     return converted
 
 
-def of_chain(chain: Chain, params: Params) -> Converted:
-    first = chain.layers[0].directions[0]
-    settings = {name: getattr(chain, name) for name in ("layers", "flip_output", "time_major")}
-    arrays = {name: jax.tree.map(np.asarray, dict(own)) for name, own in params.items()}
-    return Converted(first.in_features, first.hidden_features, settings, arrays, chain.cell)
-
-
-def of_layer(stack: Stack, weights: Weights) -> Converted:
-    if isinstance(weights["layer_0"].kernel, QuantizedMatrix):
+def of_layer(stack: Stack, params: Params) -> Converted:
+    if isinstance(params["layer_0"]["kernel"], QuantizedMatrix):
         raise ValueError("This layer is quantised. Convert the float layer that it was made from.")
-    params = {
-        name: {field: np.asarray(a) for field, a in own._asdict().items() if a is not None}
-        for name, own in weights.items()
-    }
-    settings = {name: getattr(stack, name) for name in _MODEL + stack.model_settings}
-    in_features = len(params["layer_0"]["kernel"])
-    return Converted(in_features, stack.hidden_features, settings, params, stack.cell)
+    arrays = {name: jax.tree.map(np.asarray, dict(own)) for name, own in params.items()}
+    settings = {name: getattr(stack, name) for name in ("time_major", *stack.model_settings)}
+    return of_structure(stack.cell, stack.structure, arrays, **settings)

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._cells import gru, lstm
-from jaxlstm._layers import chain
-from jaxlstm.convert import _assemble
+from jaxlstm._layers import structure
+from jaxlstm.convert import _assemble, _converted
 from jaxlstm.convert._converted import NAMES, Converted
 
 
@@ -18,7 +17,7 @@ class Part(NamedTuple):
 
     name: str  # what the source calls its kernel, for errors
     cell: str
-    direction: chain.Direction
+    direction: structure.Direction
     params: dict[str, np.ndarray]
 
 
@@ -35,58 +34,61 @@ def part(
     state: Mapping[str, np.ndarray] | None = None,
     **settings: Any,
 ) -> Part:
-    """`settings` are fields of `chain.Direction`, and `state` has any learned initial state."""
+    """`settings` are fields of `structure.Direction`, and `state` has any learned initial state."""
     reset_after = settings.get("reset_after", True)
     alone = _assemble.assemble(
         [[arrays]], transposed=transposed, orders=orders, reset_after=reset_after
     )
     params = alone.params["layer_0"] | dict(state or {})
-    settings.setdefault("activations", lstm.STANDARD if alone.cell == "lstm" else gru.STANDARD)
-    direction = chain.Direction(alone.in_features, alone.hidden_features, (*params,), **settings)
+    activations = settings.pop("activations", _converted.STANDARD_ACTIVATIONS[alone.cell])
+    units = len(params["recurrent_kernel"])
+    direction = structure.Direction(units, structure.frozen(activations), **settings)
     return Part(arrays.kernel.name, alone.cell, direction, params)
 
 
 def join(layers: Sequence[Layer], *, flip_output: bool = False, **settings: Any) -> Converted:
-    """A model with the settings of `LSTM` or `GRU` if they can describe it, and otherwise a chain.
-
-    `settings` are those that the two have in common, such as `time_major`.
-    """
+    """`settings` are those that all the layers share, such as `time_major`."""
     _check(layers)
     parts = {
         name: own
         for index, layer in enumerate(layers)
-        for name, own in zip(chain.names(index), layer.parts, strict=False)
+        for name, own in zip(structure.names(index), layer.parts, strict=False)
     }
-    params, first = {name: own.params for name, own in parts.items()}, parts["layer_0"]
+    params, cell = _with_the_same_fields(parts), parts["layer_0"].cell
     dtypes = {own[name].dtype for own in params.values() for name in ("kernel", "recurrent_kernel")}
     with jax.numpy_dtype_promotion("standard"):
         settings["param_dtype"] = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
-    if flip_output or not _is_uniform(layers):
-        own = (chain.Layer(tuple(p.direction for p in both), merge) for both, merge in layers)
-        settings |= {"layers": tuple(own), "flip_output": flip_output}
-    else:
-        # A bias or peepholes that only some of the layers have are zero in the others.
-        zeros = {field: np.zeros_like(a) for own in params.values() for field, a in own.items()}
-        params = {name: jax.tree.map(np.copy, zeros | own) for name, own in params.items()}
-        settings |= {
-            "num_layers": len(layers),
-            "bidirectional": len(layers[0].parts) == 2,
-            "merge": layers[-1].merge,
-            "reverse": first.direction.reverse,
-            "activations": first.direction.activations,
-            "use_bias": "bias" in zeros,
-        }
-        if first.cell == "lstm":
-            settings |= {"use_peepholes": "peephole" in zeros, "projection_features": None}
-        else:
-            settings["reset_after"] = first.direction.reset_after
-    sizes = first.direction.in_features, first.direction.hidden_features
-    return Converted(*sizes, settings, params, first.cell)
+    if cell == "lstm":
+        settings |= {"use_peepholes": "peephole" in params["layer_0"], "projection_features": None}
+    own = [structure.Layer(tuple(p.direction for p in both), merge) for both, merge in layers]
+    return _converted.of_structure(cell, structure.of_layers(own, flip_output), params, **settings)
+
+
+def _with_the_same_fields(parts: Mapping[str, Part]) -> dict[str, dict[str, np.ndarray]]:
+    """A bias, peepholes or a learned state that only some directions have is zero in the others."""
+    present = {field for part in parts.values() for field in part.params}
+    has_state = not present.isdisjoint(["initial_c", "initial_h"])
+
+    def complete(part: Part) -> dict[str, np.ndarray]:
+        kernel, units = part.params["kernel"], part.direction.hidden_features
+        shapes: dict[str, tuple[int, ...]] = {}
+        if "bias" in present:
+            shapes["bias"] = kernel.shape[1:]
+        if "bias" in present and part.cell == "gru" and part.direction.reset_after:
+            shapes["recurrent_bias"] = kernel.shape[1:]
+        if "peephole" in present:
+            shapes["peephole"] = 3, units
+        if has_state:
+            shapes |= {f"initial_{s}": (units,) for s in ("ch" if part.cell == "lstm" else "h")}
+        zeros = {field: np.zeros(shape, kernel.dtype) for field, shape in shapes.items()}
+        return jax.tree.map(np.copy, zeros | part.params)
+
+    return {name: complete(part) for name, part in parts.items()}
 
 
 def _check(layers: Sequence[Layer]) -> None:
     first = layers[0].parts[0]
-    width = first.direction.in_features
+    width = len(first.params["kernel"])
     for parts, merge in layers:
         for own in parts:
             if own.cell != first.cell:
@@ -95,26 +97,12 @@ def _check(layers: Sequence[Layer]) -> None:
                     f"{NAMES[first.cell]} and `{own.name}` that of {NAMES[own.cell]}. Convert "
                     "each by itself."
                 )
-            if own.direction.in_features != width:
+            if (inputs := len(own.params["kernel"])) != width:
                 raise ValueError(
-                    f"`{own.name}` reads {own.direction.in_features} features, but the input of "
-                    f"its layer has {width}."
+                    f"`{own.name}` reads {inputs} features, but the input of its layer has {width}."
                 )
         units = [own.direction.hidden_features for own in parts]
         is_side_by_side = merge in ("concat", "separate")
         if not is_side_by_side and len(set(units)) > 1:
             raise ValueError(f"Directions with {units} units cannot be merged by {merge!r}.")
         width = sum(units) if is_side_by_side else units[0]
-
-
-def _is_uniform(layers: Sequence[Layer]) -> bool:
-    directions = [own.direction for layer in layers for own in layer.parts]
-    orders = {tuple(own.direction.reverse for own in layer.parts) for layer in layers}
-    merges = {"concat" if layer.merge == "separate" else layer.merge for layer in layers}
-    return (
-        len({(own.hidden_features, own.activations, own.reset_after) for own in directions}) == 1
-        and not any(own.clip is not None or own.input_forget for own in directions)
-        and not any({*own.fields} & {*chain.STATE_FIELDS} for own in directions)
-        and orders in ({(False,)}, {(True,)}, {(False, True)})
-        and merges in ({"concat"}, {"sum"})
-    )

@@ -26,6 +26,8 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "reset_after": (True,),
     "cell_clip": (None,),
     "reverse": (False,),
+    "bidirectional": (False, True),
+    "learn_initial_state": (False,),
     "merge": ("concat", "separate"),
 }
 
@@ -111,11 +113,11 @@ def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
         prefix: What to put before each name.
     """
     converted = _converted.of_any(layer)
-    if _converted.is_chain(converted):
-        raise ValueError(
-            "PyTorch cannot express this model, whose layers have settings or states of their own."
-        )
     settings = converted.settings
+    if "_structure" in settings or isinstance(converted.hidden_features, tuple):
+        raise ValueError(
+            "PyTorch cannot express this model, whose layers have widths or settings of their own."
+        )
     for name, allowed in _EXPRESSIBLE.items():
         if settings.get(name, allowed[0]) not in allowed:
             cell = converted.cell.upper()

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxlstm._cells.gru import STANDARD
 from jaxlstm._layers import cells, stack
+from jaxlstm._layers.structure import Structure
 from jaxlstm.linen._recurrent import Recurrent
 
 
@@ -19,19 +20,23 @@ class GRU(Recurrent):
     It has the attributes, methods and parameter tree of `jaxlstm.nnx.GRU`, but for these:
 
     Attributes:
-        features: H, the number of units in each layer and direction.
+        features: H, the number of units in each direction, or a sequence with each layer's H.
         deterministic: Whether dropout is off, unless a call says otherwise. While it is on, `apply`
             needs a `dropout` key.
+
+    Example:
+        >>> module, x = jaxlstm.linen.GRU(8, num_layers=2), jnp.ones((2, 10, 3))
+        >>> y = module.apply(module.init(jax.random.key(0), x), x)
     """
 
     _stack_type = cells.GRUStack
 
-    features: int
+    features: int | Sequence[int]
     num_layers: int = 1
     _: dataclasses.KW_ONLY
-    bidirectional: bool = False
+    bidirectional: bool | Sequence[bool] = False
     merge: str = "concat"
-    reverse: bool = False
+    reverse: bool | Sequence[bool] = False
     dropout_rate: float = 0.0
     deterministic: bool = False
     use_bias: bool = True
@@ -46,3 +51,9 @@ class GRU(Recurrent):
     precision: jax.lax.PrecisionLike = None
     checkpoint_every: int | None = None
     implementation: str = "auto"
+    forget_bias: float = 0.0
+    per_gate_init: bool = False
+    locked_dropout: bool = False
+    weight_dropout_rate: float = 0.0
+    learn_initial_state: bool = False
+    _structure: Structure | None = None  # only for the converters

@@ -9,6 +9,7 @@ from flax import traverse_util
 
 from jaxlstm._cells.any_cell import quantize_fields
 from jaxlstm._layers import quantized
+from jaxlstm._layers.stack import Stack
 from jaxlstm._runtime import int8
 from jaxlstm.linen._recurrent import Recurrent
 from jaxlstm.linen._softmax import SoftmaxOutput
@@ -37,13 +38,13 @@ def quantize(
         >>> served = jaxlstm.linen.quantize(module, module.init(jax.random.key(0), x), x)
         >>> y = module.apply(served, x)
     """
-    containers: dict[Path, Any] = {}  # of each recurrent layer's weights
+    stacks: dict[Path, Stack] = {}  # the settings of each recurrent layer
     tables: dict[Path, Path | None] = {}  # each output layer's embedding, if it is tied
 
     def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
-        if isinstance(layer, Recurrent) and context.method_name == "_parts":
-            containers[layer.path] = layer._stack_type.container
+        if isinstance(layer, Recurrent) and context.method_name == "_runner":
+            stacks[layer.path] = layer._settings()
         elif isinstance(layer, SoftmaxOutput) and context.method_name == "_weights":
             tables[layer.path] = None if layer.embedding is None else layer.embedding.path
         return call(*args, **kwargs)
@@ -53,21 +54,21 @@ def quantize(
             module.apply(variables, *args, **kwargs)
 
     jax.eval_shape(trace, variables)
-    if not containers and not tables:
+    if not stacks and not tables:
         raise quantized.no_layer(module)
     params = traverse_util.flatten_dict(variables["params"])
-    for path, container in containers.items():
-        params |= _of_recurrent(params, path, container)
+    for path, stack in stacks.items():
+        params |= _of_recurrent(params, path, stack)
     for path, table in tables.items():
         params |= _of_output(params, path, table)
     return {**variables, "params": traverse_util.unflatten_dict(params)}
 
 
-def _of_recurrent(params: Params, layer: Path, container: Any) -> Params:
+def _of_recurrent(params: Params, layer: Path, stack: Stack) -> Params:
     matrices: Params = {}
     for direction in sorted({path[:-1] for path in params if path[:-2] == layer}):
         own = {path[-1]: nn.unbox(params[path]) for path in params if path[:-1] == direction}
-        fields = quantize_fields(".".join(direction), container(**own))
+        fields = quantize_fields(".".join(direction), stack.weights(own))
         matrices |= {(*direction, field): matrix for field, matrix in fields.items()}
     return matrices
 

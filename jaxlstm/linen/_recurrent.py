@@ -8,10 +8,9 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
-from jaxlstm._layers import quantized, stack
+from jaxlstm._layers import quantized, running, stack, structure
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
-from jaxlstm.linen._chain import Chain
 
 
 class _Direction(nn.Module):
@@ -30,23 +29,20 @@ class Recurrent(nn.Module):
     _stack_type: ClassVar[type[stack.Stack]]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "activations", self._settings().activations)  # checks the rest too
+        self._settings()  # checks them
+        for name in ("features", "bidirectional", "reverse", "activations"):
+            object.__setattr__(self, name, structure.frozen(getattr(self, name)))
         super().__post_init__()
 
     @classmethod
     def from_converted(
         cls, converted: convert.Converted, **settings: Any
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[Self, dict[str, Any]]:
         """A module and its variables, with the weights that a reader in `jaxlstm.convert` found.
 
-        `settings` are attributes of the module. They replace the reader's. A model that this class
-        cannot describe gives a module of another class with the same methods.
+        `settings` are attributes of the module. They replace the reader's.
         """
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
-        if _converted.is_chain(converted):
-            own = {key: settings.pop(key) for key in settings.keys() & {"deterministic", "name"}}
-            chain, params = _converted.chain_parts(converted, settings)
-            return Chain(chain, **own), {"params": params}
         construct: Any = cls
         module = construct(converted.hidden_features, **settings)
         return module, {"params": _converted.layer_params(converted, module._settings())}
@@ -73,14 +69,19 @@ class Recurrent(nn.Module):
         *,
         deterministic: bool | None = None,
         return_sequences: bool = True,
+        return_layers: bool = False,
     ) -> Any:
-        """Runs whole sequences. Returns y, or (carry, y) if `return_carry`."""
-        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
-        weights, dropout = self._parts(x, deterministic)
-        carry, y = self._settings().run(
-            weights, dropout, x, initial_carry, return_sequences, **masking
+        """Runs whole sequences, as a call of `jaxlstm.nnx.LSTM` does."""
+        return self._runner(x, deterministic)(
+            x,
+            initial_carry,
+            seq_lengths=seq_lengths,
+            mask=mask,
+            reset=reset,
+            return_carry=return_carry,
+            return_sequences=return_sequences,
+            return_layers=return_layers,
         )
-        return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
         self,
@@ -93,35 +94,60 @@ class Recurrent(nn.Module):
     ) -> tuple[Any, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
 
-        `reset` and `mask` are as in `jaxlstm.lstm_step`.
+        `reset` and `mask` are as in `jaxlstm.lstm_step`, except that a reset returns to the learned
+        state if there is one. Each call draws its own dropout masks.
         """
-        return self._settings().step(
-            *self._parts(x_t, deterministic), x_t, carry, mask=mask, reset=reset
-        )
+        return self._runner(x_t, deterministic).step(carry, x_t, mask=mask, reset=reset)
+
+    def gates_and_states(
+        self,
+        x: ArrayLike,
+        initial_carry: Any = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+    ) -> dict[str, dict[str, jax.Array]]:
+        """What `jaxlstm.gates_and_states` returns, for each layer and direction, without dropout.
+
+        The keys are those of the parameter tree, such as "layer_0" and "layer_0_reverse".
+        """
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+        return self._runner(x, deterministic=True).gates_and_states(x, initial_carry, **masking)
 
     @nn.nowrap
     def initialize_carry(
         self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
     ) -> tuple[Any, ...]:
-        """A zero carry, as from `jaxlstm.nnx.LSTM`. It needs no parameters, and so no `apply`."""
-        return self._settings().initialize_carry(batch_shape, dtype)
+        """The carry that a call starts from by default, as from `jaxlstm.nnx.LSTM`.
+
+        Zeros need no parameters. A learned state needs `apply` or `bind`.
+        """
+        # While the model is initialised the state may not exist yet, and it will be zero.
+        is_new = self.scope is not None and self.is_initializing() and not self._has_params()
+        params = self._params() if self.learn_initial_state and not is_new else None
+        return self._settings().initialize_carry(batch_shape, dtype, params)
 
     @nn.nowrap
     def _settings(self) -> stack.Stack:
-        units = arguments.count("features", self.features)
-        return self._stack_type.from_settings(vars(self) | {"hidden_features": units})
+        return self._stack_type.from_settings(vars(self), "features")
+
+    @nn.nowrap
+    def _has_params(self) -> bool:
+        return self.scope is not None and self.has_variable("params", "layer_0")
+
+    @nn.nowrap
+    def _params(self) -> stack.Params:
+        if not self._has_params():
+            raise ValueError("This Linen module has no weights. Use `module.bind(variables)`.")
+        return nn.unbox(self.variables["params"])
 
     @nn.nowrap
     def _as_converted(self) -> convert.Converted:
-        """What `jaxlstm.convert.to_torch` reads."""
-        if self.scope is None or not self.has_variable("params", "layer_0"):
-            raise ValueError("This Linen module has no weights. Pass `module.bind(variables)`.")
-        params = nn.unbox(self.variables["params"])
-        weights = {name: self._stack_type.container(**own) for name, own in params.items()}
-        return _converted.of_layer(self._settings(), weights)
+        """What the writers in `jaxlstm.convert` read."""
+        return _converted.of_layer(self._settings(), self._params())
 
     @nn.compact
-    def _parts(self, x: Any, deterministic: bool | None) -> tuple[stack.Weights, stack.Dropout]:
+    def _runner(self, x: Any, deterministic: bool | None) -> running.Runner:
         x, settings = arguments.floats("x", x), self._settings()
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
@@ -129,9 +155,9 @@ class Recurrent(nn.Module):
         # The kernel's own width, so that a mismatch is reported as one between it and x.
         kernel: Any = saved and (quantized.matrix_in(saved, "kernel") or nn.unbox(saved["kernel"]))
         width = kernel.shape[0] if saved else x.shape[-1]
-        weights = {
-            name: settings.container(**_Direction(name=name)(inits))
-            for name, inits in settings.parameters(width).items()
-        }
+        tree = settings.parameters(width)
+        params = {name: _Direction(name=name)(initializers) for name, initializers in tree.items()}
         off = self.deterministic if deterministic is None else deterministic
-        return weights, nn.Dropout(self.dropout_rate, deterministic=off)
+        dropout = nn.Dropout(self.dropout_rate, settings.dropout_broadcast_dims, deterministic=off)
+        weight_dropout = nn.Dropout(self.weight_dropout_rate, deterministic=off)
+        return running.Runner(settings, params, dropout, weight_dropout)

@@ -44,6 +44,10 @@ class RNN(nn.RNN):
         variable_carry: Has no effect, since these cells have no other variables.
         split_rngs: Must not split "params".
         implementation: As in `jaxlstm.lstm`.
+
+    Example:
+        >>> module, x = jaxlstm.linen.RNN(nn.OptimizedLSTMCell(8)), jnp.ones((2, 10, 3))
+        >>> y = module.apply(module.init(jax.random.key(0), x), x)
     """
 
     _: dataclasses.KW_ONLY
@@ -80,8 +84,14 @@ class RNN(nn.RNN):
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
     ) -> Any:
-        """Returns y, or (carry, y) if `return_carry`."""
+        """Returns y, or (carry, y) if `return_carry`.
+
+        `mask` and `reset`, which Flax lacks, are as in `jaxlstm.lstm`. They are in the order of
+        `inputs`, and a reset sets the carry to zero.
+        """
         cell: Any = self.cell
         if _global_interceptor_stack:  # Flax has no public way to ask
             warnings.warn(
@@ -108,6 +118,8 @@ class RNN(nn.RNN):
             inputs,
             carry,
             seq_lengths,
+            mask=mask,
+            reset=reset,
             dtype=cell.dtype,
             implementation=self.implementation,
             **options,

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxlstm._cells.gru import STANDARD
 from jaxlstm._layers import cells, stack
+from jaxlstm._layers.structure import Structure
 from jaxlstm.nnx._recurrent import Recurrent
 
 
@@ -24,6 +25,8 @@ class GRU(Recurrent):
         reset_after: As in `jaxlstm.gru`. If it is False, there is no `recurrent_bias`.
         activations: As in `jaxlstm.gru`.
         bias_init: The initialiser of both [3H] biases.
+        forget_bias: What is added to the bias of z, the gate that keeps the old h.
+        learn_initial_state: Whether a call without a carry starts from the parameter `initial_h`.
 
     Example:
         >>> layer = jaxlstm.nnx.GRU(3, 8, num_layers=2, rngs=nnx.Rngs(0))
@@ -35,12 +38,12 @@ class GRU(Recurrent):
     def __init__(
         self,
         in_features: int,
-        hidden_features: int,
+        hidden_features: int | Sequence[int],
         *,
         num_layers: int = 1,
-        bidirectional: bool = False,
+        bidirectional: bool | Sequence[bool] = False,
         merge: str = "concat",
-        reverse: bool = False,
+        reverse: bool | Sequence[bool] = False,
         dropout_rate: float = 0.0,
         use_bias: bool = True,
         reset_after: bool = True,
@@ -55,5 +58,11 @@ class GRU(Recurrent):
         checkpoint_every: int | None = None,
         implementation: str = "auto",
         rngs: nnx.Rngs,
+        forget_bias: float = 0.0,
+        per_gate_init: bool = False,
+        locked_dropout: bool = False,
+        weight_dropout_rate: float = 0.0,
+        learn_initial_state: bool = False,
+        _structure: Structure | None = None,  # only for the converters
     ) -> None:
         self._build(locals())

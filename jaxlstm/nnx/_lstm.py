@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxlstm._cells.lstm import STANDARD
 from jaxlstm._layers import cells, stack
+from jaxlstm._layers.structure import Structure
 from jaxlstm.nnx._recurrent import Recurrent
 
 
@@ -19,10 +20,14 @@ class LSTM(Recurrent):
     The parameters of layer k are `layer_{k}` and, if bidirectional, `layer_{k}_reverse`. Each holds
     those fields of `jaxlstm.LSTMWeights` that the layer uses.
 
+    `hidden_features`, `bidirectional`, `reverse` and `activations` each take one value for all the
+    layers, or a sequence with a value for each.
+
     Args:
         in_features: D, the size of the input's last axis.
-        hidden_features: H, the number of units in each layer and direction.
-        num_layers: How many layers are stacked.
+        hidden_features: H, the number of units in each direction of a layer.
+        num_layers: How many layers are stacked. It can be left out if an argument has a value for
+            each layer.
         bidirectional: Whether each layer also reads backward.
         merge: How a bidirectional layer joins its directions. "concat" lays them side by side,
             forward first, and "sum" adds them. "separate" is "concat" between layers, but makes y
@@ -46,6 +51,20 @@ class LSTM(Recurrent):
         checkpoint_every: As in `jaxlstm.lstm`.
         implementation: As in `jaxlstm.lstm`.
         rngs: The source of `params` keys, and of `dropout` keys if there is dropout.
+        forget_bias: What is added to the forget gate's bias when it is initialised. 1 is usual.
+        per_gate_init: Whether `kernel_init` and `recurrent_kernel_init` are called once for each
+            gate, as in Flax's cells. By default each gate's recurrent matrix is then orthogonal.
+        locked_dropout: Whether dropout between layers uses one mask for all the steps of a row,
+            which is also known as variational dropout.
+        weight_dropout_rate: Dropout on the entries of each recurrent kernel, in [0, 1), with one
+            mask for a whole call. This is also known as weight drop or DropConnect.
+        learn_initial_state: Whether a call without a carry starts from the parameters `initial_c`
+            and `initial_h` of each direction. They are initialised to zero.
+
+    Example:
+        >>> layer = jaxlstm.nnx.LSTM(3, [16, 8], bidirectional=[True, False], rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 10, 3)), seq_lengths=jnp.array([10, 4])).shape
+        (2, 10, 8)
     """
 
     _stack_type = cells.LSTMStack
@@ -53,12 +72,12 @@ class LSTM(Recurrent):
     def __init__(
         self,
         in_features: int,
-        hidden_features: int,
+        hidden_features: int | Sequence[int],
         *,
         num_layers: int = 1,
-        bidirectional: bool = False,
+        bidirectional: bool | Sequence[bool] = False,
         merge: str = "concat",
-        reverse: bool = False,
+        reverse: bool | Sequence[bool] = False,
         dropout_rate: float = 0.0,
         use_bias: bool = True,
         use_peepholes: bool = False,
@@ -77,5 +96,11 @@ class LSTM(Recurrent):
         checkpoint_every: int | None = None,
         implementation: str = "auto",
         rngs: nnx.Rngs,
+        forget_bias: float = 0.0,
+        per_gate_init: bool = False,
+        locked_dropout: bool = False,
+        weight_dropout_rate: float = 0.0,
+        learn_initial_state: bool = False,
+        _structure: Structure | None = None,  # only for the converters
     ) -> None:
         self._build(locals())

@@ -10,10 +10,11 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
-from jaxlstm._layers import stack
+from jaxlstm._layers import running, stack, structure
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _converted
-from jaxlstm.nnx._chain import Chain
+
+_DROPOUT_RATES = "dropout_rate", "weight_dropout_rate"
 
 
 class _Direction(nnx.Module):
@@ -23,12 +24,8 @@ class _Direction(nnx.Module):
         self, fields: Sequence[str], initializers: Mapping[str, stack.Initializer], rngs: nnx.Rngs
     ) -> None:
         values = {name: nnx.Param(init(rngs.params())) for name, init in initializers.items()}
-        for name in fields:
+        for name in dict.fromkeys([*fields, *values]):
             setattr(self, name, values.get(name))
-
-    def weights(self, container: Any) -> Any:
-        params = (getattr(self, name) for name in container._fields)
-        return container._make(None if param is None else param.get_value() for param in params)
 
 
 class Recurrent(nnx.Module):
@@ -37,37 +34,36 @@ class Recurrent(nnx.Module):
     def _build(self, settings: Mapping[str, Any]) -> None:
         """`settings` holds the constructor's arguments."""
         self.in_features = arguments.count("in_features", settings["in_features"])
-        self.hidden_features = arguments.count("hidden_features", settings["hidden_features"])
-        self._settings = own = self._stack_type.from_settings(settings)
+        self._settings = own = self._stack_type.from_settings(settings, "hidden_features")
+        self.hidden_features = structure.frozen(settings["hidden_features"])
         rngs = settings["rngs"]
         for name, initializers in own.parameters(self.in_features).items():
             setattr(self, name, _Direction(own.container._fields, initializers, rngs))
-        self.dropout = nnx.Dropout(own.dropout_rate, rngs=rngs) if own.has_dropout else None
+        self.dropout = (
+            nnx.Dropout(own.dropout_rate, broadcast_dims=own.dropout_broadcast_dims, rngs=rngs)
+            if own.has_dropout
+            else None
+        )
+        rate = own.weight_dropout_rate
+        self.weight_dropout = nnx.Dropout(rate, rngs=rngs) if rate else None
 
     @classmethod
     def from_converted(
         cls, converted: convert.Converted, *, rngs: nnx.Rngs | None = None, **settings: Any
-    ) -> Any:
+    ) -> Self:
         """A layer with the weights that a reader in `jaxlstm.convert` found.
-
-        A model that this class cannot describe, such as one whose layers differ in width, gives a
-        module of another class with the same methods.
 
         Args:
             converted: What the reader returned.
-            rngs: The source of `dropout` keys. Only a `dropout_rate` in `settings` requires it.
+            rngs: The source of `dropout` keys. Only dropout in `settings` requires it.
             **settings: Keyword arguments of the constructor. They replace the reader's.
         """
-        needs_rngs = rngs is None and "dropout_rate" in settings
+        needs_rngs = rngs is None and not settings.keys().isdisjoint(_DROPOUT_RATES)
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
         rngs = nnx.Rngs(0) if rngs is None else rngs
         deterministic = arguments.flag("deterministic", settings.pop("deterministic", False))
-        layer: Any
-        if _converted.is_chain(converted):
-            layer = Chain(*_converted.chain_parts(converted, settings), rngs)
-        else:
-            layer = cls._with_weights(converted, settings, rngs)
-        if needs_rngs and layer.dropout is not None:
+        layer = cls._with_weights(converted, settings, rngs)
+        if needs_rngs and (layer.dropout is not None or layer.weight_dropout is not None):
             raise ValueError("A layer with dropout needs `rngs`, such as `nnx.Rngs(0)`.")
         if deterministic:
             layer.eval()
@@ -112,12 +108,14 @@ class Recurrent(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
         return_sequences: bool = True,
+        return_layers: bool = False,
     ) -> Any:
         """Runs whole sequences.
 
         Args:
             x: [*batch, T, D], or [T, *batch, D] if `time_major`.
-            initial_carry: In the form that `initialize_carry` returns. The default is zero.
+            initial_carry: In the form that `initialize_carry` returns. A model of one layer also
+                takes that layer's entry alone. The default is zero, or the learned state.
             seq_lengths: As in `jaxlstm.lstm`.
             mask: As in `jaxlstm.lstm`.
             reset: As in `jaxlstm.lstm`.
@@ -126,16 +124,21 @@ class Recurrent(nnx.Module):
             rngs: A source of `dropout` keys to use in place of the layer's own.
             return_sequences: If False, y is only each direction's last output, as in
                 `jaxlstm.lstm`.
+            return_layers: If True, y is a tuple with the output of each layer, before dropout.
 
         Returns:
             y, which has the shape of `x` with H or P in place of D, joined as `merge` says.
         """
-        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
-        dropout = self._dropout(deterministic, rngs)
-        carry, y = self._settings.run(
-            self._weights(), dropout, x, initial_carry, return_sequences, **masking
+        return self._runner(deterministic, rngs)(
+            x,
+            initial_carry,
+            seq_lengths=seq_lengths,
+            mask=mask,
+            reset=reset,
+            return_carry=return_carry,
+            return_sequences=return_sequences,
+            return_layers=return_layers,
         )
-        return (carry, y) if arguments.flag("return_carry", return_carry) else y
 
     def step(
         self,
@@ -149,35 +152,59 @@ class Recurrent(nnx.Module):
     ) -> tuple[Any, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
 
-        `reset` and `mask` are as in `jaxlstm.lstm_step`.
+        `reset` and `mask` are as in `jaxlstm.lstm_step`, except that a reset returns to the learned
+        state if there is one. Each call draws its own dropout masks.
         """
-        return self._settings.step(
-            self._weights(), self._dropout(deterministic, rngs), x_t, carry, mask=mask, reset=reset
-        )
+        return self._runner(deterministic, rngs).step(carry, x_t, mask=mask, reset=reset)
+
+    def gates_and_states(
+        self,
+        x: ArrayLike,
+        initial_carry: Any = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+    ) -> dict[str, dict[str, jax.Array]]:
+        """What `jaxlstm.gates_and_states` returns, for each layer and direction, without dropout.
+
+        The keys are those of the parameter tree, such as "layer_0" and "layer_0_reverse".
+        """
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+        return self._runner(deterministic=True).gates_and_states(x, initial_carry, **masking)
 
     def initialize_carry(
         self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
     ) -> tuple[Any, ...]:
-        """A zero carry: for each layer its cell's carry, or a (forward, backward) pair of them.
+        """The carry that a call starts from by default: zeros, or the learned state.
+
+        It has an entry for each layer: its cell's carry, or a (forward, backward) pair of them.
 
         Args:
             batch_shape: The batch axes.
             dtype: The input's type. It matters only if the layer has no `dtype` and this is wider
                 than `param_dtype`.
         """
-        return self._settings.initialize_carry(batch_shape, dtype)
+        return self._settings.initialize_carry(batch_shape, dtype, self._params())
 
-    def _weights(self) -> stack.Weights:
+    def _params(self) -> stack.Params:
         return {
-            name: getattr(self, name).weights(self._settings.container)
-            for name in self._settings.parameters(self.in_features)
+            name: {field: getattr(getattr(self, name), field).get_value() for field in fields}
+            for name, fields in self._settings.parameters(self.in_features).items()
         }
 
-    def _as_converted(self) -> convert.Converted:
-        """What `jaxlstm.convert.to_torch` reads."""
-        return _converted.of_layer(self._settings, self._weights())
+    def _weights(self) -> dict[str, Any]:
+        """Those of each layer and direction, in the cell's container."""
+        return {name: self._settings.weights(fields) for name, fields in self._params().items()}
 
-    def _dropout(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> stack.Dropout:
-        if self.dropout is None:
-            return lambda x: x
-        return functools.partial(self.dropout, deterministic=deterministic, rngs=rngs)
+    def _as_converted(self) -> convert.Converted:
+        """What the writers in `jaxlstm.convert` read."""
+        return _converted.of_layer(self._settings, self._params())
+
+    def _runner(self, deterministic: bool | None, rngs: nnx.Rngs | None = None) -> running.Runner:
+        def bound(dropout: nnx.Dropout | None) -> running.Dropout:
+            if dropout is None:
+                return running.no_dropout
+            return functools.partial(dropout, deterministic=deterministic, rngs=rngs)
+
+        dropouts = bound(self.dropout), bound(self.weight_dropout)
+        return running.Runner(self._settings, self._params(), *dropouts)

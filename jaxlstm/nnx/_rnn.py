@@ -32,6 +32,10 @@ class RNN(nnx.RNN):
         broadcast_rngs: Has no effect, since a step draws no random numbers.
         rngs: As in Flax.
         implementation: As in `jaxlstm.lstm`.
+
+    Example:
+        >>> layer = jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(3, 8, rngs=nnx.Rngs(0)))
+        >>> y = layer(jnp.ones((2, 10, 3)))
     """
 
     def __init__(
@@ -78,8 +82,14 @@ class RNN(nnx.RNN):
         reverse: bool | None = None,
         keep_order: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
     ) -> Any:
-        """Returns y, or (carry, y) if `return_carry`."""
+        """Returns y, or (carry, y) if `return_carry`.
+
+        `mask` and `reset`, which Flax lacks, are as in `jaxlstm.lstm`. They are in the order of
+        `inputs`, and a reset sets the carry to zero.
+        """
         on_input, on_h = flax_cells.nnx_linears(self.cell)  # again, since a module can be edited
         options = drop_in.options(
             self,
@@ -103,6 +113,8 @@ class RNN(nnx.RNN):
             inputs,
             drop_in.check_carry(initial_carry, is_gru),
             seq_lengths,
+            mask=mask,
+            reset=reset,
             dtype=on_h[0].dtype,
             precision=on_h[0].precision,
             implementation=self.implementation,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm._layers import chain
+from jaxlstm._layers import structure
 from jaxlstm._recurrence import activations as activation_functions
 
 GATES = {"lstm": "iofg", "gru": "zrn"}  # in ONNX's order
@@ -31,7 +31,7 @@ _REVERSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 
 
 def read(label: str, cell: str, attributes: dict[str, Any]) -> list[dict[str, Any]]:
-    """For each of a node's directions, the fields of `chain.Direction` that its attributes give."""
+    """For each of a node's directions, the fields of a `Direction` that its attributes give."""
     for name in attributes.keys() - _SHARED_ATTRIBUTES - {_OWN_ATTRIBUTE[cell]}:
         raise _refusal(label, attributes, name, "it is no attribute that we know")
     reverses = _REVERSES.get(attributes.get("direction", "forward"))
@@ -82,7 +82,7 @@ def _read_activations(label: str, attributes: dict[str, Any], count: int) -> tup
     return tuple(activations)
 
 
-def write(cell: str, directions: Sequence[chain.Direction]) -> dict[str, Any]:
+def write(cell: str, directions: Sequence[structure.Direction]) -> dict[str, Any]:
     """The attributes of a node for one direction, or for a forward and a backward one."""
     first, reverses = directions[0], tuple(own.reverse for own in directions)
     attributes: dict[str, Any] = {

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlstm._cells import gru, lstm
-from jaxlstm._layers import chain
+from jaxlstm._layers import structure
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _assemble, _converted
 from jaxlstm.convert._converted import Converted
@@ -35,7 +34,8 @@ def to_onnx(layer: Any, *, seq_lengths: bool = False, carry: bool = False) -> An
         >>> onnx.save(convert.to_onnx(layer, seq_lengths=True), "model.onnx")
     """
     converted = _converted.of_any(layer)
-    layers, settings = _layers(converted), converted.settings
+    _check_expressible(converted)
+    (layers, flip_output), settings = _converted.structure_of(converted), converted.settings
     widths = [own.hidden_features for layer in layers for own in layer.directions]
     if arguments.flag("carry", carry) and len(set(widths)) > 1:
         raise ValueError(f"`carry=True` needs layers of one width, but they have {widths} units.")
@@ -49,7 +49,7 @@ def to_onnx(layer: Any, *, seq_lengths: bool = False, carry: bool = False) -> An
     # ONNX Runtime runs only the time-major layout.
     x = "x" if time_major else graph.add("Transpose", "x", perm=[1, 0, 2])
     for index, own in enumerate(layers):
-        params = [converted.params[name] for name in chain.names(index)[: len(own.directions)]]
+        params = [converted.params[name] for name in structure.names(index)[: len(own.directions)]]
         x = graph.layer(x, own, params)
     sizes = [own.hidden_features for own in layers[-1].directions]
     outputs = {"y": (x, sum(sizes) if layers[-1].merge == "concat" else sizes[0])}
@@ -57,7 +57,7 @@ def to_onnx(layer: Any, *, seq_lengths: bool = False, carry: bool = False) -> An
         outputs["y"] = graph.slice(x, 2, 0, sizes[0]), sizes[0]
         outputs["y_reverse"] = graph.slice(x, 2, sizes[0], sum(sizes)), sizes[1]
     for name, (y, width) in outputs.items():
-        if settings.get("flip_output"):
+        if flip_output:
             y = graph.slice(y, 0, -1, np.iinfo(np.int64).min, step=-1)
         y = y if time_major else graph.add("Transpose", y, perm=[1, 0, 2])
         graph.declare(graph.outputs, graph.add("Identity", y, output=name), [*outer, width])
@@ -69,28 +69,13 @@ def to_onnx(layer: Any, *, seq_lengths: bool = False, carry: bool = False) -> An
     return graph.model()
 
 
-def _layers(converted: Converted) -> Sequence[chain.Layer]:
-    """Any model as a chain, if ONNX can express it."""
+def _check_expressible(converted: Converted) -> None:
     settings = converted.settings
     for name in ("projection_features", "cell_clip"):
         if settings.get(name) is not None:
             raise ValueError(f"ONNX's LSTM has nothing like `{name}={settings[name]!r}`.")
     if any(a.dtype == np.float64 for own in converted.params.values() for a in own.values()):
         raise ValueError("The weights are float64, and ONNX Runtime runs these layers in float32.")
-    if _converted.is_chain(converted):
-        return settings["layers"]
-    standard = lstm.STANDARD if converted.cell == "lstm" else gru.STANDARD
-    direction = chain.Direction(
-        converted.in_features,
-        converted.hidden_features,
-        tuple(converted.params["layer_0"]),
-        tuple(settings.get("activations", standard)),
-        reverse=settings.get("reverse", False),
-        reset_after=settings.get("reset_after", True),
-    )
-    both = direction, direction._replace(reverse=True)
-    layer = chain.Layer(both[: 1 + settings["bidirectional"]], settings.get("merge", "concat"))
-    return [layer] * settings["num_layers"]
 
 
 class _Graph:
@@ -131,7 +116,7 @@ class _Graph:
             graph, producer_name="jaxlstm", ir_version=_IR_VERSION, opset_imports=opsets
         )
 
-    def layer(self, x: str, layer: chain.Layer, params: Sequence[Arrays]) -> str:
+    def layer(self, x: str, layer: structure.Layer, params: Sequence[Arrays]) -> str:
         """Adds one layer, as one node if its directions can share one."""
         first, last = layer.directions[0], layer.directions[-1]
         units, is_side_by_side = first.hidden_features, layer.merge in ("concat", "separate")
@@ -148,7 +133,7 @@ class _Graph:
         return self.add({"sum": "Add", "mul": "Mul", "ave": "Mean"}[layer.merge], *pair)
 
     def _recurrent(
-        self, x: str, directions: Sequence[chain.Direction], params: Sequence[Arrays]
+        self, x: str, directions: Sequence[structure.Direction], params: Sequence[Arrays]
     ) -> str:
         """Adds an LSTM or GRU node, and returns its Y with the directions side by side."""
         inputs = {"X": x, "sequence_lens": "seq_lengths" if self._has_lengths else ""}

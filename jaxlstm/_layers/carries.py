@@ -1,0 +1,56 @@
+"""Takes apart the carry that a user gives to a stack, and puts the final one together."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlstm._layers.stack import Stack
+
+ByLayer = list[list[Any]]  # for each layer, the carry of each of its directions
+
+
+def split(stack: Stack, carry: Any, name: str) -> ByLayer:
+    """Checks the carry's nesting. A model of one layer may be given that layer's entry alone."""
+    layers, fields = stack.structure.layers, stack.carry_fields
+    array = jax.ShapeDtypeStruct((), jnp.float32)
+    one = stack.make_carry(array, array)
+    entries = [(one, one) if len(layer.directions) == 2 else one for layer in layers]
+    is_bare = len(layers) == 1 and _outline(carry) == _outline(entries[0])
+    if not is_bare and _outline(carry) != _outline(entries):
+        entry = fields if len(fields) == 1 else f"({', '.join(fields)})"
+        if any(len(layer.directions) == 2 for layer in layers):
+            entry += ", or a (forward, backward) pair of them,"
+        raise ValueError(
+            f"`{name}` must have one {entry} for each layer, as `initialize_carry` gives: "
+            f"{_outline(entries)}, but is {_outline(carry)}."
+        )
+    form = [[one] * len(layer.directions) for layer in layers]
+    return jax.tree.unflatten(jax.tree.structure(form), jax.tree.leaves(carry))
+
+
+def join(finals: ByLayer, given: Any) -> Any:
+    """The final carry. It has the containers of the one given, if any, as `lax.scan` requires."""
+    if given is None:
+        return tuple(tuple(pair) if len(pair) == 2 else pair[0] for pair in finals)
+    return jax.tree.unflatten(jax.tree.structure(given), jax.tree.leaves(finals))
+
+
+def restart(carry: ByLayer, learned: ByLayer, is_reset: jax.Array) -> ByLayer:
+    """The carry, with the learned state in the rows that are reset."""
+
+    def choose(state: jax.Array, row: jax.Array) -> jax.Array:
+        shape = *is_reset.shape, len(row)
+        if state.shape not in (shape, row.shape):
+            return state  # the cell says what is wrong with it
+        row, state = (jnp.broadcast_to(a.astype(state.dtype), shape) for a in (row, state))
+        return jnp.where(is_reset[..., None], row, state)
+
+    return jax.tree.map(choose, carry, learned)
+
+
+def _outline(node: Any) -> str:
+    """A carry's nesting, whatever its containers are."""
+    if isinstance(node, tuple | list):
+        return "(" + ", ".join(map(_outline, node)) + "," * (len(node) == 1) + ")"
+    return "array" if hasattr(node, "shape") else type(node).__name__

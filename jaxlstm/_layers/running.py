@@ -1,0 +1,212 @@
+"""Applies a stack of layers to its input, for NNX and Linen alike."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlstm._cells import onnx_variants
+from jaxlstm._layers import carries, structure
+from jaxlstm._layers.stack import Params, Stack
+from jaxlstm._layers.structure import Direction, Layer
+from jaxlstm._recurrence import run as recurrence
+from jaxlstm._recurrence import validation
+from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._runtime import arguments
+from jaxlstm._runtime.int8 import QuantizedMatrix
+
+Dropout = Callable[[jax.Array], jax.Array]
+
+# How the outputs of a layer's two directions are joined, unless they lie side by side.
+_MERGES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "sum": jnp.add,
+    "mul": jnp.multiply,
+    "ave": lambda a, b: (a + b) / 2,
+}
+
+
+def no_dropout(x: jax.Array) -> jax.Array:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """A stack with all that one call needs from its framework. The methods are the layers'."""
+
+    stack: Stack
+    params: Params
+    dropout: Dropout = no_dropout
+    weight_dropout: Dropout = no_dropout
+
+    def __call__(
+        self,
+        x: Any,
+        carry: Any,
+        *,
+        return_carry: Any,
+        return_sequences: Any,
+        return_layers: Any,
+        **masking: Any,
+    ) -> Any:
+        return_sequences = arguments.flag("return_sequences", return_sequences)
+        if arguments.flag("return_layers", return_layers) and not return_sequences:
+            raise ValueError(
+                "`return_layers=True` needs `return_sequences=True`. The last h of each layer is "
+                "in the carry."
+            )
+        self._check_reset(masking["reset"])
+        starts = self._starts(carry, "initial_carry")
+        finals, outputs = self._run(x, starts, return_sequences, **masking)
+        model = self.stack.structure
+        if model.flip_output and return_sequences:
+            outputs[-1] = jnp.flip(outputs[-1], self.stack.time_axis)
+        y: Any = outputs[-1]
+        if model.layers[-1].merge == "separate":
+            width = self.stack.output_features(model.layers[-1].directions[0])
+            y = y[..., :width], y[..., width:]
+        if return_layers:
+            y = *outputs[:-1], y
+        return (
+            (carries.join(finals, carry), y) if arguments.flag("return_carry", return_carry) else y
+        )
+
+    def step(self, carry: Any, x_t: Any, **masking: Any) -> tuple[Any, jax.Array]:
+        stack = self.stack
+        for layer in stack.structure.layers:
+            if any(direction.reverse for direction in layer.directions):
+                name = "bidirectional" if len(layer.directions) == 2 else "reverse"
+                raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
+        x, masking = validation.check_step(x_t, self.params["layer_0"]["kernel"], **masking)
+        starts = self._starts(carry, "carry")
+        if stack.learn_initial_state and "reset" in masking:
+            is_reset = masking.pop("reset")[0]
+            starts = carries.restart(starts, self._starts(None, "carry"), is_reset)
+        if not stack.time_major:  # so that locked dropout finds the time axis
+            x = jnp.moveaxis(x, 0, -2)
+            masking = {name: jnp.moveaxis(flags, 0, -1) for name, flags in masking.items()}
+        finals, outputs = self._run(x, starts, True, checkpoint_every=None, **masking)
+        return carries.join(finals, carry), jnp.squeeze(outputs[-1], stack.time_axis)
+
+    def gates_and_states(self, x: Any, carry: Any, **masking: Any) -> dict[str, Any]:
+        self._check_reset(masking["reset"])
+        x, found = self._cast(x), {}
+        for index, starts in enumerate(self._starts(carry, "initial_carry")):
+            layer, outputs = self.stack.structure.layers[index], []
+            parts = zip(structure.names(index), layer.directions, starts, strict=False)
+            for name, direction, start in parts:
+                weights = self.stack.weights(self.params[name])
+                call = self._prepare(direction, x, weights, start, **masking)
+                found[name] = recurrence.gates_and_states(*call)
+                outputs.append(found[name]["h"])
+            x = _merge(layer, outputs)
+        return found
+
+    def _check_reset(self, reset: Any) -> None:
+        if reset is not None and self.stack.learn_initial_state:
+            raise ValueError(
+                "`reset` would start each segment from zero, and this layer has a learned initial "
+                "state. `step` resets to that state, so run it in a `lax.scan`."
+            )
+
+    def _starts(self, carry: Any, name: str) -> carries.ByLayer:
+        """The carry that each direction starts from, where None stands for zero."""
+        if carry is not None:
+            return carries.split(self.stack, carry, name)
+
+        def start(name: str) -> Any:
+            is_learned = self.stack.learn_initial_state
+            return self.stack.learned_carry(self.params[name]) if is_learned else None
+
+        return [
+            [start(name) for name in structure.names(index)[: len(layer.directions)]]
+            for index, layer in enumerate(self.stack.structure.layers)
+        ]
+
+    def _cast(self, x: Any) -> jax.Array:
+        x = arguments.floats("x", x)
+        return x.astype(self.stack.compute_dtype(x.dtype))
+
+    def _run(
+        self, x: Any, starts: carries.ByLayer, return_sequences: bool, **options: Any
+    ) -> tuple[carries.ByLayer, list[jax.Array]]:
+        """The final carry and the output of each layer."""
+        layers, x = self.stack.structure.layers, self._cast(x)
+        finals, outputs = [], []
+        for index, layer in enumerate(layers):
+            final, x = self._run_layer(
+                layer,
+                self.dropout(x) if index else x,
+                [*map(self._weights, structure.names(index)[: len(layer.directions)])],
+                starts[index],
+                return_sequences=return_sequences or index < len(layers) - 1,
+                **options,
+            )
+            finals.append(final)
+            outputs.append(x)
+        return finals, outputs
+
+    def _weights(self, name: str) -> Any:
+        """One direction's weights for this call."""
+        weights = self.stack.weights(self.params[name])
+        if isinstance(weights.recurrent_kernel, QuantizedMatrix):  # which is never trained
+            return weights
+        return weights._replace(recurrent_kernel=self.weight_dropout(weights.recurrent_kernel))
+
+    def _run_layer(
+        self, layer: Layer, x: jax.Array, weights: list[Any], starts: list[Any], **options: Any
+    ) -> tuple[list[Any], jax.Array]:
+        def run(direction: Direction, weights: Any, start: Any, reverse: Any) -> Any:
+            call = self._prepare(direction, x, weights, start, reverse=reverse, **options)
+            results = recurrence.run(*call)
+            return self.stack.make_carry(results["final_c"], results["final_h"]), results["y"]
+
+        reverse = [direction.reverse for direction in layer.directions]
+        if _can_share_a_call(layer, starts):
+            # One mapped call, so that the two directions run side by side.
+            stacked = jax.tree.map(
+                lambda *pair: jnp.stack(pair), (weights[0], starts[0]), (weights[1], starts[1])
+            )
+            both = jax.vmap(functools.partial(run, layer.directions[0]))
+            results = both(*stacked, jnp.array(reverse))
+            each = [jax.tree.map(lambda a, k=k: a[k], results) for k in range(2)]
+        else:
+            each = list(map(run, layer.directions, weights, starts, reverse))
+        return [final for final, _ in each], _merge(layer, [y for _, y in each])
+
+    def _prepare(
+        self, direction: Direction, x: jax.Array, weights: Any, start: Any, **options: Any
+    ) -> tuple[Options, Operands]:
+        """Checks the call of one direction. `options` replace the stack's own."""
+        stack = self.stack
+        own = {
+            "activations": direction.activations,
+            "reverse": direction.reverse,
+            "time_major": stack.time_major,
+            "precision": stack.precision,
+            "checkpoint_every": stack.checkpoint_every,
+            "implementation": stack.implementation,
+            **stack.cell_options(direction),
+        }
+        checked, call = stack.module.prepare(x, weights, start, **own | options)
+        if direction.clip is not None or direction.input_forget:
+            cell = onnx_variants.variant_of(checked.cell, direction.clip, direction.input_forget)
+            checked = dataclasses.replace(checked, cell=cell)
+        return checked, call
+
+
+def _can_share_a_call(layer: Layer, starts: Sequence[Any]) -> bool:
+    """Whether the layer has two directions that differ only in their order and their values."""
+    if len(layer.directions) == 1:
+        return False
+    first, second = layer.directions
+    first_start, second_start = (jax.tree.map(jnp.shape, start) for start in starts)
+    return first._replace(reverse=second.reverse) == second and first_start == second_start
+
+
+def _merge(layer: Layer, outputs: Sequence[jax.Array]) -> jax.Array:
+    if layer.merge in _MERGES:
+        return _MERGES[layer.merge](*outputs)
+    return jnp.concatenate(outputs, axis=-1)

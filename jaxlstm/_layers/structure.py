@@ -1,0 +1,158 @@
+"""Which layers a model has, and what each of their directions computes.
+
+A constructor's arguments describe the usual structures. An imported model may have one that they
+cannot describe, such as two directions of different widths. The converters then pass the
+`Structure` itself, as the private argument `_structure`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxlstm._runtime import arguments
+
+# The arguments that make a structure, with the defaults that the layers have.
+DEFAULTS = {
+    "num_layers": 1,
+    "bidirectional": False,
+    "merge": "concat",
+    "reverse": False,
+    "reset_after": True,
+}
+_MERGES = ("concat", "sum", "separate")  # an imported layer may also have "mul" or "ave"
+
+
+class Direction(NamedTuple):
+    """What one direction of one layer computes. `clip` and `input_forget` are ONNX's."""
+
+    hidden_features: int
+    activations: tuple[Any, ...]
+    reverse: bool = False
+    reset_after: bool = True
+    clip: float | None = None
+    input_forget: bool = False
+
+
+class Layer(NamedTuple):
+    directions: tuple[Direction, ...]  # one, or two in the order in which they are merged
+    merge: str = "concat"
+
+    def width(self, widths: Sequence[int]) -> int:
+        """That of its output, from those of its directions' outputs."""
+        return sum(widths) if self.merge in ("concat", "separate") else widths[0]
+
+
+class Structure(NamedTuple):
+    layers: tuple[Layer, ...]
+    flip_output: bool = False  # whether y is reversed in time, as by Keras's `go_backwards`
+
+    def directions(self) -> Iterator[tuple[str, Direction]]:
+        for index, layer in enumerate(self.layers):
+            yield from zip(names(index), layer.directions, strict=False)
+
+
+def names(index: int) -> tuple[str, str]:
+    """What a layer's two directions are called in the parameter tree. Checkpoints hold these."""
+    return f"layer_{index}", f"layer_{index}_reverse"
+
+
+def frozen(value: Any) -> Any:
+    """A setting with tuples in place of its lists, since `jit` hashes the settings."""
+    return tuple(map(frozen, value)) if isinstance(value, tuple | list) else value
+
+
+def of_layers(layers: Sequence[Layer], flip_output: bool = False) -> Structure:
+    """A structure in its one form, so that two which compute the same compare equal."""
+
+    def merge(index: int, layer: Layer) -> str:
+        is_between_layers = layer.merge == "separate" and index < len(layers) - 1
+        return "concat" if is_between_layers or len(layer.directions) == 1 else layer.merge
+
+    own = (layer._replace(merge=merge(index, layer)) for index, layer in enumerate(layers))
+    return Structure(tuple(own), flip_output)
+
+
+def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_features") -> Structure:
+    """From a layer's arguments, among which the number of units is called `width_name`."""
+    if settings.get("_structure") is not None:
+        return settings["_structure"]
+    settings = {**DEFAULTS, **settings}
+    merge = settings["merge"]
+    if merge not in _MERGES:
+        raise ValueError(f"`merge` must be one of {_MERGES}, but is {merge!r}.")
+    layers = []
+    for own in _for_each_layer(settings, width_name):
+        forward = Direction(
+            arguments.count(width_name, own[width_name]),
+            own["activations"],
+            arguments.flag("reverse", own["reverse"]),
+            arguments.flag("reset_after", settings["reset_after"]),
+        )
+        if not arguments.flag("bidirectional", own["bidirectional"]):
+            layers.append(Layer((forward,)))
+        elif forward.reverse:
+            raise ValueError("`reverse=True` needs `bidirectional=False`.")
+        else:
+            layers.append(Layer((forward, forward._replace(reverse=True)), merge))
+    structure = of_layers(layers)
+    if merge != "concat" and all(layer.merge != merge for layer in structure.layers):
+        where = " in the last layer" * (merge == "separate")
+        raise ValueError(f"`merge={merge!r}` needs `bidirectional=True`{where}.")
+    return structure
+
+
+def to_settings(structure: Structure) -> dict[str, Any]:
+    """Undoes `from_settings`. The result has `_structure` only if no other arguments would do."""
+
+    def one_or_each(values: Sequence[Any]) -> Any:
+        return values[0] if len(set(values)) == 1 else tuple(values)
+
+    layers = structure.layers
+    firsts = [layer.directions[0] for layer in layers]
+    settings = {
+        "hidden_features": one_or_each([first.hidden_features for first in firsts]),
+        "num_layers": len(layers),
+        "bidirectional": one_or_each([len(layer.directions) == 2 for layer in layers]),
+        "merge": next((own.merge for own in layers if own.merge in _MERGES[1:]), "concat"),
+        "reverse": one_or_each(
+            [own.directions[0].reverse and not own.directions[1:] for own in layers]
+        ),
+        "activations": one_or_each([first.activations for first in firsts]),
+        "reset_after": firsts[0].reset_after,
+    }
+    if from_settings(settings) == structure:
+        return settings
+    return {"hidden_features": settings["hidden_features"], "_structure": structure}
+
+
+def _for_each_layer(settings: Mapping[str, Any], width_name: str) -> list[dict[str, Any]]:
+    """The settings that may differ between layers. Each is one value, or has one for each layer."""
+    given = {
+        name: frozen(settings[name])
+        for name in (width_name, "bidirectional", "reverse", "activations")
+    }
+    varying = {name: value for name, value in given.items() if _varies(name, value)}
+    depth, source = arguments.count("num_layers", settings["num_layers"]), "num_layers"
+    if depth == 1 and varying:  # the default, so the first sequence gives the depth
+        source = next(iter(varying))
+        depth = len(varying[source])
+    if depth == 0:
+        raise ValueError(f"`{source}` must have an entry for each layer, but is empty.")
+    for name, value in varying.items():
+        if len(value) != depth:
+            raise ValueError(
+                f"`{name}` must have an entry for each of the {depth} layers that `{source}` "
+                f"gives, but is {value!r}."
+            )
+    return [given | {name: value[k] for name, value in varying.items()} for k in range(depth)]
+
+
+def _varies(name: str, value: Any) -> bool:
+    if not isinstance(value, tuple):
+        return False
+    if name != "activations":
+        return True
+    # An entry is either one activation, such as ("elu", 0.5), or all those of a layer.
+    return any(
+        isinstance(entry, tuple) and any(isinstance(part, str | tuple) for part in entry[1:])
+        for entry in value
+    )
