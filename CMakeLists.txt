@@ -2,7 +2,11 @@ cmake_minimum_required(VERSION 3.24)
 project(jaxlstm LANGUAGES CXX)
 
 set(JAXLSTM_ONEDNN AUTO CACHE STRING "Build the onednn implementation: ON, OFF or AUTO")
-set(JAXLSTM_CUDA AUTO CACHE STRING "Build the cuda implementation: ON, OFF or AUTO")
+set(JAXLSTM_CUDA AUTO CACHE STRING "Build the cuda implementation: ON, OFF, AUTO or PIP")
+# Only the environment can ask pip for nvcc, since pip installs the build's tools before CMake runs.
+if(NOT "$ENV{JAXLSTM_CUDA}" STREQUAL "")
+  set(JAXLSTM_CUDA "$ENV{JAXLSTM_CUDA}")
+endif()
 
 include(cmake/common.cmake)
 include(cmake/simd.cmake)

@@ -6,7 +6,7 @@ NATIVE := $(shell find benchmarks ffi tests -name '*.h' -o -name '*.cc' -o -name
 export CUDAARCHS ?= 80-real;90
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter ffi/%,$(NATIVE))
 
-.PHONY: demo test stress lint benchmark gpu-check
+.PHONY: demo test stress lint docs wheel benchmark gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/char_lm.py --steps 2000
@@ -30,6 +30,22 @@ benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/softmax.py
 	$(BIN)/python benchmarks/output_layer.py
 	$(BIN)/python benchmarks/vecmath.py
+
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build --strict
+
+# With Python 3.12 or later, the wheel also serves every later Python. For 3.11 it is a wheel apart.
+wheel: TOOLS := build/wheel-tools
+wheel:
+	$(PYTHON) -m venv --clear $(TOOLS)
+	$(TOOLS)/bin/pip install auditwheel build nvidia-cuda-cuobjdump==13.5.76 patchelf
+	env -u CUDAARCHS JAXLSTM_CUDA=PIP $(TOOLS)/bin/python -m build --outdir $(TOOLS)/built \
+	  --config-setting=cmake.define.JAXLSTM_ONEDNN=ON
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" auditwheel repair --exclude libdnnl.so.3 \
+	  --wheel-dir $(TOOLS)/repaired $(TOOLS)/built/*.whl
+	$(TOOLS)/bin/python tools/check_wheel.py $(TOOLS)/repaired/*.whl
+	mkdir -p dist
+	cp $(TOOLS)/built/*.tar.gz $(TOOLS)/repaired/*.whl dist
 
 # Uses the Python on the path as it is, and needs no network. Try ARGS=quick or ARGS=--help.
 gpu-check:

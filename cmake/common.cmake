@@ -8,7 +8,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 
 # Sets `variable` to what the Python code prints, which is nothing if it fails.
 function(ask_python variable code)
@@ -33,7 +34,8 @@ target_compile_options(jaxlstm_xla PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wext
 
 # Builds and installs the extension module jaxlstm.<name>.
 function(add_module name)
-  nanobind_add_module(${name} NOMINSIZE NB_DOMAIN ${PROJECT_NAME} NB_SUPPRESS_WARNINGS ${ARGN})
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN ${PROJECT_NAME} NB_SUPPRESS_WARNINGS
+    ${ARGN})
   target_link_libraries(${name} PRIVATE jaxlstm_xla)
   install(TARGETS ${name} LIBRARY DESTINATION jaxlstm)
 endfunction()

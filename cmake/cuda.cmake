@@ -4,10 +4,21 @@ if(NOT JAXLSTM_CUDA)
   return()
 endif()
 
-if(JAXLSTM_CUDA STREQUAL "AUTO")
+if(JAXLSTM_CUDA STREQUAL "PIP")
+  ask_python(nvcc "from importlib.metadata import files; print(*(f.locate() for f in files('nvidia-cuda-nvcc') if f.name == 'nvcc'))")
+  if(NOT nvcc)
+    message(FATAL_ERROR "JAXLSTM_CUDA is PIP, but pip has not installed nvcc for this build. Set it "
+      "in the environment, and leave build isolation on: JAXLSTM_CUDA=PIP pip install .")
+  endif()
+  set(CMAKE_CUDA_COMPILER "${nvcc}")
+  # nvcc looks for the runtime in lib64, and its wheels have it in lib.
+  get_filename_component(libraries "${nvcc}/../../lib" ABSOLUTE)
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${libraries}\"")
+elseif(JAXLSTM_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "jaxlstm: skipping the CUDA kernels, as there is no nvcc. JAXLSTM_CUDA=PIP gets one.")
     return()
   endif()
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_version)
@@ -44,7 +55,8 @@ target_compile_options(jaxlstm_cuda_kernels PRIVATE --threads=2)
 
 add_module(_cuda ${cuda_host_sources} $<TARGET_OBJECTS:jaxlstm_cuda_kernels>)
 target_compile_definitions(_cuda PRIVATE "JAXLSTM_FAST_KERNELS=$<IN_LIST:Fast,${engines}>")
-find_package(CUDAToolkit REQUIRED)
-target_link_libraries(_cuda PRIVATE CUDA::cudart_static)
+# Not from FindCUDAToolkit, which insists on a libcudart.so that the wheels lack.
+find_library(cudart cudart_static REQUIRED HINTS ${libraries} ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+target_link_libraries(_cuda PRIVATE "${cudart}" Threads::Threads ${CMAKE_DL_LIBS} rt)
 # Keeps our copy of the runtime apart from JAX's and PyTorch's.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)

@@ -1,5 +1,8 @@
 """Which implementation runs, and what the package reports about that."""
 
+import functools
+import warnings
+
 import backends
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ from oracle import problem
 from processes import python
 
 import jaxlstm
-from jaxlstm._runtime import extension
+from jaxlstm._runtime import cards, extension
 
 PROBLEM = problem(5, 3, 4, 6)
 X, W, _ = PROBLEM.args
@@ -44,6 +47,27 @@ def test_a_missing_implementation_gives_its_reason():
     for name in features.missing:
         with pytest.raises(ValueError, match=f"'{name}'` cannot run"):
             jaxlstm.lstm(X, W, implementation=name)
+
+
+@pytest.mark.parametrize("has_gpu", [True, False])
+def test_a_gpu_without_the_cuda_module_gets_one_warning(monkeypatch, recwarn, has_gpu):
+    with monkeypatch.context() as patch:
+        patch.setattr(extension.importlib.util, "find_spec", lambda name: None)
+        missing, load = extension.load.__wrapped__("cuda"), extension.load
+    monkeypatch.setattr(extension, "load", lambda name: missing if name == "cuda" else load(name))
+    monkeypatch.setattr(cards, "_first_card", lambda: "a card" if has_gpu else None)
+    monkeypatch.setattr(
+        cards, "warn_if_not_built", functools.cache(cards.warn_if_not_built.__wrapped__)
+    )
+    warnings.simplefilter("always")
+    jax.clear_caches()
+    assert backends.targets(lowered("cpu"))
+    assert not backends.targets(lowered("cuda", implementation="xla"))
+    assert not recwarn
+    for reverse in (False, True):
+        assert not backends.targets(lowered("cuda", reverse=reverse))
+    jax.clear_caches()
+    assert ["JAXLSTM_CUDA=PIP pip install" in str(w.message) for w in recwarn] == [True] * has_gpu
 
 
 def test_a_dot_algorithm_goes_to_xla():

@@ -1,12 +1,34 @@
 """What the CUDA module finds on this machine, and whether our kernels can run on it."""
 
 import functools
+import warnings
 from types import ModuleType
 from typing import Any
 
 import jax
 
+from jaxlstm._runtime import extension
+
 _OLDEST_CAPABILITY = 80
+
+
+def _first_card() -> Any:
+    """This process's first NVIDIA GPU, or None if JAX is not using one."""
+    try:
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+
+
+@functools.cache  # so that it warns once
+def warn_if_not_built() -> None:
+    """For a call that is left to plain JAX on a GPU. A module that cannot load has warned."""
+    cuda = extension.load("cuda")
+    if not cuda.was_built and _first_card() is not None:
+        message = (
+            f"jaxlstm runs in plain JAX on this GPU, because its CUDA module was {cuda.error}."
+        )
+        warnings.warn(message, stacklevel=1)
 
 
 @functools.cache
@@ -20,11 +42,7 @@ def _measure(module: ModuleType) -> Any:
 
     It is None if JAX is not using a card, and a string if the build has no code that runs on it.
     """
-    if not _find(module).devices:
-        return None
-    try:
-        card = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
+    if not _find(module).devices or (card := _first_card()) is None:
         return None
     try:
         return module.measure_card(card.local_hardware_id)

@@ -83,6 +83,8 @@ class Request:
         if fastest is None:
             return Explanation("xla", f"there is no native kernel for {platform}")
         if refusal := self._refusal(fastest):
+            if fastest == "cuda" and operands:
+                cards.warn_if_not_built()
             return Explanation("xla", f"{fastest} cannot run: {refusal}")
         if fastest == "simd" and operands and (reason := self.simd_loses(operands, results or {})):
             return Explanation("xla", reason)

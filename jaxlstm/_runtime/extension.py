@@ -23,7 +23,11 @@ PLATFORMS = {"simd": "cpu", "onednn": "cpu", "cuda": "cuda"}
 _NOT_BUILT = {
     "simd": "the package was not compiled; install it with pip",
     "onednn": "not built: CMake found no oneDNN 3.x, or JAXLSTM_ONEDNN was OFF",
-    "cuda": "not built: CMake found no working nvcc 12 or later, or JAXLSTM_CUDA was OFF",
+    "cuda": (
+        "not built: CMake found no working nvcc 12 or later, or JAXLSTM_CUDA was OFF. To build it "
+        "with an nvcc from PyPI, run `JAXLSTM_CUDA=PIP pip install --force-reinstall --no-deps .` "
+        "in jaxlstm's source"
+    ),
 }
 
 
@@ -33,6 +37,7 @@ class Extension:
 
     module: ModuleType | None = None
     error: str | None = None
+    was_built: bool = True
 
 
 @functools.cache
@@ -40,7 +45,7 @@ def load(implementation: str) -> Extension:
     """Loads one implementation's module. One that was built but fails gives a warning."""
     name = f"jaxlstm._{implementation}"
     if importlib.util.find_spec(name) is None:
-        return Extension(error=_NOT_BUILT[implementation])
+        return Extension(error=_NOT_BUILT[implementation], was_built=False)
     try:
         needs_onednn = implementation == "onednn"
         module = _import_with_onednn_wheel(name) if needs_onednn else importlib.import_module(name)
@@ -86,10 +91,16 @@ def _import_with_onednn_wheel(name: str) -> ModuleType:
     except ImportError as error:
         if not str(error).startswith("libdnnl.so.3:"):  # one was found, and its fault must show
             raise
-        for file in importlib.metadata.files("onednn-cpu-gomp") or ():
-            if file.name == "libdnnl.so.3":
-                ctypes.CDLL(str(file.locate()))
+        ctypes.CDLL(_onednn_of_the_wheel())
         return importlib.import_module(name)
+
+
+def _onednn_of_the_wheel() -> str:
+    """The library's path. `pip install --target` moves it, and does not correct the record."""
+    wheel = importlib.metadata.distribution("onednn-cpu-gomp")
+    recorded = (file.locate() for file in wheel.files or () if file.name == "libdnnl.so.3")
+    existing = (str(path) for path in recorded if os.path.exists(path))
+    return next(existing, str(wheel.locate_file("lib/libdnnl.so.3")))
 
 
 def _check_abi(built: tuple[int, int]) -> None:
