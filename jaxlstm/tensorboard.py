@@ -28,6 +28,15 @@ class Speedometer:
         every: It logs whenever `step` reaches or passes a multiple of this.
         unit: What a sample is called. The speed's tag is `{prefix}/{unit}_per_second`.
         prefix: The group of the tags. A metric's is `{prefix}/{name}`.
+
+    Example:
+        >>> from tensorboardX import SummaryWriter
+        >>> with SummaryWriter("runs/example") as writer:
+        ...     speedometer = jaxlstm.tensorboard.Speedometer(writer, every=10)
+        ...     for step in range(1, 31):
+        ...         logged = speedometer(step, {"loss": jnp.float32(1 / step)}, samples=32)
+        >>> sorted(logged)
+        ['loss', 'samples_per_second']
     """
 
     def __init__(
@@ -108,6 +117,13 @@ class ValidationLogger:
     Args:
         writer: Where to write. The caller closes it.
         prefix: The group of the tags. A metric's is `{prefix}/{name}`.
+
+    Example:
+        >>> from tensorboardX import SummaryWriter
+        >>> with SummaryWriter("runs/example") as writer:
+        ...     validation = jaxlstm.tensorboard.ValidationLogger(writer)
+        ...     validation(100, {"loss": [1.0, 4.0]}, weights=[32, 16])
+        {'loss': 2.0}
     """
 
     def __init__(self, writer: "SummaryWriter", *, prefix: str = "validation") -> None:

@@ -14,25 +14,50 @@ __all__ = ["erf", "exp", "log", "sigmoid", "tanh"]
 
 
 def exp(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
-    """e to the power x."""
+    """e to the power x.
+
+    Example:
+        >>> print(f"{jaxlstm.vecmath.exp(1.0):.3f}")
+        2.718
+    """
     return _apply("exp", x, implementation)
 
 
 def log(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
-    """The natural logarithm."""
+    """The natural logarithm.
+
+    Example:
+        >>> print(f"{jaxlstm.vecmath.log(2.0):.3f}")
+        0.693
+    """
     return _apply("log", x, implementation)
 
 
 def erf(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
-    """The error function."""
+    """The error function.
+
+    Example:
+        >>> print(f"{jaxlstm.vecmath.erf(1.0):.3f}")
+        0.843
+    """
     return _apply("erf", x, implementation)
 
 
 def tanh(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    Example:
+        >>> print(f"{jaxlstm.vecmath.tanh(1.0):.3f}")
+        0.762
+    """
     return _apply("tanh", x, implementation)
 
 
 def sigmoid(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
-    """1 / (1 + exp(-x))."""
+    """1 / (1 + exp(-x)).
+
+    Example:
+        >>> print(f"{jaxlstm.vecmath.sigmoid(1.0):.3f}")
+        0.731
+    """
     return _apply("sigmoid", x, implementation)

@@ -172,6 +172,14 @@ def test_keras_models(keras, layers, name):
     assert_close(run_runtime(convert.to_onnx(converted), x=X), expected)
 
 
+def test_an_irregular_model_keeps_its_structure_and_can_be_quantised(keras, layers):
+    converted = convert.from_keras(sequential(keras, [layers.Bidirectional(layers.GRU(4), "mul")]))
+    with pytest.raises(TypeError, match=r"\['bidirectional'\] cannot be set"):
+        layer_of(converted, bidirectional=False)
+    layer = layer_of(converted)
+    assert 0 < abs(jaxlstm.nnx.quantize(layer)(X) - layer(X)).max() < 0.02
+
+
 @pytest.mark.filterwarnings("ignore:.*destroy the mask information")
 @pytest.mark.parametrize("is_off", backends.sample([True, False], True))
 def test_the_last_output_and_dropout_of_an_irregular_model(keras, layers, is_off):

@@ -27,11 +27,13 @@ MODULES = [
 ]
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(2, 4, 3)
 WHOLE = {"num_layers": 2, "bidirectional": True, "use_peepholes": True, "projection_features": 3}
+RECIPE = {"bidirectional": (True, False), "learn_initial_state": True}
 
 NNX = {
     "lstm": lambda rngs: jaxlstm.nnx.LSTM(3, 2, rngs=rngs),
     "whole_lstm": lambda rngs: jaxlstm.nnx.LSTM(3, 2, **WHOLE, rngs=rngs),
     "gru": lambda rngs: jaxlstm.nnx.GRU(3, 2, num_layers=2, bidirectional=True, rngs=rngs),
+    "learned_state": lambda rngs: jaxlstm.nnx.LSTM(3, (4, 2), **RECIPE, rngs=rngs),
     "output": lambda rngs: jaxlstm.nnx.SoftmaxOutput(3, 5, rngs=rngs),
     "nnx_rnn": lambda rngs: jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(3, 2, rngs=rngs)),
 }
@@ -39,6 +41,7 @@ LINEN = {
     "lstm": jaxlstm.linen.LSTM(2),
     "whole_lstm": jaxlstm.linen.LSTM(2, **WHOLE),
     "gru": jaxlstm.linen.GRU(2, num_layers=2, bidirectional=True),
+    "learned_state": jaxlstm.linen.LSTM((4, 2), **RECIPE),
     "output": jaxlstm.linen.SoftmaxOutput(5),
     "linen_rnn": jaxlstm.linen.RNN(nn.OptimizedLSTMCell(2)),
 }

@@ -29,6 +29,10 @@ class GRUWeights(NamedTuple):
         recurrent_kernel: [H, 3H], applied to h.
         bias: [3H], added to the input's product; or None.
         recurrent_bias: [3H], added to the product of h; or None. The reset gate scales its n block.
+
+    Example:
+        >>> kernel, recurrent_kernel = jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8))  # D = 3, H = 8
+        >>> weights = jaxlstm.GRUWeights(kernel, recurrent_kernel, bias=jnp.zeros(3 * 8))
     """
 
     kernel: Any
@@ -125,7 +129,8 @@ def gru(
         reset: As in `lstm`. It starts a new segment, and has nothing to do with the reset gate.
         reverse: As in `lstm`.
         time_major: As in `lstm`.
-        activations: Those of the gates and the candidate, each as in `lstm`.
+        activations: Those of the gates and the candidate, each as in `lstm`. The standard ones are
+            ("sigmoid", "tanh").
         precision: As in `lstm`.
         checkpoint_every: As in `lstm`.
         implementation: "auto", "xla", "simd" or "cuda". A named one runs or raises ValueError.

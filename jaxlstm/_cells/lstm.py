@@ -30,6 +30,10 @@ class LSTMWeights(NamedTuple):
         bias: [4H], or None.
         peephole: [3, H], or None: how the i and f gates read the old c, and the o gate the new.
         projection: [H, P], or None. It is applied to the cell's output to give h.
+
+    Example:
+        >>> kernel, recurrent_kernel = jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8))  # D = 3, H = 8
+        >>> weights = jaxlstm.LSTMWeights(kernel, recurrent_kernel, bias=jnp.zeros(4 * 8))
     """
 
     kernel: Any
@@ -46,6 +50,11 @@ class Carry(NamedTuple):
     Attributes:
         c: [*batch, H], the cell state. It is float32 when the input has 16 bits.
         h: [*batch, H], the last output, in the input's type; [*batch, P] if it is projected.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> carry = jaxlstm.Carry(c=jnp.zeros((2, 8)), h=jnp.ones((2, 8)))
+        >>> carry, y = jaxlstm.lstm(jnp.ones((2, 10, 3)), weights, carry)
     """
 
     c: jax.Array
@@ -127,6 +136,7 @@ def lstm(
         activations: Those of the gates, the candidate and the output. Each is a name or
             (name, alpha[, beta]): "sigmoid", "tanh", "relu", "affine", "leaky_relu",
             "thresholded_relu", "scaled_tanh", "hard_sigmoid", "elu", "softsign" or "softplus".
+            The standard ones are ("sigmoid", "tanh", "tanh").
         cell_clip: A bound on the size of the new c. The clipped value is carried.
         precision: As in `jax.lax.dot`.
         checkpoint_every: Keep only every so many steps' carry for the backward pass, which then

@@ -36,8 +36,6 @@ def cross_entropy(
 ) -> jax.Array:
     """The softmax cross-entropy of each row with its integer label.
 
-    For example, `cross_entropy(logits, labels, where=is_word, reduction="mean")`.
-
     Args:
         logits: Floats [..., V].
         labels: Integers [...]. One outside [0, V) makes its row's loss and gradient NaN.
@@ -53,6 +51,12 @@ def cross_entropy(
 
     Returns:
         The losses [...] or their reduction, in float32, or in float64 if the logits are.
+
+    Example:
+        >>> logits, labels = jnp.zeros((3, 10)), jnp.array([7, 2, -1])
+        >>> loss = jaxlstm.cross_entropy(logits, labels, ignore_index=-1, reduction="mean")
+        >>> print(f"{loss:.3f}")  # log(10)
+        2.303
     """
     logits, axis, rows = validation.logits(logits, axis)
     classes = logits.shape[axis]
@@ -80,11 +84,14 @@ def soft_cross_entropy(
 ) -> jax.Array:
     """The cross-entropy of each row with a distribution: `-sum(targets * log_softmax(logits))`.
 
-    For example, `soft_cross_entropy(student, jaxlstm.softmax(teacher), reduction="mean")`.
-
     `targets` are floats with the logits' shape, and need not sum to 1. A class whose target is 0
     adds nothing, even if its logit is -inf. The other arguments are those of `cross_entropy`.
     As in PyTorch, the mean divides by the number of rows even if there are class weights.
+
+    Example:
+        >>> student, teacher = jnp.zeros((3, 10)), jnp.ones((3, 10))
+        >>> jaxlstm.soft_cross_entropy(student, jaxlstm.softmax(teacher)).shape
+        (3,)
     """
     logits, axis, rows = validation.logits(logits, axis)
     targets = arguments.floats("targets", targets)
@@ -123,8 +130,7 @@ def linear_cross_entropy(
 ) -> jax.Array:
     """`cross_entropy(x @ kernel + bias, labels)`, holding only a bounded number of the logits.
 
-    For example, `linear_cross_entropy(y, table, labels, transposed=True, reduction="mean")`. A
-    `reduction` is faster than reducing the result, since the gradients are then formed together
+    A `reduction` is faster than reducing the result, since the gradients are then formed together
     with the loss. The arguments that are not listed here are those of `cross_entropy`.
 
     Args:
@@ -135,6 +141,12 @@ def linear_cross_entropy(
             128 rows to suit the platform.
         precision: As in `jax.lax.dot`. `simd` always has the highest.
         transposed: Whether `kernel` is [V, D], as an embedding's table is.
+
+    Example:
+        >>> x, kernel, labels = jnp.ones((3, 8)), jnp.zeros((8, 10)), jnp.array([7, 2, 0])
+        >>> loss = jaxlstm.linear_cross_entropy(x, kernel, labels, reduction="mean")
+        >>> print(f"{loss:.3f}")  # log(10)
+        2.303
     """
     x, kernel = arguments.floats("x", x), arguments.floats("kernel", kernel)
     transposed = arguments.flag("transposed", transposed)

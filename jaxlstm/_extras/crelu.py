@@ -11,6 +11,10 @@ def crelu(x: ArrayLike) -> jax.Array:
     """relu(x) and relu(-x) side by side: from floats [..., D] to [..., 2D].
 
     The gradient at 0 is 0, as for `jax.nn.relu`.
+
+    Example:
+        >>> print(jaxlstm.crelu(jnp.array([1.0, -2.0])))
+        [1. 0. 0. 2.]
     """
     x = arguments.floats("x", x)
     if x.ndim == 0:

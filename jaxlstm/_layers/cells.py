@@ -1,7 +1,8 @@
 """What the LSTM layers and the GRU layers each add to a `Stack`."""
 
 import dataclasses
-from typing import Any
+from types import ModuleType
+from typing import Any, ClassVar
 
 from jaxlstm._cells import gru, lstm
 from jaxlstm._layers.stack import Initializer, Shape, Stack
@@ -11,7 +12,10 @@ from jaxlstm._runtime import arguments
 
 @dataclasses.dataclass(frozen=True)
 class LSTMStack(Stack):
-    cell, module, container, carry_fields = "lstm", lstm, lstm.LSTMWeights, "ch"
+    cell = "lstm"
+    module: ClassVar[ModuleType] = lstm
+    container = lstm.LSTMWeights
+    carry_fields = "ch"
     model_settings = "use_peepholes", "projection_features", "cell_clip"
 
     use_peepholes: bool
@@ -47,7 +51,10 @@ class LSTMStack(Stack):
 
 @dataclasses.dataclass(frozen=True)
 class GRUStack(Stack):
-    cell, module, container, carry_fields = "gru", gru, gru.GRUWeights, "h"
+    cell = "gru"
+    module: ClassVar[ModuleType] = gru
+    container = gru.GRUWeights
+    carry_fields = "h"
     model_settings = ()
 
     def check_cell(self, direction: Direction) -> None:

@@ -166,11 +166,8 @@ class Runner:
         reverse = [direction.reverse for direction in layer.directions]
         if _can_share_a_call(layer, starts):
             # One mapped call, so that the two directions run side by side.
-            stacked = jax.tree.map(
-                lambda *pair: jnp.stack(pair), (weights[0], starts[0]), (weights[1], starts[1])
-            )
             both = jax.vmap(functools.partial(run, layer.directions[0]))
-            results = both(*stacked, jnp.array(reverse))
+            results = both(_stacked(weights), _stacked(starts), jnp.array(reverse))
             each = [jax.tree.map(lambda a, k=k: a[k], results) for k in range(2)]
         else:
             each = list(map(run, layer.directions, weights, starts, reverse))
@@ -204,6 +201,10 @@ def _can_share_a_call(layer: Layer, starts: Sequence[Any]) -> bool:
     first, second = layer.directions
     first_start, second_start = (jax.tree.map(jnp.shape, start) for start in starts)
     return first._replace(reverse=second.reverse) == second and first_start == second_start
+
+
+def _stacked(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 
 def _merge(layer: Layer, outputs: Sequence[jax.Array]) -> jax.Array:

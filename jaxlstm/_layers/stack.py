@@ -73,7 +73,8 @@ class Stack(abc.ABC):
         for _, direction in self.structure.directions():
             self.check_cell(direction)
         for name in ("dropout_rate", "weight_dropout_rate"):
-            if not isinstance(rate := getattr(self, name), numbers.Real) or not 0 <= rate < 1:
+            rate = getattr(self, name)
+            if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
                 raise ValueError(f"`{name}` must be in [0, 1), but is {rate!r}.")
         if not is_number(self.forget_bias) or not math.isfinite(self.forget_bias):
             raise ValueError(f"`forget_bias` must be a finite number, but is {self.forget_bias!r}.")

@@ -21,6 +21,9 @@ class Features:
         instruction_set: The one that `simd` uses: "avx512_bf16", "avx512_vnni", "avx512",
             "avx2" or "baseline".
         details: A line about each usable implementation.
+
+    Example:
+        >>> why_not_cuda = jaxlstm.features().missing.get("cuda")  # None if it can run
     """
 
     implementations: tuple[str, ...]
@@ -35,7 +38,12 @@ class Features:
 
 
 def features() -> Features:
-    """Reports which implementations are usable, and why the others are not."""
+    """Reports which implementations are usable, and why the others are not.
+
+    Example:
+        >>> "xla" in jaxlstm.features().implementations
+        True
+    """
     details, missing = {"xla": "plain JAX"}, {}
     for name, loaded in _EXTENSIONS.items():
         if loaded.module is None:
@@ -54,6 +62,12 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` accept our custom calls.
 
     The process that runs the exported program must import the same version of `jaxlstm`.
+
+    Example:
+        >>> x, checks = jnp.ones((2, 1000)), jaxlstm.export_checks()
+        >>> exported = jax.export.export(jax.jit(jaxlstm.softmax), disabled_checks=checks)(x)
+        >>> exported.call(x).shape
+        (2, 1000)
     """
     modules = (loaded.module for loaded in _EXTENSIONS.values() if loaded.module)
     allow = jax.export.DisabledSafetyCheck.custom_call

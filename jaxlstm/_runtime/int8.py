@@ -33,6 +33,12 @@ class QuantizedMatrix:
         scales: float32 [N].
         shape: (K, N).
         dtype: The name of the type that the matrix had.
+
+    Example:
+        >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
+        >>> matrix = jaxlstm.quantize(weights).kernel
+        >>> print(matrix.values.dtype, matrix.dequantize().shape)
+        int8 (3, 32)
     """
 
     values: jax.Array

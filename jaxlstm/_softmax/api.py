@@ -35,6 +35,11 @@ def softmax(
         temperature: A positive scalar. It may be traced and differentiated.
         dtype: The result's type. The default is that of `x`.
         implementation: "auto", "xla", "simd", "onednn" or "cuda", as in `lstm`.
+
+    Example:
+        >>> print(jaxlstm.softmax(jnp.zeros((2, 4), jnp.float16), lengths=jnp.array([4, 2])))
+        [[0.25 0.25 0.25 0.25]
+         [0.5  0.5  0.   0.  ]]
     """
     return _normalise(x, axis, where, lengths, temperature, dtype, implementation)
 
@@ -49,7 +54,13 @@ def log_softmax(
     dtype: DTypeLike | None = None,
     implementation: str = "auto",
 ) -> jax.Array:
-    """The logarithm of `softmax`, with the same arguments. A masked entry gives -inf."""
+    """The logarithm of `softmax`, with the same arguments. A masked entry gives -inf.
+
+    Example:
+        >>> logits = jnp.zeros((2, 1000), jnp.float16)
+        >>> print(jaxlstm.log_softmax(logits, dtype=jnp.float32).dtype)
+        float32
+    """
     return _normalise(x, axis, where, lengths, temperature, dtype, implementation, log=True)
 
 
@@ -63,7 +74,13 @@ def softmin(
     dtype: DTypeLike | None = None,
     implementation: str = "auto",
 ) -> jax.Array:
-    """`softmax` of -x, with the same arguments."""
+    """`softmax` of -x, with the same arguments.
+
+    Example:
+        >>> distances = jnp.array([3.0, 1.0, 2.0])
+        >>> print(jaxlstm.softmin(distances, temperature=0.5).argmax())
+        1
+    """
     return _normalise(x, axis, where, lengths, temperature, dtype, implementation, sign=-1)
 
 

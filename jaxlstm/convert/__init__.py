@@ -39,7 +39,8 @@ def from_flax(source: Any, variables: Any = None) -> Converted:
         variables: Those of a Linen module that is not bound.
 
     Example:
-        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_flax(nn.RNN(cell), variables))
+        >>> rnn = nnx.RNN(nnx.OptimizedLSTMCell(3, 8, rngs=nnx.Rngs(0)))
+        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_flax(rnn))
     """
     from jaxlstm.convert import _flax  # only now, since it imports Flax
 

@@ -19,7 +19,9 @@ def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
         c: Likewise, for an LSTM.
 
     Example:
-        >>> y = layer(x, convert.to_carry(layer, h, c))
+        >>> layer = jaxlstm.nnx.LSTM(3, 8, num_layers=2, rngs=nnx.Rngs(0))
+        >>> h, c = torch.zeros(2, 5, 8), torch.ones(2, 5, 8)
+        >>> y = layer(jnp.ones((5, 10, 3)), convert.to_carry(layer, h, c))
     """
     template, is_lstm = _template(layer)
     if is_lstm and c is None:
@@ -50,6 +52,12 @@ def from_carry(layer: Any, carry: Any) -> Any:
     """Undoes `to_carry`. Returns (h, c) for an LSTM, and h for a GRU.
 
     Each is [layers * directions, *batch, H], or a list if the layers differ in width.
+
+    Example:
+        >>> layer = jaxlstm.nnx.LSTM(3, 8, num_layers=2, rngs=nnx.Rngs(0))
+        >>> h, c = convert.from_carry(layer, layer.initialize_carry(5))
+        >>> h.shape
+        (2, 5, 8)
     """
     template, is_lstm = _template(layer)
     leaves = jax.tree.leaves(carry)

@@ -32,6 +32,11 @@ class Converted:
             suits `jaxlstm.lstm`, and `GRUWeights` likewise. The sum of two 16-bit biases is
             float32, so that it is not rounded before `param_dtype` is known.
         cell: "lstm" or "gru".
+
+    Example:
+        >>> converted = convert.from_torch(torch.nn.GRU(3, 8))
+        >>> converted.cell, converted.in_features, converted.hidden_features
+        ('gru', 3, 8)
     """
 
     in_features: int

@@ -24,7 +24,10 @@ def from_haiku(params: Mapping[str, Any], name: str | Sequence[str] | None = Non
             is the only GRU, or LSTM with "lstm" in its name.
 
     Example:
-        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_haiku(params, ["lstm", "lstm_1"]))
+        >>> import haiku as hk
+        >>> step = hk.transform(lambda x: hk.GRU(8)(x, jnp.zeros((2, 8))))
+        >>> params = step.init(jax.random.key(0), jnp.ones((2, 3)))
+        >>> layer = jaxlstm.nnx.GRU.from_converted(convert.from_haiku(params))
     """
     if not isinstance(params, Mapping):
         raise TypeError(f"`params` must be Haiku's mapping, but is a {type(params).__name__}.")

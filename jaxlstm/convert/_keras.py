@@ -35,6 +35,8 @@ def from_keras(
         merge: For arrays, the `merge_mode`: "concat", "sum", or "separate" for Keras's None.
 
     Example:
+        >>> import keras
+        >>> model = keras.Sequential([keras.Input((10, 3)), keras.layers.LSTM(8)])
         >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_keras(model))
     """
     is_list = isinstance(weights, list | tuple)

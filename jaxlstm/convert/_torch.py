@@ -111,6 +111,12 @@ def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
         layer: An `LSTM` or `GRU` of `jaxlstm.nnx`, one of `jaxlstm.linen` after `bind`, or a
             `Converted`.
         prefix: What to put before each name.
+
+    Example:
+        >>> arrays = convert.to_torch(jaxlstm.nnx.LSTM(3, 8, rngs=nnx.Rngs(0)))
+        >>> module = torch.nn.LSTM(3, 8, batch_first=True)
+        >>> module.load_state_dict({key: torch.from_numpy(a) for key, a in arrays.items()})
+        <All keys matched successfully>
     """
     converted = _converted.of_any(layer)
     settings = converted.settings

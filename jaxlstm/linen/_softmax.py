@@ -26,20 +26,31 @@ class _Normaliser(nn.Module):
 
 
 class Softmax(_Normaliser):
-    """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters."""
+    """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters.
+
+    Example:
+        >>> print(jaxlstm.linen.Softmax(temperature=2.0).apply({}, jnp.zeros(4), lengths=2))
+        [0.5 0.5 0.  0. ]
+    """
 
     def __call__(
         self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
     ) -> jax.Array:
+        """The probabilities. `where` and `lengths` are as in `jaxlstm.softmax`."""
         return jaxlstm.softmax(x, self.axis, where, lengths=lengths, **self._options())
 
 
 class LogSoftmax(_Normaliser):
-    """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters."""
+    """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters.
+
+    Example:
+        >>> log_probabilities = jaxlstm.linen.LogSoftmax().apply({}, jnp.zeros((2, 10)))
+    """
 
     def __call__(
         self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
     ) -> jax.Array:
+        """The log-probabilities. `where` and `lengths` are as in `jaxlstm.softmax`."""
         return jaxlstm.log_softmax(x, self.axis, where, lengths=lengths, **self._options())
 
 
@@ -51,6 +62,11 @@ class SoftmaxOutput(nn.Module):
     Attributes:
         features: V, the number of classes.
         embedding: An `nn.Embed` whose [V, D] table serves as the kernel.
+
+    Example:
+        >>> module, x = jaxlstm.linen.SoftmaxOutput(100), jnp.ones((2, 8))
+        >>> variables = module.init(jax.random.key(0), x)
+        >>> loss = module.apply(variables, x, jnp.array([7, 42]), reduction="mean", method="loss")
     """
 
     features: int

@@ -31,20 +31,31 @@ class _Normaliser(nnx.Module):
 
 
 class Softmax(_Normaliser):
-    """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters."""
+    """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters.
+
+    Example:
+        >>> print(jaxlstm.nnx.Softmax(temperature=2.0)(jnp.zeros(4), lengths=2))
+        [0.5 0.5 0.  0. ]
+    """
 
     def __call__(
         self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
     ) -> jax.Array:
+        """The probabilities. `where` and `lengths` are as in `jaxlstm.softmax`."""
         return jaxlstm.softmax(x, self.axis, where, lengths=lengths, **self._options())
 
 
 class LogSoftmax(_Normaliser):
-    """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters."""
+    """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters.
+
+    Example:
+        >>> log_probabilities = jaxlstm.nnx.LogSoftmax()(jnp.zeros((2, 10)))
+    """
 
     def __call__(
         self, x: ArrayLike, where: ArrayLike | None = None, *, lengths: ArrayLike | None = None
     ) -> jax.Array:
+        """The log-probabilities. `where` and `lengths` are as in `jaxlstm.softmax`."""
         return jaxlstm.log_softmax(x, self.axis, where, lengths=lengths, **self._options())
 
 
@@ -66,6 +77,12 @@ class SoftmaxOutput(nnx.Module):
         precision: As in `jax.lax.dot`.
         implementation: As in `jaxlstm.cross_entropy`.
         rngs: The source of `params` keys.
+
+    Example:
+        >>> output, x = jaxlstm.nnx.SoftmaxOutput(8, 100, rngs=nnx.Rngs(0)), jnp.ones((2, 8))
+        >>> loss = output.loss(x, jnp.array([7, 42]), reduction="mean")
+        >>> output(x).shape
+        (2, 100)
     """
 
     def __init__(

@@ -30,7 +30,8 @@ def from_onnx(model: Any, node: str | int | Sequence[str | int] | None = None) -
             the one before. If the model has several, the error for the default lists them.
 
     Example:
-        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_onnx("model.onnx", [0, 1]))
+        >>> model = convert.to_onnx(jaxlstm.nnx.LSTM(3, 8, num_layers=2, rngs=nnx.Rngs(0)))
+        >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_onnx(model, node=[0, 1]))
     """
     model = graph.load(model)
     opsets = {own.domain.removeprefix("ai.onnx"): own.version for own in model.opset_import}

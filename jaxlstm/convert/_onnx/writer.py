@@ -31,6 +31,8 @@ def to_onnx(layer: Any, *, seq_lengths: bool = False, carry: bool = False) -> An
             `final_c`, each [layers * directions, B, H]. A GRU has only the first of each.
 
     Example:
+        >>> import onnx
+        >>> layer = jaxlstm.nnx.LSTM(3, 8, rngs=nnx.Rngs(0))
         >>> onnx.save(convert.to_onnx(layer, seq_lengths=True), "model.onnx")
     """
     converted = _converted.of_any(layer)

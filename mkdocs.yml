@@ -1,0 +1,74 @@
+site_name: jaxlstm
+site_description: Fused LSTM, GRU and softmax kernels for JAX
+site_dir: build/site
+use_directory_urls: false  # so that the pages can be read from a folder, with no server
+theme:
+  name: readthedocs
+  highlightjs: false
+
+nav:
+  - index.md
+  - install.md
+  - tutorial.md
+  - How to:
+      - ragged.md
+      - reinforcement-learning.md
+      - devices.md
+      - mixed-precision.md
+      - serving.md
+      - gates.md
+      - tensorboard.md
+      - examples.md
+  - Bring a model:
+      - drop-ins.md
+      - converting.md
+      - other-libraries.md
+      - migration.md
+  - The operations:
+      - api.md
+      - softmax.md
+      - vecmath.md
+      - performance.md
+  - GPUs:
+      - gpu.md
+      - auto.md
+      - gpu-check.md
+  - Reference:
+      - reference/functions.md
+      - reference/nnx.md
+      - reference/linen.md
+      - reference/convert.md
+      - reference/tensorboard.md
+      - reference/vecmath.md
+  - Background:
+      - glossary.md
+      - architecture.md
+
+validation:  # `make docs` turns each warning into an error
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            extensions: [tools/public_signatures.py]
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
