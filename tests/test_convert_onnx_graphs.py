@@ -114,7 +114,7 @@ def test_a_learned_state_is_a_parameter_and_the_default_carry():
     with pytest.raises(ValueError, match="bind"):
         module.initialize_carry(4)
     with pytest.raises(ValueError, match="nothing like `learn_initial_state=True`"):
-        convert.to_torch(layer)
+        convert.to_torch(convert.from_onnx(one_node(state, omit=["lengths", "P"])))
 
 
 def test_a_state_that_the_layer_cannot_make_is_reported():

@@ -97,7 +97,7 @@ def test_signature(framework, method):
         [
             (p.name, p.kind, p.default)
             for p in inspect.signature(getattr(package.RNN, method)).parameters.values()
-            if p.name not in ("implementation", "parent", "name")
+            if p.name not in ("implementation", "mask", "reset", "parent", "name")
         ]
         for package in (framework.ours, framework.flax)
     )

@@ -13,7 +13,7 @@ from flax.nnx.nn.recurrent import Bidirectional as NNXBidirectional
 
 from jaxlstm._layers import drop_in, flax_cells
 from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Tensor, describe, tensor
+from jaxlstm.convert._assemble import Direction, Tensor, tensor
 from jaxlstm.convert._converted import Converted
 
 # The layers of each kind of cell: those on the input and those on h, in the order of our gates.
@@ -122,7 +122,7 @@ def _layer_in_tree(tree: Mapping[Any, Any]) -> _join.Layer:
     if not paths:
         raise ValueError(f"`source` has no parameters of an LSTM or GRU cell under {list(tree)}.")
     parts = {path: _part(path, own) for path, own in found.items()}
-    lines = (f"\n  {path}: {describe(p.cell, *p.direction[:2])}" for path, p in parts.items())
+    lines = (f"\n  {path}: {p.describe()}" for path, p in parts.items())
     raise ValueError(
         f"`source` has several cells. Pass one, or a list of them to stack:{''.join(lines)}"
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Tensor, describe, tensor
+from jaxlstm.convert._assemble import Direction, Tensor, tensor
 from jaxlstm.convert._converted import Converted
 
 _ORDERS = {"lstm": "igfo", "gru": "zrn"}
@@ -44,7 +44,7 @@ def from_haiku(params: Mapping[str, Any], name: str | Sequence[str] | None = Non
     names = likely if name is None else name if isinstance(name, list | tuple) else [name]
     if not names or not all(own in found for own in names) or (name is None and len(names) > 1):
         parts = {key: _part(key, own) for key, own in found.items()}
-        lines = (f"\n  name={k!r}: {describe(p.cell, *p.direction[:2])}" for k, p in parts.items())
+        lines = (f"\n  name={k!r}: {p.describe()}" for k, p in parts.items())
         raise ValueError(
             f"`name` must be one of these, or a list of them to stack, but is {name!r}:"
             + "".join(lines)

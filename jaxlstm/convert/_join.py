@@ -20,6 +20,10 @@ class Part(NamedTuple):
     direction: structure.Direction
     params: dict[str, np.ndarray]
 
+    def describe(self) -> str:
+        inputs = len(self.params["kernel"])
+        return _assemble.describe(self.cell, inputs, self.direction.hidden_features)
+
 
 class Layer(NamedTuple):
     parts: Sequence[Part]
