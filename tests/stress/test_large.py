@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from oracle import assert_close
 
 import jaxlstm
@@ -31,11 +32,36 @@ def test_softmax():
     assert_repeats(gradient, np.exp(log_p) - (np.arange(50_257) == 0), np.float16)
 
 
-def test_lstm_output():
-    p = oracle.problem(1000, 7, 1, 32, np.float16)
-    expected = oracle.layer(p.x, p.weights, np.zeros((2, 7, 32)))[1]
-    layer = jax.jit(lambda x: jaxlstm.lstm(x, p.weights, implementation="simd")[1])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_recurrent_output(cell):
+    p = oracle.problem(1000, 7, 1, 32, np.float16, cell=cell)
+    expected = oracle.layer(p.x, p.weights, jax.tree.map(np.zeros_like, p.carry))[1]
+    layer = jax.jit(lambda x: getattr(jaxlstm, cell)(x, p.weights, implementation="simd")[1])
     assert_repeats(layer(repeated(p.x, 67_200)), expected, np.float16)
+
+
+def test_int8_output():
+    """Each row has scales of its own, so it comes out as it does in a small call."""
+    p = oracle.problem(1000, 7, 1, 32, np.float16)
+    weights = jaxlstm.quantize(p.weights)
+    layer = jax.jit(lambda x: jaxlstm.lstm(x, weights, implementation="simd")[1])
+    assert_repeats(layer(repeated(p.x, 67_200)), np.asarray(layer(p.x)), np.float16)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_the_output_layer_with_all_its_logits_in_one_chunk(reduction):
+    rng, count = np.random.default_rng(0), 43_001  # a multiple of the 7 rows
+    rows, kernel = rng.normal(size=(7, 4)), rng.normal(size=(4, 50_257)) / 2
+    rows, kernel = rows.astype(np.float32), kernel.astype(np.float32)
+    dlogits = np.exp(oracle.log_softmax(oracle.wide(rows) @ kernel)) - (np.arange(50_257) == 0)
+
+    def loss(x):
+        options = {"reduction": reduction, "chunk_size": count, "implementation": "simd"}
+        return jaxlstm.linear_cross_entropy(x, kernel, jnp.zeros(count, int), **options).sum()
+
+    assert count * 50_257 > 2**31
+    dx = jax.jit(jax.grad(loss))(repeated(rows, count))
+    assert_close(dx, np.tile(dlogits @ kernel.T, (count // 7, 1)))
 
 
 def test_lstm_input_and_its_gradient():
