@@ -134,7 +134,7 @@ def test_training_holds_no_more_than_the_lstm_s():
             r"recurrent_bias.*\(18,\).*\(6,\)",
         ),
         ({"carry": LSTM.carry}, TypeError, "`carry` must be one array, h, in a GRU.*an LSTM's"),
-        ({"carry": H[0]}, ValueError, r"`carry` must have shape \(3, 6\).*\(6,\)"),
+        ({"carry": H[:1]}, ValueError, r"`carry` must have shape \(3, 6\).*\(1, 6\)"),
         ({"activations": ("sigmoid", "tanh", "tanh")}, ValueError, "must have two entries"),
         ({"reset_after": 1}, TypeError, "`reset_after` must be True or False"),
     ],
