@@ -161,6 +161,16 @@ def test_the_wheel_does_not_stand_in_for_a_onednn_that_fails_to_load(monkeypatch
             assert extension.load.__wrapped__("onednn").module is None
 
 
+def test_a_onednn_wheel_without_its_library_is_missing_without_a_warning(monkeypatch):
+    def import_module(name):
+        raise ImportError("libdnnl.so.3: cannot open shared object file")
+
+    with backends.use("onednn"), monkeypatch.context() as patch:
+        patch.setattr(extension.importlib.metadata, "files", lambda name: [])
+        patch.setattr(extension.importlib, "import_module", import_module)
+        assert "pip install --target" in extension.load.__wrapped__("onednn").error
+
+
 def test_a_module_built_for_a_newer_jaxlib_is_not_registered(monkeypatch):
     monkeypatch.setattr(extension.load("simd").module, "ffi_version", (0, 999))
     monkeypatch.setattr(jax.ffi, "register_ffi_target", pytest.fail)

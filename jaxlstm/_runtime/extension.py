@@ -40,6 +40,10 @@ class Extension:
     was_built: bool = True
 
 
+class _LibraryLeftOutError(Exception):
+    """The installer did not put oneDNN's library anywhere. That is no fault, so nothing warns."""
+
+
 @functools.cache
 def load(implementation: str) -> Extension:
     """Loads one implementation's module. One that was built but fails gives a warning."""
@@ -50,6 +54,8 @@ def load(implementation: str) -> Extension:
         needs_onednn = implementation == "onednn"
         module = _import_with_onednn_wheel(name) if needs_onednn else importlib.import_module(name)
         _check_abi(module.ffi_version)
+    except _LibraryLeftOutError as error:
+        return Extension(error=str(error))
     except (ImportError, OSError) as error:
         warnings.warn(f"jaxlstm cannot load {implementation!r}: {error}", stacklevel=2)
         return Extension(error=f"failed to load: {error}")
@@ -96,11 +102,14 @@ def _import_with_onednn_wheel(name: str) -> ModuleType:
 
 
 def _onednn_of_the_wheel() -> str:
-    """The library's path. `pip install --target` moves it, and does not correct the record."""
-    wheel = importlib.metadata.distribution("onednn-cpu-gomp")
-    recorded = (file.locate() for file in wheel.files or () if file.name == "libdnnl.so.3")
-    existing = (str(path) for path in recorded if os.path.exists(path))
-    return next(existing, str(wheel.locate_file("lib/libdnnl.so.3")))
+    files = importlib.metadata.files("onednn-cpu-gomp") or ()
+    for path in (str(file.locate()) for file in files if file.name == "libdnnl.so.3"):
+        if os.path.exists(path):
+            return path
+    raise _LibraryLeftOutError(
+        "onednn-cpu-gomp is installed without its libdnnl.so.3, which `pip install --target` "
+        "leaves out; install into a virtual environment to use it"
+    )
 
 
 def _check_abi(built: tuple[int, int]) -> None:

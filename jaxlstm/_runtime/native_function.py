@@ -164,8 +164,9 @@ def _batch_call(_: Any, values: Any, positions: Any, *, call: _Call, program: An
     return jax.tree.leaves(call.function(call.options, operands, types)), [0] * len(types)
 
 
-def _drop_unused_results(is_used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused_results(is_used: Sequence[bool], *others: Any) -> tuple[list[bool], Any]:
     """XLA cannot see into a custom call, so it could not leave out what nobody reads."""
+    equation = others[-1]  # newer versions of JAX pass the inputs' liveness before it
     if not any(is_used):
         return [False] * len(equation.invars), None
     if not all(is_used):

@@ -105,7 +105,7 @@ def test_installing_into_a_target_folder(oldest_wheel, python, tmp_path):
     bare, target = make_environment(tmp_path, python("3.11")), tmp_path / "target"
     run(bare, "-m", "pip", "install", "--target", target, oldest_wheel)
     report = run(bare, "-W", "error", "-m", "jaxlstm", cwd=tmp_path, env={"PYTHONPATH": target})
-    assert "simd    available" in report and "onednn  available" in report
+    assert "simd    available" in report and re.search("onednn  missing: .*--target", report)
 
 
 def test_git_url_on_the_newest_versions(clone, python, tmp_path):
