@@ -96,8 +96,9 @@ def with_gradient(function, implementation):
 
 def export(function, **options):
     batch, steps = jax.export.symbolic_shape("b, t")
-    args = jax.ShapeDtypeStruct((batch, steps, 3), np.float32), jax.ShapeDtypeStruct((batch,), int)
-    return jax.export.export(function, disabled_checks=jaxlstm.export_checks(), **options)(*args)
+    x = jax.ShapeDtypeStruct((batch, steps, 3), np.float32)
+    n = jax.ShapeDtypeStruct((batch,), np.int32)
+    return jax.export.export(function, disabled_checks=jaxlstm.export_checks(), **options)(x, n)
 
 
 def check(function, implementation):

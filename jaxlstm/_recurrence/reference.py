@@ -101,14 +101,24 @@ def scan(
     inputs: Any,
     traced_reverse: jax.Array | None,
     backward: bool = False,
+    flatten: bool = False,
 ) -> tuple[Any, Any]:
-    """`lax.scan` along the time axis, in the call's direction or, if `backward`, against it."""
+    """`lax.scan` along the time axis, in the call's direction or, if `backward`, against it.
+
+    `flatten` changes no result. It suits inputs that come from a custom call: to put their time
+    axis first, jaxlib 0.12 copies them twice, unless they are reshaped too.
+    """
 
     def orient(a: jax.Array) -> jax.Array:
         return a if traced_reverse is None else jnp.where(traced_reverse, jnp.flip(a, 0), a)
 
     inputs = jax.tree.map(lambda a: orient(jnp.moveaxis(a, options.time_axis, 0)), inputs)
-    carry, outputs = jax.lax.scan(step, carry, inputs, reverse=bool(options.reverse) != backward)
+    held = jax.tree.map(lambda a: jax.lax.collapse(a, 1), inputs) if flatten else inputs
+
+    def body(carry: Any, current: Any) -> Any:
+        return step(carry, jax.tree.map(lambda a, like: a.reshape(like.shape[1:]), current, inputs))
+
+    carry, outputs = jax.lax.scan(body, carry, held, reverse=bool(options.reverse) != backward)
     return carry, jax.tree.map(lambda a: jnp.moveaxis(orient(a), 0, options.time_axis), outputs)
 
 

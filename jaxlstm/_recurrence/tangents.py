@@ -56,7 +56,8 @@ def _push_forward(options: Options, given: Values) -> Values:
     inputs = axes.select(given, "flags", "gates", "old_c") | _from_x(options, given)
     if "drecurrent_kernel" in given:
         inputs |= products.old_h(options, given)
-    (dc, dh), dy = reference.scan(options, step, initial, inputs, given.get("reverse"))
+    reverse = given.get("reverse")
+    (dc, dh), dy = reference.scan(options, step, initial, inputs, reverse, flatten=True)
     return {"y": dy, "final_c": dc, "final_h": dh}
 
 

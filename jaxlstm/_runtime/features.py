@@ -69,6 +69,6 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
         >>> exported.call(x).shape
         (2, 1000)
     """
-    modules = (loaded.module for loaded in _EXTENSIONS.values() if loaded.module)
+    modules = filter(None, (extension.load(name).module for name in extension.PLATFORMS))
     allow = jax.export.DisabledSafetyCheck.custom_call
     return [allow(target) for module in modules for target in module.targets()]
