@@ -18,7 +18,7 @@ stress: $(VENV)/.test
 	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py
 	JAXLSTM_PROGRAMS=100 $(BIN)/pytest -n auto tests/test_programs.py
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto --dist worksteal
-	$(BIN)/pytest tests/stress
+	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest tests/stress
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/steps.py
@@ -30,6 +30,7 @@ benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/softmax.py
 	$(BIN)/python benchmarks/output_layer.py
 	$(BIN)/python benchmarks/vecmath.py
+	$(BIN)/python benchmarks/serving.py
 
 docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict
