@@ -8,7 +8,8 @@ import jax
 from jaxlstm._runtime import cards, extension
 
 # Loading on import registers the targets, which a deserialised `jax.export` program relies on.
-_EXTENSIONS = {name: extension.load(name) for name in extension.PLATFORMS}
+for _name in extension.PLATFORMS:
+    extension.load(_name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,8 @@ def features() -> Features:
         True
     """
     details, missing = {"xla": "plain JAX"}, {}
-    for name, loaded in _EXTENSIONS.items():
+    for name in extension.PLATFORMS:
+        loaded = extension.load(name)
         if loaded.module is None:
             missing[name] = str(loaded.error)
         elif name != "cuda":
@@ -54,7 +56,7 @@ def features() -> Features:
             missing[name] = reason
         else:
             details[name] = cards.planning_device(loaded.module)[0]
-    simd = _EXTENSIONS["simd"].module
+    simd = extension.load("simd").module
     return Features(tuple(details), missing, simd.instruction_set() if simd else None, details)
 
 
