@@ -66,7 +66,7 @@ def test_the_output_layer_with_all_its_logits_in_one_chunk(reduction):
 
 def test_lstm_input_and_its_gradient():
     p = oracle.problem(100, 7, 4096, 3, np.float16)
-    zero = np.zeros((2, 7, 3))
+    zero = jax.tree.map(np.zeros_like, p.carry)
     expected = oracle.layer(p.x, p.weights, zero, (zero, np.ones((7, 100, 3))))[1][0]
 
     def loss(x):

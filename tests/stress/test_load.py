@@ -89,7 +89,7 @@ def failed_allocation(implementation):
     weights = jaxlstm.LSTMWeights(
         jnp.zeros((1, 4 * 4096)), jnp.zeros((4096, 4 * 4096)), jnp.ones(4 * 4096)
     )
-    x = jnp.ones((1, 2, 1))
+    x = jnp.ones((1, 32, 1))  # long enough for `simd` to make a packed copy of the weights
     layer = jax.jit(lambda *a: jaxlstm.lstm(*a, implementation=implementation)[1])
     expected = jax.device_get(layer(x, weights))
     before = resource.getrlimit(resource.RLIMIT_AS)
