@@ -56,10 +56,7 @@ def check(backend, name, x, axis=-1, where=None, temperature=1.0, dtype=None):
     ids=["short", "long", "inner"],
 )
 @pytest.mark.every_combination
-def test_values_and_gradients(request, row_backend, name, dtype, shape, axis):
-    if (row_backend.name, name, dtype, shape[1]) == ("onednn", "log_softmax", jnp.float32, 4099):
-        reason = "on AVX2, oneDNN's own sums leave this gradient 41 ulps off: see docs/softmax.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_values_and_gradients(row_backend, name, dtype, shape, axis):
     check(row_backend, name, normal(shape, dtype), axis)
 
 
@@ -93,6 +90,40 @@ def test_widths_around_those_of_the_narrow_kernels(exact_backend, width):
 @pytest.mark.parametrize(("name", "shape"), [("softmax", (300, 531)), ("log_softmax", (131, 70))])
 def test_long_columns(exact_backend, name, shape):
     check(exact_backend, name, normal(shape), 0, np.random.default_rng(2).random(shape) < 0.6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((19, 5), 1), ((19, 99), 1), ((7, 40), 0)], ids=["narrow", "wide", "inner"]
+)
+@pytest.mark.every_combination
+def test_gradient_at_a_probability_close_to_1(row_backend, dtype, shape, axis):
+    """Every row has one such entry, so all of the gradient is small beside the cotangent."""
+    if row_backend.name == "cuda":
+        pytest.skip("the CUDA kernels have the rounding of jax.nn here: see docs/softmax.md")
+    x = normal(shape)
+    np.put_along_axis(x, x.argmax(axis, keepdims=True), 20, axis)
+    check(row_backend, "softmax", x.astype(dtype), axis)
+
+
+def test_forward_derivative_at_a_probability_close_to_1():
+    _, slopes = jax.jvp(jaxlstm.softmax, [np.float32([0, -30])], [np.float32([3, 1])])
+    np.testing.assert_allclose(slopes, [2 * np.exp(-30), -2 * np.exp(-30)], 1e-5)
+
+
+@pytest.mark.parametrize(("width", "axis"), [(5, 1), (99, 1), (7, 0)])
+def test_a_dominant_entry_does_not_change_the_bits_of_other_rows(exact_backend, width, axis):
+    def gradient(x, dy):
+        _, pull_back = jax.vjp(
+            lambda x: jaxlstm.softmax(x, axis, implementation=exact_backend.name), x
+        )
+        return jnp.moveaxis(*pull_back(dy), axis, 1)
+
+    x, dy = (np.moveaxis(normal((40, width), seed=seed) / 8, 1, axis) for seed in (0, 1))
+    before = exact_backend.run(gradient, x, dy, loops=False)
+    x = x.copy()
+    x[0, 0] = 20
+    assert_equal(exact_backend.run(gradient, x, dy, loops=False)[1:], before[1:])
 
 
 def test_special_rows_in_an_array_that_xla_hands_to_its_library():

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._runtime import axes
+from jaxlstm._runtime import axes, numerics
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.dispatch import check_size, typical_sizes
+from jaxlstm._softmax import reference
 from jaxlstm._softmax.types import Options
 
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.
@@ -32,14 +33,26 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
 
 def backward(implementation: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
     call = _Call(implementation, options, operands)
-    arrays = call.merged("y"), call.merged("dy")
-    if not call.needs_help:
-        dx = call.run("backward", arrays, call.scale, call.x_dtype)
+    y, dy = call.merged("y"), call.merged("dy")
+    if implementation == "onednn":
+        dx = _backward_on_onednn(call, y, dy)
     else:
-        wide = [array.astype(jnp.float32) for array in arrays]
-        dx = call.run("backward", wide, jnp.ones_like(call.scale), jnp.float32)
-        dx *= call.scale_like(dx)
+        dx = call.run("backward", [y, dy], call.scale, call.x_dtype)
     return {"x": axes.split(dx, call.groups, call.sizes)}
+
+
+def _backward_on_onednn(call: "_Call", y: jax.Array, dy: jax.Array) -> jax.Array:
+    """oneDNN's gradient, with XLA around it for the scale and for the digits that it would lose."""
+    if call.needs_help:
+        y, dy = y.astype(jnp.float32), dy.astype(jnp.float32)
+    if not call.options.log:
+        dy = reference.minus_dominant(y, dy, call.axis)
+    dx = call.run("backward", [y, dy], jnp.ones_like(call.scale), y.dtype)
+    if call.options.log and y.dtype == jnp.float32:
+        # A row of dx sums to 0. The errors of oneDNN's logarithm and of its sum of dy each add a
+        # multiple of the probabilities to it.
+        dx -= jnp.exp(y) * numerics.row_sum(dx, call.axis)
+    return dx * call.scale_like(dx) if call.needs_help else dx
 
 
 class _Call:

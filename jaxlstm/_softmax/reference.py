@@ -31,8 +31,7 @@ def forward(
     if options.log:
         y = _keep(mask, _log_normalise(shifted, axis), -jnp.inf)
     else:
-        powers = jnp.exp(shifted)
-        y = _keep(mask, powers / numerics.row_sum(powers, axis), 0)
+        y = _keep(mask, _normalise(shifted, axis), 0)
     return y.astype(options.y_dtype)
 
 
@@ -45,8 +44,35 @@ def backward(
         # A row of dx sums to 0. That restores the digits that cancel at its likeliest entry.
         dx -= jnp.where(y > _LIKELIEST, numerics.row_sum(dx, options.axis), 0)
     else:
-        dx = y * (dy - numerics.row_sum(y * dy, options.axis))
+        dx = _jacobian_times(y, dy, options.axis)
     return _keep(mask, dx * scale, 0).astype(options.x_dtype)
+
+
+def minus_dominant(y: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
+    """Shifts each row of `vector` to 0 at the entry, if any, whose probability y is over a half.
+
+    That does not change its product with the Jacobian of softmax. But it makes that entry's part of
+    the product a sum over the others, where it would be a difference of nearly equal numbers.
+    """
+    return vector - numerics.row_sum(jnp.where(y > 0.5, vector, 0), axis)
+
+
+def _jacobian_times(y: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
+    """The Jacobian of softmax is symmetric, so the vector may be a tangent or a cotangent."""
+    vector = minus_dominant(y, vector, axis)
+    return y * (vector - numerics.row_sum(y * vector, axis))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _normalise(shifted: jax.Array, axis: int) -> jax.Array:
+    powers = jnp.exp(shifted)
+    return powers / numerics.row_sum(powers, axis)
+
+
+@_normalise.defjvp
+def _differentiate_normalise(axis: int, primals: Any, tangents: Any) -> Any:
+    y, (tangent,) = _normalise(*primals, axis), tangents
+    return y, _jacobian_times(y, tangent, axis)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -9,9 +9,21 @@
 namespace jaxlstm::simd {
 namespace {
 
+// If one probability is over this, the sum of y * dy is close to that entry's dy, and their
+// difference is mostly the rounding of y and of the sum. Such a row takes a second sum, of
+// y * (dy - total), which is what the first one missed.
+constexpr float kDominant = 0.5f;
+
+JAXLSTM_INLINE bool AnyIsDominant(Vec probabilities) {
+  bool found = false;
+  for (int lane = 0; lane < kLanes; ++lane) found |= probabilities[lane] > kDominant;
+  return found;
+}
+
 // The gradient of the scaled x. `total` is the sum of dy, or of y * dy if y is not a logarithm.
-JAXLSTM_INLINE Vec SoftmaxGradient(bool log, Vec y, Vec dy, Vec total) {
-  if (!log) return y * (dy - total);
+// `missed` is the second sum, or 0.
+JAXLSTM_INLINE Vec SoftmaxGradient(bool log, Vec y, Vec dy, Vec total, Vec missed) {
+  if (!log) return y * ((dy - total) - missed);
   // For the likeliest entry, exp(y) - 1 keeps the digits that dy - total would cancel.
   const Reduced<Vec> e = Reduce(y);
   const Vec power = PowerOfTwo(e.shifted) * total;
@@ -77,21 +89,39 @@ __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line fir
                                      float scale) {
   const void *const ys = call.y, *const dys = call.dy;
   const bool log = call.log;
-  Vec by_lane[kLanes];
+  Vec by_lane[kLanes], largest_by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
+    Vec largest{};
     by_lane[i] = line.Sum([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec dy = Load<Y>(dys, at, lanes);
-      return line.Keep(log ? dy : dy * Load<Y>(ys, at, lanes), at, lanes, 0);
+      if (log) return line.Keep(dy, at, lanes, 0);
+      const Vec y = Load<Y>(ys, at, lanes);
+      largest = Larger(y, largest);
+      return line.Keep(dy * y, at, lanes, 0);
     });
+    largest_by_lane[i] = largest;
   }
   const Vec totals = SumOfEach(by_lane, count);
+  const Vec largest = log ? Vec{} : LargestOfEach(largest_by_lane, count);
+  Vec missed_by_row{};
+  if (AnyIsDominant(largest)) {
+    for (int i = 0; i < count; ++i) {
+      const Line line = first.Below(i);
+      const auto term = [&, total = Splat(totals[i])](int64_t at, int lanes) JAXLSTM_LAMBDA {
+        const Vec y = Load<Y>(ys, at, lanes), dy = Load<Y>(dys, at, lanes);
+        return line.Keep(y * (dy - total), at, lanes, 0);
+      };
+      by_lane[i] = largest[i] > kDominant ? line.Sum(term) : Vec{};
+    }
+    missed_by_row = SumOfEach(by_lane, count);
+  }
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    const Vec total = Splat(totals[i]);
+    const Vec total = Splat(totals[i]), missed = Splat(missed_by_row[i]);
     line.template Write<X>(call.dx, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec y = Load<Y>(ys, at, lanes), dy = Load<Y>(dys, at, lanes);
-      return line.Keep(SoftmaxGradient(log, y, dy, total) * scale, at, lanes, 0);
+      return line.Keep(SoftmaxGradient(log, y, dy, total, missed) * scale, at, lanes, 0);
     });
   }
 }
@@ -141,14 +171,29 @@ __attribute__((noinline)) void Block(const SoftmaxBackward& call, const Columns 
                                      float scale) {
   const void *const ys = call.y, *const dys = call.dy;
   const bool log = call.log;
-  PerColumn total;
+  PerColumn total, largest, missed;
+  for (int v = 0; v < block.vectors(); ++v) largest[v] = missed[v] = Vec{};
   block.Sum(total, [&](Place p) JAXLSTM_LAMBDA {
     const Vec dy = Load<Y>(dys, p.at, p.lanes);
-    return block.Keep(log ? dy : dy * Load<Y>(ys, p.at, p.lanes), p, 0);
+    if (log) return block.Keep(dy, p, 0);
+    const Vec y = Load<Y>(ys, p.at, p.lanes);
+    largest[p.vector] = Larger(y, largest[p.vector]);
+    return block.Keep(dy * y, p, 0);
   });
+  Vec largest_of_all{};
+  for (int v = 0; v < block.vectors(); ++v) largest_of_all = Larger(largest[v], largest_of_all);
+  if (AnyIsDominant(largest_of_all)) {
+    block.Sum(missed, [&](Place p) JAXLSTM_LAMBDA {
+      const Vec y = Load<Y>(ys, p.at, p.lanes), dy = Load<Y>(dys, p.at, p.lanes);
+      return block.Keep(y * (dy - total[p.vector]), p, 0);
+    });
+    // A column's bits must not depend on which others share its block.
+    for (int v = 0; v < block.vectors(); ++v) missed[v] = largest[v] > kDominant ? missed[v] : 0;
+  }
   block.Write<X>(call.dx, [&](Place p) JAXLSTM_LAMBDA {
     const Vec y = Load<Y>(ys, p.at, p.lanes), dy = Load<Y>(dys, p.at, p.lanes);
-    return block.Keep(SoftmaxGradient(log, y, dy, total[p.vector]) * scale, p, 0);
+    const Vec slope = SoftmaxGradient(log, y, dy, total[p.vector], missed[p.vector]);
+    return block.Keep(slope * scale, p, 0);
   });
 }
 
