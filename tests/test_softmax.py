@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import Backend
+from backends import ON_GPU, Backend
 from flax import nnx
 from oracle import assert_close, assert_equal, log_softmax, wide
 
@@ -104,6 +104,33 @@ def test_gradient_at_a_probability_close_to_1(row_backend, dtype, shape, axis):
     x = normal(shape)
     np.put_along_axis(x, x.argmax(axis, keepdims=True), 20, axis)
     check(row_backend, "softmax", x.astype(dtype), axis)
+
+
+@pytest.mark.parametrize("shape", [(19, 5), (100, 8)], ids=str)
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("implementation", ["xla"] if ON_GPU else ["xla", "auto"])
+@pytest.mark.every_combination
+def test_derivatives_close_to_1_of_a_vector_made_in_the_same_program(implementation, name, shape):
+    """XLA computes the vector again in each fusion that reads it, and may round it differently."""
+    x, a, b = (normal(shape, seed=seed) for seed in range(3))
+    is_largest = x == x.max(1, keepdims=True)
+    x[is_largest] = 20
+    # The gradient of log_softmax is small only if the cotangent is at that entry alone.
+    kept = is_largest if name == "log_softmax" else np.ones(shape, bool)
+
+    def function(x):
+        return getattr(jaxlstm, name)(x, implementation=implementation)
+
+    dx = jax.jit(lambda x, a, b: jax.vjp(function, x)[1](a * b)[0])(x, a * kept, b)
+    dy = jax.jit(lambda x, a, b: jax.jvp(function, [x], [a * b])[1])(x, a, b)
+    p, vector = np.exp(log_softmax(wide(x))), wide(a) * wide(b)
+    centred = vector - (p * vector).sum(1, keepdims=True)
+    if name == "softmax":
+        assert_close(dx, p * centred)
+        assert_close(dy, p * centred)
+    else:
+        assert_close(dx, (kept - p) * vector[kept][:, None])
+        assert_close(dy[kept], centred[kept])
 
 
 def test_forward_derivative_at_a_probability_close_to_1():

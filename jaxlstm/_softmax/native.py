@@ -46,7 +46,8 @@ def _backward_on_onednn(call: "_Call", y: jax.Array, dy: jax.Array) -> jax.Array
     if call.needs_help:
         y, dy = y.astype(jnp.float32), dy.astype(jnp.float32)
     if not call.options.log:
-        dy = reference.minus_dominant(y, dy, call.axis)
+        # Shifting a row of dy changes nothing. With 0 at the dominant entry, nothing cancels there.
+        dy -= numerics.row_sum(jnp.where(y > reference.DOMINANT, dy, 0), call.axis)
     dx = call.run("backward", [y, dy], jnp.ones_like(call.scale), y.dtype)
     if call.options.log and y.dtype == jnp.float32:
         # A row of dx sums to 0. The errors of oneDNN's logarithm and of its sum of dy each add a

@@ -1,6 +1,7 @@
 """Softmax in plain JAX: its definition, the `xla` implementation, and the backward pass."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 from jaxlstm._runtime import numerics
 from jaxlstm._softmax.types import Options
 
-# At most one entry of a row has a log-probability above this, since exp(-0.5) is over a half.
-_LIKELIEST = -0.5
+# An entry with a probability over this is dominant. By the usual formulas, its derivative would be
+# a difference of nearly equal numbers.
+DOMINANT = 0.5
+_LOG_DOMINANT = math.log(DOMINANT)
 
 
 def forward(
@@ -41,26 +44,37 @@ def backward(
     y, dy = (_keep(mask, a.astype(scale.dtype), 0) for a in (y, dy))
     if options.log:
         dx = _keep(mask, dy - jnp.exp(y) * numerics.row_sum(dy, options.axis), 0)
-        # A row of dx sums to 0. That restores the digits that cancel at its likeliest entry.
-        dx -= jnp.where(y > _LIKELIEST, numerics.row_sum(dx, options.axis), 0)
+        dominant = _last_of_each_row(_keep(mask, y, -jnp.inf) > _LOG_DOMINANT, options.axis)
+        dx = _sum_to_zero(dx, dominant, options.axis)
     else:
         dx = _jacobian_times(y, dy, options.axis)
     return _keep(mask, dx * scale, 0).astype(options.x_dtype)
 
 
-def minus_dominant(y: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
-    """Shifts each row of `vector` to 0 at the entry, if any, whose probability y is over a half.
-
-    That does not change its product with the Jacobian of softmax. But it makes that entry's part of
-    the product a sum over the others, where it would be a difference of nearly equal numbers.
-    """
-    return vector - numerics.row_sum(jnp.where(y > 0.5, vector, 0), axis)
-
-
 def _jacobian_times(y: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
     """The Jacobian of softmax is symmetric, so the vector may be a tangent or a cotangent."""
-    vector = minus_dominant(y, vector, axis)
-    return y * (vector - numerics.row_sum(y * vector, axis))
+    product = y * (vector - numerics.row_sum(y * vector, axis))
+    return _sum_to_zero(product, _last_of_each_row(y > DOMINANT, axis), axis)
+
+
+def _sum_to_zero(derivative: jax.Array, dominant: jax.Array, axis: int) -> jax.Array:
+    """Takes the dominant entry of each row from the others, given that the row sums to 0.
+
+    The entry's own value is not used at all. A correction that was added to it would rely on XLA
+    rounding that value in the same way twice.
+    """
+    others = jnp.where(dominant, 0, derivative)
+    return jnp.where(dominant, -numerics.row_sum(others, axis), others)
+
+
+def _last_of_each_row(condition: jax.Array, axis: int) -> jax.Array:
+    """True at no more than one entry of a row: the last that meets the condition.
+
+    The choice passes through a reduction, so it is made once, even for an entry so close to a
+    threshold that two evaluations of the condition would disagree.
+    """
+    index = jax.lax.broadcasted_iota(jnp.int32, condition.shape, axis)
+    return index == jnp.where(condition, index, -1).max(axis, keepdims=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -83,9 +97,11 @@ def _log_normalise(shifted: jax.Array, axis: int) -> jax.Array:
 @_log_normalise.defjvp
 def _differentiate_log_normalise(axis: int, primals: Any, tangents: Any) -> Any:
     y, (tangent,) = _log_normalise(*primals, axis), tangents
-    # Shifting a row changes nothing. Shifting it by the likeliest entry makes that entry's slope a
-    # sum of the others' probabilities, where 1 - p would cancel.
-    tangent -= numerics.row_sum(jnp.where(y > _LIKELIEST, tangent, 0), axis)
+    # Shifting a row changes nothing. Shifting it to 0 at the dominant entry makes that entry's
+    # slope a sum over the others, where 1 - p would cancel. This is the transpose of _sum_to_zero.
+    dominant = _last_of_each_row(y > _LOG_DOMINANT, axis)
+    shift = numerics.row_sum(jnp.where(dominant, tangent, 0), axis)
+    tangent = jnp.where(dominant, 0, tangent - shift)
     return y, tangent - numerics.row_sum(jnp.exp(y) * tangent, axis)
 
 
