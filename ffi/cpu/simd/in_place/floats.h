@@ -11,15 +11,24 @@
 namespace jaxlstm::simd {
 namespace {
 
+// A patch is kPatchVectors wide. It has kRowsPatch words of depth for several rows, and
+// kOneRowPatch for a single one. A deep patch saves passes over the sums.
+constexpr int kRowsPatch = 4;
 #if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kPatchVectors = 4;  // 32 registers
+// There are 32 registers. One row waits only for the matrix, which arrives faster in fewer streams.
+constexpr int kPatchVectors = 4, kOneRowPatch = 2;
+constexpr bool kPrefetchesPatches = true;
+#elif defined(__AVX2__)
+// There are 16 registers. With vectors this narrow, the instructions around the multiply-adds take
+// longer than the matrix does to arrive, so the fewest are fastest.
+constexpr int kPatchVectors = 3, kOneRowPatch = 8;
+constexpr bool kPrefetchesPatches = false;
 #else
-constexpr int kPatchVectors = 2;  // 16 registers
+// There are 16 registers, and products need one of their own.
+constexpr int kPatchVectors = 2, kOneRowPatch = 2;
+constexpr bool kPrefetchesPatches = true;
 #endif
-
-// The words of depth in a patch. A deep one saves passes over the sums. One row waits only for the
-// matrix, which arrives faster in fewer streams.
-constexpr int kDeepPatch = 4, kShallowPatch = 2;
+static_assert(kOneRowPatch != kRowsPatch, "a patch's depth tells whether it serves one row");
 
 constexpr int64_t kSweepRows = 32;                        // the most that share a pass
 constexpr int64_t kSweepSums = (24 << 10) / sizeof(Vec);  // vectors; half of the nearest cache
@@ -33,7 +42,7 @@ struct Sweep {
   ColumnVector columns[kSweepVectors];
   bool is_whole[kSweepVectors / kPatchVectors];      // whether a patch has all its columns
   Vec sums[kSweepSums];                              // [patches, rows, kPatchVectors]
-  float a[(kDepthBlock + kDeepPatch) * kSweepRows];  // [patches of depth, rows, words of a patch]
+  float a[(kDepthBlock + kRowsPatch) * kSweepRows];  // [patches of depth, rows, words of a patch]
 };
 
 // A vector of words from row `k` on, of which `depth` exist. What does not exist is 0.
@@ -52,7 +61,7 @@ template <class T, class Operand, int kPatchWords, bool kIsWhole>
 JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, int depth,
                              int64_t vector, const float* a) {
   constexpr int kPer = kPerWord<Operand>, kDepth = kPatchWords * kPer;
-  const int64_t stride = sweep.stride, rows = sweep.rows;
+  const int64_t stride = sweep.stride, rows = kPatchWords == kOneRowPatch ? 1 : sweep.rows;
   Vec patch[kPatchWords][kPatchVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kPatchVectors; ++v) {
@@ -64,7 +73,7 @@ JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, in
           LoadWordsDown<T, Operand>(matrix, at, stride, w * kPer, kIsWhole ? kDepth : depth, lanes);
     }
     // The runs are too short for the hardware to see where the next patch down lies.
-    if (v * kLanes * sizeof *matrix % 64 != 0) continue;
+    if (!kPrefetchesPatches || v * kLanes * sizeof *matrix % 64 != 0) continue;
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
       __builtin_prefetch(matrix + at + (kDepth + k) * stride);
@@ -184,8 +193,8 @@ void MultiplyInPatches(const InPlaceProduct& p) {
 
 template <class T, class Operand>
 void MultiplyFloats(const InPlaceProduct& p) {
-  if (p.rows == 1) return MultiplyInPatches<T, Operand, kShallowPatch>(p);
-  MultiplyInPatches<T, Operand, kDeepPatch>(p);
+  if (p.rows == 1) return MultiplyInPatches<T, Operand, kOneRowPatch>(p);
+  MultiplyInPatches<T, Operand, kRowsPatch>(p);
 }
 
 }  // namespace
