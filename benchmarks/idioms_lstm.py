@@ -184,7 +184,13 @@ def steps(shapes: Shapes) -> Cases:
     def trained(name: str) -> Program:
         return jax.grad(lambda w, x: (stepped(name)(w, x) ** 2).sum())
 
-    shapes = shapes or [(64, 1, 8, 16), (32, 1, 256, 256), (32, 16, 64, 64), (16, 64, 256, 256)]
+    shapes = shapes or [
+        (64, 1, 8, 16),
+        *((32, 1, units, units) for units in (64, 128, 256, 512)),
+        *((32, 16, units, units) for units in (64, 128)),
+        (32, 4, 256, 256),
+        (16, 64, 256, 256),
+    ]
     yield from against_xla("inference", stepped, shapes)
     yield from against_xla("training", trained, shapes)
 

@@ -74,7 +74,7 @@ def test_narrow_weights_are_not_copied_for_float32_input(backend, cell, dtype):
 def test_masked_steps_in_a_scan_over_several_models(cell):
     masking = "mask", "reset"
     problems = [
-        oracle.problem(6, 3, 50, 70, masking=masking, seed=seed, cell=cell, time_major=True)
+        oracle.problem(6, 3, 190, 270, masking=masking, seed=seed, cell=cell, time_major=True)
         for seed in range(2)
     ]
 
@@ -98,7 +98,7 @@ def test_masked_steps_in_a_scan_over_several_models(cell):
 
 @AUTO_ON_CPU
 def test_a_steps_gradient_is_left_to_jax():
-    p = oracle.problem(1, 3, 50, 70, time_major=True)
+    p = oracle.problem(1, 3, 190, 270, time_major=True)
 
     def gradients(x, weights, carry):
         _, pull_back = jax.vjp(lambda x, *rest: jaxlstm.lstm_step(x[0], *rest), x, weights, carry)
@@ -110,8 +110,8 @@ def test_a_steps_gradient_is_left_to_jax():
 
 @AUTO_ON_CPU
 def test_a_layers_step_with_a_mask_and_a_donated_carry():
-    layer = jaxlstm.nnx.GRU(50, 70, num_layers=2, rngs=nnx.Rngs(0))
-    p = oracle.problem(4, 3, 50, 70, masking=["mask"])
+    layer = jaxlstm.nnx.GRU(190, 270, num_layers=2, rngs=nnx.Rngs(0))
+    p = oracle.problem(4, 3, 190, 270, masking=["mask"])
     mask, carry = p.options["mask"], layer.initialize_carry(3)
     step = jax.jit(lambda carry, x_t, mask: layer.step(carry, x_t, mask=mask), donate_argnums=0)
     assert set(targets(step, carry, p.x[:, 0], mask[:, 0])) == {"simd_gru_inference"}
@@ -120,7 +120,7 @@ def test_a_layers_step_with_a_mask_and_a_donated_carry():
         assert old[0].is_deleted()
     expected, finals = p.x, []
     for weights in layer._weights().values():
-        final, expected = oracle.layer(expected, weights, np.zeros((3, 70)), mask=mask)
+        final, expected = oracle.layer(expected, weights, np.zeros((3, 270)), mask=mask)
         finals.append(final)
     assert_close((carry, y), (finals, expected[:, -1]))
 

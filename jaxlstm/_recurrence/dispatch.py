@@ -14,11 +14,14 @@ from jaxlstm._runtime.trials.types import Case
 
 _ONE_STEP = "one step is too little to repay a native call"
 
-# The limits below are where `short_calls` and `tiny` in benchmarks/idioms.py show that simd falls
-# behind plain JAX. Its backward pass packs the weights at every call.
+# The limits below are where `steps`, `short_calls` and `tiny` in benchmarks/idioms.py show that simd
+# falls behind plain JAX. Its backward pass packs the weights at every call.
 _SMALL_WEIGHTS = 1 << 14  # elements: fewer are packed in no time
 _CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
 _LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time than a call
+# XLA is much quicker in float32 than in 16-bit types, so there it stays ahead up to these.
+_MOST_PLAIN_FLOAT32_WORK = 1 << 17
+_MOST_PLAIN_FLOAT32_WORK_ON_AVX2 = 1 << 20
 
 # A trial runs the most of these steps that the call has and that its memory allows.
 _STEPS_IN_A_TRIAL = 2, 8, 32
@@ -113,6 +116,8 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     )
     if steps == 1 and rows * weights < _LEAST_WORK:
         return f"{_ONE_STEP} at this size"
+    if steps == 1 and _plain_float32_step_wins(operands, rows * axes.count(models, sizes), weights):
+        return f"{_ONE_STEP} at this size in float32"
     if weights >= _SMALL_WEIGHTS and _is_training(operands, results):
         fewest = 128 if steps <= 2 else 32 if weights > _CACHED_WEIGHTS else 16
         if steps * rows < fewest:
@@ -125,3 +130,13 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     if any(not every_model <= set(gradient.axes) for gradient in gradients):
         return "simd would form the gradient of a shared kernel once for each mapped call"
     return None
+
+
+def _plain_float32_step_wins(operands: Arrays, rows: int, weights: int) -> bool:
+    """`rows` counts those of all the mapped models, which share the cost of one call."""
+    if any(own.value.dtype != "float32" for own in axes.select(operands, "x", *MATRICES).values()):
+        return False
+    if extension.load("simd").module.instruction_set() == "avx2":
+        # XLA compiles the product of one row into the program, and reads the weights as fast.
+        return rows == 1 or rows * weights <= _MOST_PLAIN_FLOAT32_WORK_ON_AVX2
+    return rows * weights <= _MOST_PLAIN_FLOAT32_WORK
