@@ -14,8 +14,8 @@ from jaxlstm._runtime.trials.types import Case
 
 _ONE_STEP = "one step is too little to repay a native call"
 
-# The limits below are where `steps`, `short_calls` and `tiny` in benchmarks/idioms.py show that simd
-# falls behind plain JAX. Its backward pass packs the weights at every call.
+# The limits below are where `steps`, `short_calls` and `tiny` in benchmarks/idioms.py show that
+# simd falls behind plain JAX. Its backward pass packs the weights at every call.
 _SMALL_WEIGHTS = 1 << 14  # elements: fewer are packed in no time
 _CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
 _LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time than a call
@@ -136,7 +136,8 @@ def _plain_float32_step_wins(operands: Arrays, rows: int, weights: int) -> bool:
     """`rows` counts those of all the mapped models, which share the cost of one call."""
     if any(own.value.dtype != "float32" for own in axes.select(operands, "x", *MATRICES).values()):
         return False
-    if extension.load("simd").module.instruction_set() == "avx2":
+    module: Any = extension.load("simd").module
+    if module.instruction_set() == "avx2":
         # XLA compiles the product of one row into the program, and reads the weights as fast.
         return rows == 1 or rows * weights <= _MOST_PLAIN_FLOAT32_WORK_ON_AVX2
     return rows * weights <= _MOST_PLAIN_FLOAT32_WORK
