@@ -61,12 +61,14 @@ def dense(kernel: Any) -> onnx.ModelProto:
 
 def quantized(floats: onnx.ModelProto) -> onnx.ModelProto:
     """Its dynamic int8, with a scale for each column. It has none for a GRU, and leaves that."""
+    # Without VNNI, its sums of pairs of products saturate unless the weights have only 7 bits.
+    lacks_vnni = jaxlstm.features().instruction_set in ("avx2", "avx512")
     logging.disable(logging.WARNING)  # its advice on preparing a larger graph
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, result = pathlib.Path(folder, "float.onnx"), pathlib.Path(folder, "int8.onnx")
             onnx.save(floats, source)
-            quantization.quantize_dynamic(source, result, per_channel=True)
+            quantization.quantize_dynamic(source, result, per_channel=True, reduce_range=lacks_vnni)
             return onnx.load(result)
     finally:
         logging.disable(logging.NOTSET)
