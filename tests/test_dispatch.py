@@ -91,26 +91,21 @@ def test_a_tiny_step_goes_to_xla_on_every_platform():
 
 
 @pytest.mark.parametrize(
-    ("rows", "units", "dtype", "on_avx2", "elsewhere"),
+    ("rows", "units", "dtype", "expected"),
     [
-        (1, 128, jnp.float32, "xla", "xla"),
-        (1, 128, jnp.bfloat16, "simd", "simd"),
-        (1, 512, jnp.float32, "xla", "simd"),
-        (16, 64, jnp.float32, "xla", "simd"),
-        (16, 128, jnp.float32, "simd", "simd"),
+        (1, 128, jnp.float32, "xla"),
+        (1, 128, jnp.bfloat16, "simd"),
+        (1, 512, jnp.float32, "xla"),
+        (16, 64, jnp.float32, "xla"),
+        (16, 128, jnp.float32, "simd"),
     ],
 )
-@pytest.mark.parametrize("instruction_set", ["avx2", "baseline"])
-@pytest.mark.every_combination
-def test_small_float32_steps_go_to_xla(instruction_set, rows, units, dtype, on_avx2, elsewhere):
+def test_small_float32_steps_go_to_xla(rows, units, dtype, expected):
     x, kernel = np.zeros((rows, units), np.float32), np.zeros((units, 4 * units), dtype)
     weights = jaxlstm.LSTMWeights(kernel, kernel)
-    expected = on_avx2 if instruction_set == "avx2" else elsewhere
-    with backends.instruction_set(instruction_set):
-        assert jaxlstm.explain(x[:, None], weights, platform="cpu").implementation == expected
-        step = jax.jit(lambda *args: jaxlstm.lstm_step(*args))
-        traced = step.trace(x, weights, jaxlstm.zero_carry(weights, rows))
-        found = backends.targets(traced.lower(lowering_platforms=("cpu",)).as_text())
+    assert jaxlstm.explain(x[:, None], weights, platform="cpu").implementation == expected
+    traced = jax.jit(jaxlstm.lstm_step).trace(x, weights, jaxlstm.zero_carry(weights, rows))
+    found = backends.targets(traced.lower(lowering_platforms=("cpu",)).as_text())
     assert found == (["simd_lstm_inference"] if expected == "simd" else [])
 
 

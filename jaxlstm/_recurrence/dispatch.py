@@ -19,9 +19,8 @@ _ONE_STEP = "one step is too little to repay a native call"
 _SMALL_WEIGHTS = 1 << 14  # elements: fewer are packed in no time
 _CACHED_WEIGHTS = 1 << 20  # elements: more are packed at the speed of memory
 _LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time than a call
-# XLA is much quicker in float32 than in 16-bit types, so there it stays ahead up to these.
-_MOST_PLAIN_FLOAT32_WORK = 1 << 17
-_MOST_PLAIN_FLOAT32_WORK_ON_AVX2 = 1 << 20
+# XLA is much quicker in float32 than in 16-bit types, so there it stays ahead up to this.
+_MOST_PLAIN_FLOAT32_WORK = 1 << 20
 
 # A trial runs the most of these steps that the call has and that its memory allows.
 _STEPS_IN_A_TRIAL = 2, 8, 32
@@ -136,8 +135,5 @@ def _plain_float32_step_wins(operands: Arrays, rows: int, weights: int) -> bool:
     """`rows` counts those of all the mapped models, which share the cost of one call."""
     if any(own.value.dtype != "float32" for own in axes.select(operands, "x", *MATRICES).values()):
         return False
-    module: Any = extension.load("simd").module
-    if module.instruction_set() == "avx2":
-        # XLA compiles the product of one row into the program, and reads the weights as fast.
-        return rows == 1 or rows * weights <= _MOST_PLAIN_FLOAT32_WORK_ON_AVX2
-    return rows * weights <= _MOST_PLAIN_FLOAT32_WORK
+    # XLA compiles the product of one row into the program, and reads the weights as fast.
+    return rows == 1 or rows * weights <= _MOST_PLAIN_FLOAT32_WORK
