@@ -1,7 +1,7 @@
 """What every reader returns, and how it passes to and from a layer."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -32,6 +32,8 @@ class Converted:
             suits `jaxlstm.lstm`, and `GRUWeights` likewise. The sum of two 16-bit biases is
             float32, so that it is not rounded before `param_dtype` is known.
         cell: "lstm" or "gru".
+        unset: The settings that the source does not record, each with a sentence that says what to
+            pass. `from_converted` raises until it is given them all.
 
     Example:
         >>> converted = convert.from_torch(torch.nn.GRU(3, 8))
@@ -44,6 +46,15 @@ class Converted:
     settings: dict[str, Any]
     params: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
     cell: str = "lstm"
+    unset: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+def _check_set(converted: Converted, given: Collection[str], remedy: str) -> None:
+    if missing := {name: why for name, why in converted.unset.items() if name not in given}:
+        names = " or ".join(f"`{name}`" for name in missing)
+        raise ValueError(
+            f"The source does not record {names}. {remedy} {' '.join(missing.values())}"
+        )
 
 
 def layer_settings(
@@ -65,6 +76,7 @@ def layer_settings(
             f"{sorted(fixed)} cannot be set, because this model's layers have settings that the "
             "constructor cannot express."
         )
+    _check_set(converted, overrides, "Pass it as a keyword argument when you make the layer.")
     return {**converted.settings, **overrides}
 
 
@@ -106,14 +118,15 @@ def of_structure(
     return Converted(len(params["layer_0"]["kernel"]), units, settings, params, cell)
 
 
-def of_any(layer: Any) -> Converted:
-    """From what a writer is given."""
+def of_any(layer: Any, *, unused: Collection[str] = ()) -> Converted:
+    """From what a writer is given. Only the settings that it leaves `unused` may be unset."""
     converted = layer._as_converted() if hasattr(layer, "_as_converted") else layer
     if not isinstance(converted, Converted):
         raise TypeError(
             "`layer` must be a jaxlstm.nnx.LSTM or GRU, a bound one of jaxlstm.linen or a "
             f"Converted, but is a {type(layer).__name__}."
         )
+    _check_set(converted, unused, "Pass it to `from_converted`, and write the layer that you get.")
     return converted
 
 

@@ -118,7 +118,7 @@ def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
         >>> module.load_state_dict({key: torch.from_numpy(a) for key, a in arrays.items()})
         <All keys matched successfully>
     """
-    converted = _converted.of_any(layer)
+    converted = _converted.of_any(layer, unused=["time_major"])
     settings = converted.settings
     if "_structure" in settings or isinstance(converted.hidden_features, tuple):
         raise ValueError(
