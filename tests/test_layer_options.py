@@ -312,3 +312,38 @@ def test_an_imported_model_can_start_to_learn_its_state():
 def test_bad_options_are_named(framework, units, settings, message):
     with pytest.raises(ValueError, match=message):
         model(framework, "LSTM", units, **settings)
+
+
+@both_frameworks
+@both_cells
+@pytest.mark.parametrize("required", ["initial_carry", "seq_lengths", "mask"])
+def test_a_layer_demands_what_its_source_supplied(framework, kind, required):
+    source = getattr(jaxlstm.nnx, kind)(3, 5, requires=[required], rngs=nnx.Rngs(0))
+    converted = source._as_converted()
+    assert converted.settings["requires"] == (required,)
+
+    def build(**settings):
+        built = getattr(getattr(jaxlstm, framework), kind).from_converted(converted, **settings)
+        return built if framework == "nnx" else built[0].bind(built[1])
+
+    layer, free = build(), build(requires=())
+    assert layer._as_converted().settings == converted.settings
+    for method in (layer, layer.gates_and_states):
+        with pytest.raises(ValueError, match=rf"always supplied.*`{required}`.*`requires=\(\)`"):
+            method(X)
+    carry, mask = layer.initialize_carry(4), np.arange(6) < LENGTHS[:, None]
+    calls = [{"seq_lengths": LENGTHS}, {"mask": mask}]
+    for given in [{"initial_carry": carry}] if required == "initial_carry" else calls:
+        assert_equal(layer(X, **given), free(X, **given))
+    if required == "seq_lengths":  # whoever calls `step` decides when to stop
+        assert_equal(layer.step(None, X[:, 0]), free.step(None, X[:, 0]))
+    else:
+        with pytest.raises(ValueError, match="always supplied"):
+            layer.step(None, X[:, 0])
+        assert_equal(layer.step(carry, X[:, 0], mask=mask[:, 0]), free.step(carry, X[:, 0]))
+
+
+@pytest.mark.parametrize(("requires", "error"), [("mask", TypeError), (("reset",), ValueError)])
+def test_requires_takes_only_known_names(requires, error):
+    with pytest.raises(error, match=r"`requires`.*seq_lengths"):
+        jaxlstm.linen.GRU(5, requires=requires)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlstm._cells import onnx_variants
-from jaxlstm._layers import carries, structure
+from jaxlstm._layers import carries, requirements, structure
 from jaxlstm._layers.stack import Params, Stack
 from jaxlstm._layers.structure import Direction, Layer
 from jaxlstm._recurrence import run as recurrence
@@ -57,7 +57,7 @@ class Runner:
                 "`return_layers=True` needs `return_sequences=True`. The last h of each layer is "
                 "in the carry."
             )
-        self._check_reset(masking["reset"])
+        self._check_call(carry, **masking)
         starts = self._starts(carry, "initial_carry")
         finals, outputs = self._run(x, starts, return_sequences, **masking)
         model = self.stack.structure
@@ -79,6 +79,7 @@ class Runner:
             if any(direction.reverse for direction in layer.directions):
                 name = "bidirectional" if len(layer.directions) == 2 else "reverse"
                 raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
+        requirements.check_step(stack.requires, carry, masking["mask"])
         x, masking = validation.check_step(x_t, self.params["layer_0"]["kernel"], **masking)
         starts = self._starts(carry, "carry")
         if stack.learn_initial_state and "reset" in masking:
@@ -91,7 +92,7 @@ class Runner:
         return carries.join(finals, carry), jnp.squeeze(outputs[-1], stack.time_axis)
 
     def gates_and_states(self, x: Any, carry: Any, **masking: Any) -> dict[str, Any]:
-        self._check_reset(masking["reset"])
+        self._check_call(carry, **masking)
         x, found = self._cast(x), {}
         for index, starts in enumerate(self._starts(carry, "initial_carry")):
             layer, outputs = self.stack.structure.layers[index], []
@@ -104,7 +105,8 @@ class Runner:
             x = _merge(layer, outputs)
         return found
 
-    def _check_reset(self, reset: Any) -> None:
+    def _check_call(self, carry: object, seq_lengths: object, mask: object, reset: object) -> None:
+        requirements.check_call(self.stack.requires, carry, seq_lengths, mask)
         if reset is not None and self.stack.learn_initial_state:
             raise ValueError(
                 "`reset` would start each segment from zero, and this layer has a learned initial "

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._layers import structure
+from jaxlstm._layers import requirements, structure
 from jaxlstm._layers.structure import Direction, Structure
 from jaxlstm._recurrence.activations import is_number
 from jaxlstm._runtime import arguments
@@ -57,11 +57,16 @@ class Stack(abc.ABC):
     precision: Any
     checkpoint_every: int | None
     implementation: str
+    requires: tuple[str, ...]
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], width_name: str) -> Self:
         """From a layer's arguments or attributes, among which there may be others."""
-        settings = {**settings, "structure": structure.from_settings(settings, width_name)}
+        settings = {
+            **settings,
+            "structure": structure.from_settings(settings, width_name),
+            "requires": requirements.checked(settings["requires"]),
+        }
         return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:

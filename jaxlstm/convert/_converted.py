@@ -135,4 +135,6 @@ def of_layer(stack: Stack, params: Params) -> Converted:
         raise ValueError("This layer is quantised. Convert the float layer that it was made from.")
     arrays = {name: jax.tree.map(np.asarray, dict(own)) for name, own in params.items()}
     settings = {name: getattr(stack, name) for name in ("time_major", *stack.model_settings)}
+    if stack.requires:
+        settings["requires"] = stack.requires
     return of_structure(stack.cell, stack.structure, arrays, **settings)

@@ -30,7 +30,7 @@ class Recurrent(nn.Module):
 
     def __post_init__(self) -> None:
         self._settings()  # checks them
-        for name in ("features", "bidirectional", "reverse", "activations"):
+        for name in ("features", "bidirectional", "reverse", "activations", "requires"):
             object.__setattr__(self, name, structure.frozen(getattr(self, name)))
         super().__post_init__()
 

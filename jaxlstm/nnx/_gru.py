@@ -63,6 +63,7 @@ class GRU(Recurrent):
         locked_dropout: bool = False,
         weight_dropout_rate: float = 0.0,
         learn_initial_state: bool = False,
+        requires: tuple[str, ...] = (),
         _structure: Structure | None = None,  # only for the converters
     ) -> None:
         self._build(locals())

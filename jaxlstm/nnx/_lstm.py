@@ -60,6 +60,9 @@ class LSTM(Recurrent):
             mask for a whole call. This is also known as weight drop or DropConnect.
         learn_initial_state: Whether a call without a carry starts from the parameters `initial_c`
             and `initial_h` of each direction. They are initialised to zero.
+        requires: The arguments that a call may not leave out, among "initial_carry", "seq_lengths"
+            and "mask". Either of the last two meets a demand for the other. The readers in
+            `jaxlstm.convert` set this to what the source model always supplied.
 
     Example:
         >>> layer = jaxlstm.nnx.LSTM(3, [16, 8], bidirectional=[True, False], rngs=nnx.Rngs(0))
@@ -101,6 +104,7 @@ class LSTM(Recurrent):
         locked_dropout: bool = False,
         weight_dropout_rate: float = 0.0,
         learn_initial_state: bool = False,
+        requires: tuple[str, ...] = (),
         _structure: Structure | None = None,  # only for the converters
     ) -> None:
         self._build(locals())
