@@ -26,7 +26,19 @@ if(NOT EXISTS "${jaxlib_dir}/include/xla/ffi/api/ffi.h")
   message(FATAL_ERROR "The XLA FFI headers are missing: install jaxlib for ${Python_EXECUTABLE}.")
 endif()
 
-add_library(jaxlstm_xla STATIC "${ffi}/xla/buffers.cc"
+# The digest that tells this build's programs from those of any other: see ffi/xla/build.h.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${ffi}/*.h" "${ffi}/*.cc" "${ffi}/*.cu")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+set(build "")
+foreach(source IN LISTS sources)
+  file(SHA256 "${source}" digest)
+  string(SHA256 build "${build}${digest}")
+endforeach()
+string(SUBSTRING "${build}" 0 16 build)
+set_source_files_properties("${ffi}/xla/build.cc" PROPERTIES
+  COMPILE_DEFINITIONS "JAXLSTM_BUILD=\"${build}\"")
+
+add_library(jaxlstm_xla STATIC "${ffi}/xla/buffers.cc" "${ffi}/xla/build.cc"
   "${ffi}/xla/recurrence_buffers.cc" "${ffi}/xla/softmax_buffers.cc")
 target_include_directories(jaxlstm_xla PUBLIC "${ffi}")
 target_include_directories(jaxlstm_xla SYSTEM PUBLIC "${jaxlib_dir}/include")

@@ -8,6 +8,7 @@ from oracle import problem
 
 import jaxlstm
 from jaxlstm._cells.lstm import LSTM
+from jaxlstm._runtime import extension
 
 pytestmark = pytest.mark.every_combination
 
@@ -121,7 +122,7 @@ def replaced(arrays, index, *values):
 def test_handlers_check_their_buffers(name, arguments, results, message):
     if reason := jaxlstm.features().missing.get(name):
         pytest.skip(reason)
-    call = jax.ffi.ffi_call(f"jaxlstm_{name}_lstm_inference", results)
+    call = extension.ffi_call(f"jaxlstm_{name}_lstm_inference", results)
     cpu = jax.default_device(jax.devices("cpu")[0])
     with cpu, pytest.raises(Exception, match=f"INVALID_ARGUMENT: jaxlstm: .*{message}"):
         jax.block_until_ready(call(*arguments, time_major=False, **CELL))

@@ -131,7 +131,7 @@ def test_empty_rows_are_harmless(native):
     attributes = {"log": False, "axis": np.int64(1)}
     for shape in [(0, 3), (3, 0), (3, 2, 0)]:
         x = np.ones(shape, np.float32)
-        assert jax.ffi.ffi_call(target, x)(x, np.float32(1), **attributes).shape == shape
+        assert extension.ffi_call(target, x)(x, np.float32(1), **attributes).shape == shape
 
 
 @pytest.mark.parametrize("name", ["simd", "onednn"])

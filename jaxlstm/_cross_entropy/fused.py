@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlstm._cross_entropy import models
 from jaxlstm._cross_entropy.types import Options
-from jaxlstm._runtime import axes
+from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Types, Values
 
 _GRADIENTS = "x", "kernel", "bias"
@@ -31,7 +31,7 @@ def run(options: Options, operands: Arrays, results: Types) -> Arrays:
                 shapes["logits"] = rows, classes
         shapes |= gradients
 
-        call = jax.ffi.ffi_call(
+        call = extension.ffi_call(
             f"jaxlstm_simd_linear_cross_entropy_{'backward' if is_backward else 'forward'}",
             [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes.values()],
             vmap_method="expand_dims",

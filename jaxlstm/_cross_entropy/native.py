@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._cross_entropy.types import Options, Passes
+from jaxlstm._runtime import extension
 from jaxlstm._runtime.axes import Values
 
 
@@ -69,5 +70,5 @@ def _call(
     if implementation == "simd":
         attributes |= {"axis": np.int64(options.axis), "has_targets": options.has_dense_targets}
     target = f"jaxlstm_{implementation}_cross_entropy_{name}"
-    call = jax.ffi.ffi_call(target, results, vmap_method="broadcast_all")
+    call = extension.ffi_call(target, results, vmap_method="broadcast_all")
     return call(*(array for array in arguments if array is not None), **attributes)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._runtime import axes
+from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Axes
 
 
@@ -19,7 +19,7 @@ def product(operands: Arrays) -> Arrays:
 
     groups = [*((axis,) for axis in models), rows, ("outputs",)]
     result = jax.ShapeDtypeStruct(axes.merged_shape(groups, sizes), jnp.float32)
-    y = jax.ffi.ffi_call("jaxlstm_simd_product_int8", result)(
+    y = extension.ffi_call("jaxlstm_simd_product_int8", result)(
         merged(x, rows, ("inputs",)),
         merged(values, *((axis,) for axis in values.axes if axis not in models)),
         merged(scales, ("outputs",)),

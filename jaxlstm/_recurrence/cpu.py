@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxlstm._recurrence.types import SCALES, WEIGHTS, Operands, Options
-from jaxlstm._runtime import axes
+from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Axes, Types
 from jaxlstm._runtime.dispatch import check_size, typical_sizes
 
@@ -117,7 +117,7 @@ class _Call:
             for n in results
         ]
         target = f"jaxlstm_{self.implementation}_{self.options.cell.name}_{name}"
-        values = jax.ffi.ffi_call(target, types)(
+        values = extension.ffi_call(target, types)(
             *map(merged, axes.select(self.operands, *arguments)),
             projected=self.options.projected,
             **self.options.attributes(self.operands),

@@ -153,7 +153,7 @@ class _Call:
         target = f"jaxlstm_cuda_{options.cell.name}_{name}"
         if plan is None or plan.kernel in _COOPERATIVE:
             target += "_cooperative"  # which may launch any of the kernels
-        *values, _ = jax.ffi.ffi_call(target, [*results, self._workspace(name == "backward")])(
+        *values, _ = extension.ffi_call(target, [*results, self._workspace(name == "backward")])(
             *(self.merged(own, self.operands) for own in ("flags", *self.weights)),
             *arguments,
             tf32=self.tf32,

@@ -12,8 +12,9 @@ import pathlib
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -69,6 +70,17 @@ def load(implementation: str) -> Extension:
     for target, handler in module.targets().items():
         jax.ffi.register_ffi_target(target, handler, "CUDA" if implementation == "cuda" else "cpu")
     return Extension(module)
+
+
+def ffi_call(target: str, results: Any, vmap_method: str | None = None) -> Callable[..., Any]:
+    """`jax.ffi.ffi_call` of a target of ours, whose name is jaxlstm_<implementation>_<the rest>.
+
+    The call names the build that it is for, and a handler of any other build refuses it.
+    """
+    module = load(target.split("_")[1]).module
+    assert module is not None
+    call = jax.ffi.ffi_call(target, results, vmap_method=vmap_method)
+    return functools.partial(call, _build=module.build)
 
 
 @contextlib.contextmanager

@@ -63,7 +63,8 @@ def features() -> Features:
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` accept our custom calls.
 
-    The process that runs the exported program must import the same version of `jaxlstm`.
+    The process that runs the exported program must import a `jaxlstm` that was built from the
+    same sources. With any other, the program raises an error that says to export it again.
 
     Example:
         >>> x, checks = jnp.ones((2, 1000)), jaxlstm.export_checks()

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jaxlstm._runtime import axes, forward_mode, partitioning, sharding
+from jaxlstm._runtime import axes, cache_key, forward_mode, partitioning, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, Types
 from jaxlstm._runtime.dispatch import Request
 from jaxlstm._runtime.trials.types import Lowering
@@ -134,7 +134,14 @@ def _lower_call(ctx: Any, *args: Any, call: _Call, program: Any) -> Any:
     # partitioner, the error would lose its type.
     for platform in ctx.platforms or ctx.module_context.platforms:
         call.function.request(call.options).choose(platform)
-    return mlir.lower_fun(jaxpr_as_fun(program))(ctx, *args)
+
+    def run(*values: jax.Array) -> Sequence[jax.Array]:
+        results = jaxpr_as_fun(program)(*values)
+        if getattr(ctx.module_context.axis_context, "num_devices", None) == 1:
+            return results  # nothing is left to partition, so the program's text says everything
+        return cache_key.label(results, (repr(call), call.options, call.operands, call.results))
+
+    return mlir.lower_fun(run)(ctx, *args)
 
 
 @functools.partial(jax.jit, static_argnums=0)

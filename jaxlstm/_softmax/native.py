@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlstm._runtime import axes, numerics
+from jaxlstm._runtime import axes, extension, numerics
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.dispatch import check_size, typical_sizes
 from jaxlstm._softmax import reference
@@ -91,5 +91,5 @@ class _Call:
     def run(self, name: str, arrays: Sequence[jax.Array], scale: jax.Array, dtype: Any) -> Any:
         mask = [self.merged("mask")] if self.options.masked else []
         result = jax.ShapeDtypeStruct(axes.merged_shape(self.groups, self.sizes), dtype)
-        call = jax.ffi.ffi_call(f"jaxlstm_{self.implementation}_softmax_{name}", result)
+        call = extension.ffi_call(f"jaxlstm_{self.implementation}_softmax_{name}", result)
         return call(*arrays, scale, *mask, log=self.options.log, axis=np.int64(self.axis))
