@@ -39,12 +39,14 @@ class NativeFunction:
         plain: The function in plain JAX. It runs where native code is missing or slower, and it
             gives the derivatives.
         native: The function for one device's arrays. Its first argument names the implementation.
+        plain_off_cpu: Takes the place of `plain` on a GPU or a TPU, except in derivatives.
     """
 
     name: str
     request: Callable[[Any], Request]
     plain: Callable[[Any, Arrays, Types], Arrays]
     native: Callable[[str, Any, Arrays, Types], Arrays]
+    plain_off_cpu: Callable[[Any, Arrays, Types], Arrays] | None = None
 
     def __call__(self, options: Any, operands: Arrays, results: Types) -> Arrays:
         values, structure = jax.tree.flatten(operands)
@@ -68,10 +70,11 @@ class _Call:
         pairs = zip(self.results, values, strict=True)
         return {name: axes.NamedArray(value, own.axes) for (name, own), value in pairs}
 
-    def run(self, implementation: str, operands: Arrays) -> Arrays:
+    def run(self, implementation: str, operands: Arrays, is_off_cpu: bool = False) -> Arrays:
         results = dict(self.results)
         if implementation == "xla":
-            found = self.function.plain(self.options, operands, results)
+            plain = (is_off_cpu and self.function.plain_off_cpu) or self.function.plain
+            found = plain(self.options, operands, results)
         else:
             found = self.function.native(implementation, self.options, operands, results)
         return {name: axes.to_type(found[name], own) for name, own in results.items()}
@@ -108,7 +111,7 @@ def _lower_device(ctx: Any, *args: Any, call: _Call, platform: str = "") -> Any:
             request = call.function.request(call.options)
             choice = request.choose(platform, operands, dict(call.results), lowering)
             implementation = choice.implementation
-        return jax.tree.leaves(call.run(implementation, operands))
+        return jax.tree.leaves(call.run(implementation, operands, platform != "cpu"))
 
     def local(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
