@@ -5,6 +5,7 @@ import re
 import backends
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from backends import Backend
@@ -41,7 +42,7 @@ def test_weight_gradients_of_a_batch_that_does_not_divide(native, by_row, rows):
 
 
 def test_an_uneven_batch_is_still_split(by_row):
-    """The padding is masked, where gathering the batch would repeat the work on every device."""
+    """The padding is cut off, where gathering the batch would repeat the work on every device."""
     p = problem(5, 8, 3, 4)
 
     def loss(w, x):
@@ -77,7 +78,7 @@ def test_the_fused_loss_of_rows_that_chunks_do_not_divide(by_row, implementation
 
 
 def test_a_reduced_loss_leaves_out_the_padding(by_row):
-    """The forward pass sums the kernel's gradient, where a padded row has the label of class 0."""
+    """The forward pass sums the kernel's gradient too."""
     p = problem(5, 8, 3, 4)
     labels = p.x[:7].argmax(-1)
 
@@ -94,6 +95,66 @@ def test_a_reduced_loss_leaves_out_the_padding(by_row):
     compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*args).compile()
     assert re.search(r"jaxlstm_simd_linear_cross_entropy_forward.*f32\[10,3\]", compiled.as_text())
     assert_close(compiled(*args), jax.jit(jax.value_and_grad(unfused, (0, 1)))(*args[:2], p.x))
+
+
+@pytest.mark.parametrize(
+    ("first_bias", "mapped", "options"),
+    [
+        (88.8, False, {"chunk_size": 8}),
+        (-np.inf, False, {"reduction": "mean"}),
+        (88.8, True, {"chunk_size": 8}),
+    ],
+    ids=["overflow", "masked class", "overflow in a model"],
+)
+def test_padding_that_zeros_would_not_make_harmless(by_row, first_bias, mapped, options):
+    """A row or a model of zeros has the bias for its logits, and 0 for their largest. Its label
+    is 0. Five of them on four devices leave a shard of each kind: full, partly filled and empty."""
+    rng = np.random.default_rng(0)
+    x, kernels = rng.normal(size=(8, 6, 3)), rng.normal(size=(8, 3, 40))
+    bias, class_weights = np.r_[first_bias, np.zeros(39)], rng.uniform(0.5, 2, 40)
+    labels = rng.integers(1, 40, (5, 6))
+
+    def fused(x, kernel, bias, class_weights):
+        settings = options | {"class_weights": class_weights, "implementation": "simd"}
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, bias, **settings).sum()
+
+    def unfused(x, kernel, bias, class_weights):
+        log_p = jax.nn.log_softmax(x @ kernel + bias[None, None])
+        losses = -jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0]
+        weights = class_weights[labels]
+        return (weights * losses).sum() / (weights.sum() if "reduction" in options else 1)
+
+    def gradient(loss, constrain):
+        def total(x, kernels, *shared):
+            if mapped:
+                return jax.vmap(lambda k: loss(x[:5], k, *shared))(constrain(kernels[:5])).sum()
+            return loss(constrain(x[:5]), kernels[0], *shared)
+
+        # The gradient of the class weights takes XLA's products, so only one case asks for it.
+        return jax.jit(jax.grad(total, (0, 1, 2, 3) if first_bias < 0 else (0, 1, 2)))
+
+    args = [array.astype(np.float32) for array in (x, kernels, bias, class_weights)]
+    sharded = [*jax.device_put(args[:2], by_row), *args[2:]]
+    function = gradient(fused, lambda array: jax.lax.with_sharding_constraint(array, by_row))
+    compiled = function.lower(*sharded).compile()
+    assert backends.targets(compiled.as_text())
+    assert_close(compiled(*sharded), gradient(unfused, lambda array: array)(*args))
+
+
+def test_two_axes_that_do_not_divide(by_row):
+    mesh = jax.make_mesh((2, 2), ("d", "e"), axis_types=(AxisType.Auto,) * 2)
+    p, sharding = problem(2, 16, 3, 4), NamedSharding(mesh, P("d", "e"))
+    x = p.x.reshape(4, 4, 2, 3)
+
+    def gradient(name, constrain):
+        def loss(w, x):
+            return (jaxlstm.lstm(constrain(x[:3, :3]), w, implementation=name)[1] ** 2).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))
+
+    split = gradient("simd", lambda x: jax.lax.with_sharding_constraint(x, sharding))
+    actual = split(p.weights, jax.device_put(x, sharding))
+    assert_close(actual, gradient("xla", lambda x: x)(p.weights, x))
 
 
 def in_halves(implementation, w, x):

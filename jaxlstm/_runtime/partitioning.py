@@ -58,16 +58,55 @@ def partitioned(function: Function, operands: Arrays, results: Types) -> Arrays:
 def _partition(function: Function, mesh: Any, args: tuple[Arrays], results: Arrays) -> Any:
     (operands,) = args
     split, sizes = _Split.finest(*results.values(), *operands.values()), axes.sizes(operands)
-    summed = {name: split.lacking_from(result.axes) for name, result in results.items()}
-    uneven = {a: sizes[a] for own in summed.values() for a in own if sizes[a] % split.count(a)}
+    summed = {axis for result in results.values() for axis in split.lacking_from(result.axes)}
+    unpadded = function
+    for axis in sorted(summed):
+        if sizes[axis] % split.count(axis):
+            unpadded = functools.partial(
+                _without_padding, unpadded, axis, sizes[axis], split.shards[axis]
+            )
 
     def on_device(operands: Arrays) -> Arrays:
         with jax.sharding.use_abstract_mesh(NO_MESH):  # or an explicit mesh would type the shards
-            clean = {name: split.zero_padding(array, uneven) for name, array in operands.items()}
-            return {name: split.total(array) for name, array in function(clean).items()}
+            return {name: split.total(array) for name, array in unpadded(operands).items()}
 
     own_mesh = jax.sharding.Mesh(np.array(split.devices), (_DEVICES,))
     return own_mesh, on_device, split.shardings(results), (split.shardings(operands),)
+
+
+def _without_padding(
+    function: Function, axis: str, size: int, shards: np.ndarray, operands: Arrays
+) -> Arrays:
+    """Runs a function on the part of one device's operands that lies within an axis's true size.
+
+    No filling would make the padding harmless to every sum: a row of zeros can overflow, or pick
+    a class whose logit is -inf, and its cotangent of 0 then gives NaN. So the padding is cut off.
+    A shard is full, partly filled or empty, and the program has a branch for each that occurs.
+    """
+    padded_size = axes.sizes(operands)[axis]
+    real_sizes = np.clip(size - shards * padded_size, 0, padded_size)
+    distinct_sizes, branch_of_device = np.unique(real_sizes, return_inverse=True)
+
+    def run(real_size: int, operands: Arrays) -> Arrays:
+        if real_size == 0:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, operands))
+        return _resized(function(_resized(operands, axis, real_size)), axis, padded_size)
+
+    branches = [functools.partial(run, real_size) for real_size in distinct_sizes.tolist()]
+    branch = jnp.asarray(branch_of_device, jnp.int32)[jax.lax.axis_index(_DEVICES)]
+    return jax.lax.switch(branch, branches, operands)
+
+
+def _resized(arrays: Arrays, axis: str, size: int) -> Arrays:
+    """The arrays, cut to this size along an axis or filled up to it with zeros."""
+
+    def resized(array: NamedArray) -> NamedArray:
+        lengths = zip(array.axes, array.value.shape, strict=True)
+        widths = [(0, size - length if name == axis else 0, 0) for name, length in lengths]
+        zero = jnp.zeros((), array.value.dtype)
+        return NamedArray(jax.lax.pad(array.value, zero, widths), array.axes)
+
+    return {name: resized(a) if axis in a.axes else a for name, a in arrays.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,16 +151,6 @@ class _Split:
             name: NamedArray(self._sharding(array.axes), array.axes)
             for name, array in arrays.items()
         }
-
-    def zero_padding(self, array: NamedArray, sizes: axes.Sizes) -> NamedArray:
-        """Zeroes what lies past the true `sizes` in one device's array, which is rubbish."""
-        value = array.value
-        for i, axis in enumerate(array.axes):
-            if axis in sizes:
-                shard = jnp.asarray(self.shards[axis])[jax.lax.axis_index(_DEVICES)]
-                index = shard * value.shape[i] + jax.lax.broadcasted_iota(np.int32, value.shape, i)
-                value = jnp.where(index < sizes[axis], value, jnp.zeros_like(value))
-        return NamedArray(value, array.axes)
 
     def total(self, array: NamedArray) -> NamedArray:
         """Sums one device's result with those from the other shards of the axes that it lacks."""
