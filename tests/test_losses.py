@@ -8,6 +8,7 @@ import optax
 import pytest
 import torch
 from backends import sample
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracle import assert_close, assert_equal, wide
@@ -339,6 +340,117 @@ def test_sharded_mean(backend, kind, fused):
     assert_close(actual, jax.jit(jax.value_and_grad(by_hand(), (0, 2)))(*args))
     assert "all-gather" not in text
     assert bool(backends.targets(text)) == (backend.name == "simd")
+
+
+@on("simd", "xla")
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_weighted_mean_for_each_example_of_an_explicit_mesh(backend, fused):
+    """Inside `vmap`, which maps the only sharded axis, no array looks sharded."""
+
+    def for_each(loss):
+        return jax.vmap(jax.value_and_grad(loss, (1, 2)), BY_ROW)
+
+    args, specs = (KERNEL, WEIGHTS, X, LABELS), (P(), P(), P("d"), P("d"))
+    actual, text = on_mesh(AxisType.Explicit, for_each(ours(backend.name, 0, fused)), args, specs)
+    assert_close(actual, jax.jit(for_each(by_hand()))(*args))
+    assert "all-gather" not in text
+
+
+def test_a_weighted_mean_where_shard_map_leaves_an_explicit_axis():
+    def on_each_half(loss):
+        specs = {"in_specs": (P(), P(), P("d"), P("d")), "out_specs": P("d"), "axis_names": {"d"}}
+        return jax.shard_map(lambda *args: loss(*args)[None], **specs)
+
+    args, specs = (KERNEL, WEIGHTS, X, LABELS), (P(), P(), P("d", "e"), P("d", "e"))
+    actual, _ = on_mesh(AxisType.Explicit, on_each_half(ours("xla", fused=False)), args, specs)
+    halves = (array.reshape(2, 2, *array.shape[1:]) for array in (X, LABELS))
+    assert_close(actual, jax.jit(jax.vmap(by_hand(), BY_ROW))(KERNEL, WEIGHTS, *halves))
+
+
+@on("simd", "xla")
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_forward_mode_leaves_out_an_ignored_row_s_tangent(backend, reduction):
+    is_kept = LABELS % 4 != 1
+
+    def fused(x, kernel):
+        options = {"where": is_kept, "reduction": reduction, "implementation": backend.name}
+        return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, LABELS, **options)
+
+    def unfused(x, kernel):
+        logits = jnp.tanh(x) @ kernel
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, LABELS[is_kept])
+        return getattr(losses, reduction)()
+
+    def along_itself(loss):
+        return lambda *args: jax.jvp(loss, args, args)
+
+    spoiled = np.where(is_kept[..., None], X, F32(np.nan))
+    actual = backend.run(along_itself(fused), spoiled, KERNEL)
+    assert_close(actual, jax.jit(along_itself(unfused))(X[is_kept], KERNEL))
+
+
+@on("simd", "xla")
+@pytest.mark.parametrize("fused", [True, False])
+def test_export_with_any_number_of_classes(backend, fused):
+    function = jax.jit(jax.value_and_grad(ours(backend.name, 0.2, fused), (0, 2)))
+    shapes = jax.export.symbolic_args_specs(
+        (KERNEL, WEIGHTS, X, LABELS), ("d, v", "v", "b, _, d", "b, _")
+    )
+    exported = jax.export.export(function, disabled_checks=jaxlstm.export_checks())(*shapes)
+    assert bool(backends.targets(exported.mlir_module())) == (backend.name == "simd")
+    call, args = jax.jit(exported.call), (KERNEL, WEIGHTS, X, LABELS)
+    assert_close(call(*args), jax.jit(jax.value_and_grad(by_hand(0.2), (0, 2)))(*args))
+    assert np.isnan(call(KERNEL, WEIGHTS, X, np.where(LABELS == 5, 33, LABELS))[0])
+
+
+def quantized_layer(inputs, classes, implementation):
+    settings = {"bias_init": jax.nn.initializers.normal(1.0), "implementation": implementation}
+    layer = jaxlstm.nnx.SoftmaxOutput(inputs, classes, **settings, rngs=nnx.Rngs(0))
+    return jaxlstm.nnx.quantize(layer)
+
+
+@on("simd", "xla")
+@pytest.mark.parametrize("names", ["where z", "mean weights smooth where"])
+def test_a_quantised_layer_s_loss_in_chunks(backend, names):
+    layer, options = quantized_layer(5, 33, backend.name), draw_options(names, (23,), 33)
+    x, labels = X.reshape(24, 5)[:23], LABELS.ravel()[:23]  # which leaves a chunk partly filled
+    # Log-probabilities would lose the log-sum-exp that the z-loss reads, so this makes the logits.
+    scales = abs(x).max(-1, keepdims=True) / 127
+    kernel, bias = wide(layer.kernel.get_value().dequantize()), wide(layer.bias[...])
+    logits = np.round(x / scales) * scales @ kernel + bias
+    dloss = np.ones(() if "mean" in names else 23)
+    expected, _ = in_pytorch(lambda logits: logits, [logits], labels, dloss, options)
+
+    spoiled = np.where(options["where"][:, None], x, F32(np.nan))
+    lowered = jax.jit(lambda x: layer.loss(x, labels, chunk_size=5, **options)).lower(spoiled)
+    assert ("simd_product_int8" in backends.targets(lowered.as_text())) == (backend.name == "simd")
+    assert_close(lowered.compile()(spoiled), expected)
+
+
+@pytest.mark.parametrize(("chunk_size", "most_rows"), [(16, 16), (None, 512)])
+@pytest.mark.every_combination
+@on("simd")
+def test_a_quantised_layer_holds_one_chunk_of_logits(backend, chunk_size, most_rows):
+    layer, labels = quantized_layer(4, 32_768, backend.name), np.zeros((64, 64), np.int32)
+    function = jax.jit(lambda x: layer.loss(x, labels, chunk_size=chunk_size))
+    compiled = function.lower(jax.ShapeDtypeStruct((64, 64, 4), F32)).compile()
+    # The product and its sum with the bias may be two arrays.
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * most_rows * 32_768 * 4
+
+
+@on("simd")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_quantised_layer_s_chunks_stay_sharded(backend, kind):
+    graph, state = nnx.split(quantized_layer(5, 33, backend.name))
+
+    def loss(state, weights, x, labels, chunk_size=8):
+        options = {"class_weights": weights, "reduction": "mean", "chunk_size": chunk_size}
+        return nnx.merge(graph, state).loss(x, labels, **options)
+
+    args = state, WEIGHTS, X, LABELS
+    actual, text = on_mesh(kind, loss, args, (P(), P(), P("d"), P("d")))
+    assert_close(actual, loss(*args, chunk_size=None))
+    assert "all-gather" not in text
 
 
 @on("simd")

@@ -8,17 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlstm._cross_entropy import dispatch, gradient, reference, validation, weighting
+from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference, validation, weighting
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
 from jaxlstm._runtime import arguments, axes, numerics, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray
-
-
-class _Least(int):
-    """A default that may be exceeded, unlike the same number from a caller."""
-
-
-_AT_LEAST_128 = _Least(128)
+from jaxlstm._runtime.dispatch import is_symbolic
 
 
 def cross_entropy(
@@ -119,7 +113,7 @@ def linear_cross_entropy(
     *,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    chunk_size: int = _AT_LEAST_128,
+    chunk_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: str = "auto",
     reduction: str = "none",
@@ -137,8 +131,8 @@ def linear_cross_entropy(
         x: Floats [..., D]. The kernel and bias are cast to its type. Logits are at least float32.
         kernel: [D, V].
         bias: [V], or None.
-        chunk_size: The most rows whose logits exist at once. If it is not given, chunks grow from
-            128 rows to suit the platform.
+        chunk_size: The most rows whose logits exist at once. With None, chunks grow from 128 rows
+            to suit the platform.
         precision: As in `jax.lax.dot`. `simd` always has the highest.
         transposed: Whether `kernel` is [V, D], as an embedding's table is.
 
@@ -163,14 +157,77 @@ def linear_cross_entropy(
     options = dataclasses.replace(
         validation.options(implementation, wide, len(rows), label_smoothing, z_loss, class_weights),
         transposed=transposed,
-        chunk_size=None
-        if isinstance(chunk_size, _Least)
-        else arguments.count("chunk_size", chunk_size),
+        chunk_size=validation.chunk_size(chunk_size),
         precision=arguments.precision(precision),
     )
     values = {"x": x, "kernel": kernel, "bias": bias, "labels": validation.ignore(labels, where)}
     values |= validation.class_weights(class_weights, classes, wide)
     return _run(options, validation.reduction(reduction), values)
+
+
+def cross_entropy_in_chunks(
+    logits_of: jax.tree_util.Partial,
+    classes: int,
+    x: jax.Array,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    chunk_size: int | None = None,
+    implementation: str = "auto",
+    reduction: str = "none",
+    class_weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    z_loss: float = 0.0,
+) -> jax.Array:
+    """`linear_cross_entropy` for a layer whose product is another op, as a quantised one's is.
+
+    `logits_of(x, implementation)` takes any rows of x to their logits, and holds the weights.
+    """
+    rows, wide = x.shape[:-1], numerics.accumulator(x.dtype)
+    labels = validation.labels(labels, "`x` without its last axis", rows, classes, ignore_index)
+    options = dataclasses.replace(
+        validation.options(implementation, wide, len(rows), label_smoothing, z_loss, class_weights),
+        chunk_size=validation.chunk_size(chunk_size),
+    )
+    values = {"x": x, "labels": validation.ignore(labels, where)}
+    values |= validation.class_weights(class_weights, classes, wide)
+    return _run_in_chunks(options, validation.reduction(reduction), classes, logits_of, values)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_in_chunks(
+    options: Options,
+    reduction: str,
+    classes: int,
+    logits_of: jax.tree_util.Partial,
+    values: axes.Values,
+) -> jax.Array:
+    # The layer's arrays become operands, since a function cannot close over them on every mesh.
+    leaves, structure = jax.tree.flatten(logits_of)
+    layer = {
+        f"layer{i}": NamedArray(leaf, tuple(f"layer{i}_{axis}" for axis in range(leaf.ndim)))
+        for i, leaf in enumerate(leaves)
+    }
+
+    def losses_of(given: axes.Values) -> jax.Array:
+        def one_chunk(chunk: axes.Values) -> jax.Array:
+            product = structure.unflatten([given[name] for name in layer])
+            logits = product(chunk["x"], options.implementation)
+            known = axes.select(given | chunk, "labels", "class_weights") | {"logits": logits}
+            return _run(dataclasses.replace(options, batch_rank=logits.ndim - 1), "none", known)
+
+        by_row, rows = axes.select(given, "x", "labels"), given["labels"].size
+        most_rows = options.most_rows(rows, classes)
+        if not is_symbolic(rows) and rows <= most_rows:
+            return one_chunk(by_row)
+        flat = {n: jax.lax.collapse(array, 0, options.batch_rank) for n, array in by_row.items()}
+        losses = jax.lax.map(one_chunk, chunked.to_chunks(flat, most_rows))
+        return chunked.from_chunks(losses, rows).reshape(given["labels"].shape)
+
+    operands = sharding.align(axes.named(values, options.axes_of) | layer)
+    row = ArrayType(options.axes_of("loss"), options.dtype)
+    return _reduced(reduction, _by_row(losses_of, operands, row), operands, row)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -189,6 +246,10 @@ def _run(options: Options, reduction: str, values: axes.Values) -> jax.Array:
         losses = gradient.LOSSES(options, operands)["loss"].value
     else:
         losses = _by_row(functools.partial(weighting.plain_loss, options), operands, row)
+    return _reduced(reduction, losses, operands, row)
+
+
+def _reduced(reduction: str, losses: jax.Array, operands: Arrays, row: ArrayType) -> jax.Array:
     if reduction == "none":
         return losses
     return losses.sum() * _share_of_a_row(operands, row) if reduction == "mean" else losses.sum()

@@ -25,26 +25,37 @@ _without_storing = functools.partial(jax.checkpoint, prevent_cse=False)
 def run(passes: Passes, options: Options, operands: Arrays, results: Types) -> Arrays:
     def one_model(given: Values) -> Values:
         weights, rows = axes.select(given, *WEIGHTS), given["labels"].shape[0]
-        count, height = _divide(rows, options.most_rows(rows, given["bias"].shape[0]))
-
-        def to_chunks(name: str) -> jax.Array:
-            # A chunk takes every n-th row, so that a batch that XLA has sharded shards each chunk.
-            padded = _resize(given[name], height * count - rows, IGNORED if name == "labels" else 0)
-            return padded.reshape(height, count, *padded.shape[1:]).swapaxes(0, 1)
-
-        def from_chunks(array: jax.Array) -> jax.Array:
-            return _resize(jax.lax.collapse(array.swapaxes(0, 1), 0, 2), rows - height * count)
+        most_rows = options.most_rows(rows, given["bias"].shape[0])
 
         def step(totals: Values, chunk: Values) -> tuple[Values, Values]:
             found = axes.select(_one_chunk(passes, options, weights | chunk, results), *results)
             return {name: totals[name] + found[name] for name in totals}, axes.select(found, *ROWS)
 
         zeros = {n: jnp.zeros_like(weights[n], options.dtype) for n in results if n in weights}
-        chunks = {name: to_chunks(name) for name in given if name in ROWS}
+        chunks = to_chunks(axes.select(given, *ROWS), most_rows)
         totals, by_row = jax.lax.scan(_without_storing(step), zeros, chunks)
-        return totals | jax.tree.map(from_chunks, by_row)
+        return totals | {name: from_chunks(array, rows) for name, array in by_row.items()}
 
     return models.for_each(one_model, options, operands, results)
+
+
+def to_chunks(by_row: Values, most_rows: int) -> Values:
+    """From [rows, ...] to [chunks, rows of a chunk, ...]. The rows that fill them are ignored."""
+    rows = by_row["labels"].shape[0]
+    count, height = _divide(rows, most_rows)
+
+    def divided(name: str, array: jax.Array) -> jax.Array:
+        # A chunk takes every n-th row, so that a batch that XLA has sharded shards each chunk.
+        padded = _resize(array, height * count - rows, IGNORED if name == "labels" else 0)
+        return padded.reshape(height, count, *padded.shape[1:]).swapaxes(0, 1)
+
+    return {name: divided(name, array) for name, array in by_row.items()}
+
+
+def from_chunks(chunks: jax.Array, rows: int) -> jax.Array:
+    """Undoes `to_chunks` for one array."""
+    padded = jax.lax.collapse(chunks.swapaxes(0, 1), 0, 2)
+    return _resize(padded, rows - padded.shape[0])
 
 
 def _one_chunk(passes: Passes, options: Options, given: Values, results: Types) -> Values:

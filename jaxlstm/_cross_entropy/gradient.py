@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlstm._cross_entropy import chunked, dispatch, fused, native, reference, weighting
-from jaxlstm._cross_entropy.types import WEIGHTS, Options, Passes
+from jaxlstm._cross_entropy.types import IGNORED, WEIGHTS, Options, Passes
 from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types, Values
 from jaxlstm._runtime.dispatch import is_symbolic
@@ -92,7 +92,7 @@ def _total_forward(options: Options, operands: Arrays, wanted: Types) -> tuple[A
     is_shared = any(set(mapped) - set(own.axes) for own in axes.select(wanted, *WEIGHTS).values())
     if wanted and not is_shared:
         saved = _run_pass(options, operands, _result_types(options, operands, "loss", *wanted))
-        losses = saved.pop("loss")
+        losses, saved = saved.pop("loss"), saved | axes.select(operands, "labels")
     else:
         results, saved = _forward(options, _without_dloss(operands), wanted)
         losses, saved = results["loss"], saved | {"dloss": shares}
@@ -104,7 +104,14 @@ def _total_backward(options: Options, saved: Arrays, cotangents: Arrays, wanted:
     dtotal = cotangents["loss"]
     if "dloss" in saved:
         return _backward(options, saved, {"loss": _times(dtotal, saved["dloss"])}, wanted)
-    return {name: axes.to_type(_times(saved[name], dtotal), own) for name, own in wanted.items()}
+    gradients = {name: _times(saved[name], dtotal) for name in wanted}
+    if "x" in gradients:
+        # These rows are 0 already. Forward mode transposes this function, though, and there the
+        # selection keeps a NaN in an ignored row's tangent out of the sum.
+        dx = gradients["x"]
+        is_ignored = _expanded(saved["labels"], dx.axes) == IGNORED
+        gradients["x"] = NamedArray(jnp.where(is_ignored, 0, dx.value), dx.axes)
+    return {name: axes.to_type(gradients[name], wanted[name]) for name in wanted}
 
 
 def _without_dloss(operands: Arrays) -> Arrays:
@@ -114,11 +121,12 @@ def _without_dloss(operands: Arrays) -> Arrays:
 def _times(left: NamedArray, right: NamedArray) -> NamedArray:
     """The elementwise product. `left` has all the mapped axes."""
     both = left.axes + tuple(axis for axis in right.axes if axis not in left.axes)
+    return NamedArray(_expanded(left, both) * _expanded(right, both), both)
 
-    def expanded(array: NamedArray) -> jax.Array:
-        return jnp.expand_dims(array.value, [i for i, a in enumerate(both) if a not in array.axes])
 
-    return NamedArray(expanded(left) * expanded(right), both)
+def _expanded(array: NamedArray, names: axes.Axes) -> jax.Array:
+    """The array with an axis of size 1 for each name that it lacks. Its own are in that order."""
+    return jnp.expand_dims(array.value, [i for i, a in enumerate(names) if a not in array.axes])
 
 
 # The loss of each row, of any kind of cross-entropy.

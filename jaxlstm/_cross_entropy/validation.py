@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
 from jaxlstm._runtime import arguments, axes, numerics
+from jaxlstm._runtime.dispatch import is_symbolic
 
 _REDUCTIONS = "none", "sum", "mean"
 
@@ -41,6 +42,10 @@ def reduction(value: str) -> str:
     if not isinstance(value, str) or value not in _REDUCTIONS:
         raise ValueError(f"`reduction` must be one of {_REDUCTIONS}, but is {value!r}.")
     return value
+
+
+def chunk_size(value: int | None) -> int | None:
+    return None if value is None else arguments.count("chunk_size", value)
 
 
 def logits(value: ArrayLike, axis: int) -> tuple[jax.Array, int, tuple[int, ...]]:
@@ -80,18 +85,21 @@ def labels(
     """Returns int32 labels that are each a class, IGNORED or INVALID."""
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer | None):
         raise TypeError(f"`ignore_index` must be an integer or None, but is {ignore_index!r}.")
+    if is_symbolic(classes):  # so only the exported program can compare the labels with it
+        coded = labels(value, other, shape, 2**31 - 1, ignore_index)
+        return jnp.where(coded < jnp.asarray(classes, jnp.int32), coded, INVALID)
     if classes >= 2**31:
         raise ValueError(f"There must be fewer than 2**31 classes, but there are {classes}.")
     # NumPy's labels are judged by NumPy, since JAX would wrap 64-bit values.
     on_host = isinstance(value, np.ndarray | np.generic)
-    labels = value if on_host else arguments.array("labels", value)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"`labels` must be integer, but is {labels.dtype}.")
-    arguments.check_shape("labels", labels, shape, f"that of {other}")
+    given = value if on_host else arguments.array("labels", value)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"`labels` must be integer, but is {given.dtype}.")
+    arguments.check_shape("labels", given, shape, f"that of {other}")
     where: Any = np.where if on_host else jnp.where
-    limits, number = np.iinfo(labels.dtype), labels.dtype.type
+    limits, number = np.iinfo(given.dtype), given.dtype.type
     last = number(min(max(classes - 1, 0), limits.max))
-    coded = where((labels >= 0) & (labels <= last), labels.astype(np.int32), INVALID)
+    coded = where((given >= 0) & (given <= last), given.astype(np.int32), INVALID)
     if ignore_index is not None and limits.min <= ignore_index <= limits.max:
-        coded = where(labels == number(ignore_index), IGNORED, coded)
+        coded = where(given == number(ignore_index), IGNORED, coded)
     return jnp.asarray(coded, jnp.int32)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy
+from jaxlstm._cross_entropy.api import cross_entropy_in_chunks, linear_cross_entropy
 from jaxlstm._int8_product.api import int8_product
 from jaxlstm._runtime import arguments, int8, numerics
 from jaxlstm._softmax.api import log_softmax
@@ -43,27 +44,22 @@ class Output:
         return log_softmax(logits, dtype=x.dtype, implementation=self.implementation)
 
     def loss(self, x: ArrayLike, weights: Weights, labels: ArrayLike, **options: Any) -> jax.Array:
-        if isinstance(weights.kernel, int8.QuantizedMatrix):  # which forms all the logits at once
-            options.pop("chunk_size", None)
-            logits = self._logits(self._cast(x, weights), weights)
-            return cross_entropy(logits, labels, **options, implementation=self.implementation)
-        options |= {"precision": self.precision, "implementation": self.implementation}
         x, (kernel, bias, is_tied) = self._cast(x, weights), weights
+        options = {"precision": self.precision, "implementation": self.implementation} | options
+        if isinstance(kernel, int8.QuantizedMatrix):
+            del options["precision"]  # its sums are exact
+            logits_of = _int8_layer(kernel, bias)
+            return cross_entropy_in_chunks(logits_of, kernel.shape[1], x, labels, **options)
         return linear_cross_entropy(x, kernel, labels, bias, transposed=is_tied, **options)
 
     def _logits(self, x: jax.Array, weights: Weights) -> jax.Array:
         kernel, bias, is_tied = weights
-        wide = numerics.accumulator(x.dtype)
         if isinstance(kernel, int8.QuantizedMatrix):
-            # oneDNN has the softmax that follows, but no int8.
-            implementation = "auto" if self.implementation == "onednn" else self.implementation
-            logits = int8_product(x, int8.check("kernel", kernel, groups=1), implementation)
-        else:
-            matrix = (kernel.T if is_tied else kernel).astype(x.dtype)
-            logits = jnp.matmul(x, matrix, precision=self.precision, preferred_element_type=wide)
-        if bias is not None:
-            logits += jnp.expand_dims(bias.astype(x.dtype).astype(wide), range(x.ndim - 1))
-        return logits
+            return _int8_layer(kernel, bias)(x, self.implementation)
+        matrix = (kernel.T if is_tied else kernel).astype(x.dtype)
+        wide = numerics.accumulator(x.dtype)
+        logits = jnp.matmul(x, matrix, precision=self.precision, preferred_element_type=wide)
+        return _add_bias(logits, bias, x.dtype)
 
     def _cast(self, x: ArrayLike, weights: Weights) -> jax.Array:
         x, kernel = arguments.floats("x", x), weights.kernel
@@ -77,6 +73,26 @@ class Output:
             return x.astype(
                 jnp.promote_types(x.dtype, kernel.dtype) if self.dtype is None else self.dtype
             )
+
+
+def _int8_layer(kernel: int8.QuantizedMatrix, bias: jax.Array | None) -> jax.tree_util.Partial:
+    """The function from x and an implementation to the logits."""
+    return jax.tree_util.Partial(_int8_logits, int8.check("kernel", kernel, groups=1), bias)
+
+
+def _int8_logits(
+    kernel: int8.QuantizedMatrix, bias: jax.Array | None, x: jax.Array, implementation: str
+) -> jax.Array:
+    # oneDNN has the softmax that follows, but no int8.
+    logits = int8_product(x, kernel, "auto" if implementation == "onednn" else implementation)
+    return _add_bias(logits, bias, x.dtype)
+
+
+def _add_bias(logits: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    """The bias is rounded to the type that the layer computes in, as every weight is."""
+    if bias is None:
+        return logits
+    return logits + jnp.expand_dims(bias.astype(dtype).astype(logits.dtype), range(logits.ndim - 1))
 
 
 def checked_table(table: jax.Array, in_features: int, classes: int) -> jax.Array:

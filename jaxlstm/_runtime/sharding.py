@@ -73,10 +73,12 @@ def run_automatic(function: Callable[[Arrays], Arrays], operands: Arrays, result
     An explicit mesh refuses most reshapes of a sharded axis, and products that sum over one.
     """
     types = jax.tree.map(jax.typeof, operands)
-    if not any(any(own.sharding.spec) for own in jax.tree.leaves(types)):
+    # No operand need look sharded: `vmap` hides the axis that it maps, which may be.
+    meshes = (array_type.sharding.mesh for array_type in jax.tree.leaves(types))
+    if not (explicit_axes := max((mesh.explicit_axes for mesh in meshes), key=len)):
         return function(operands)
     shardings = {name: own.sharding for name, own in abstract_results(types, results).items()}
-    return jax.sharding.auto_axes(function, out_sharding=shardings)(operands)
+    return jax.sharding.auto_axes(function, axes=explicit_axes, out_sharding=shardings)(operands)
 
 
 def _mesh_axes(names: axes.Axes, array_type: Any) -> dict[str, Any]:

@@ -125,7 +125,8 @@ class SoftmaxOutput(nnx.Module):
         """The loss from `jaxlstm.linear_cross_entropy`, as in `loss(x, labels, reduction="mean")`.
 
         `options` may hold its `reduction`, `where`, `ignore_index`, `class_weights`,
-        `label_smoothing`, `z_loss` and `chunk_size`.
+        `label_smoothing`, `z_loss` and `chunk_size`. A `precision` or an `implementation` among
+        them replaces the layer's.
         """
         return self._settings.loss(x, self._weights(), labels, **options)
 
