@@ -1,5 +1,6 @@
 """The forecasting example, and how it reads CSV files."""
 
+import datetime
 import pathlib
 import re
 import sys
@@ -51,6 +52,16 @@ SAVED = {
     "compact dates": (re.sub(r"(\d)-", r"\1", CLEAN), []),
     "months": (dated("2023-11-30", "2023-12-31", "2024-01-31", "2024-02-29", "2024-03-31"), []),
     "seconds": (dated(0.1, 0.2, 0.3, 0.4, 0.5), []),
+    "nanoseconds": (dated(*range(1_700_000_000_000_000_001, 1_700_000_000_000_000_006)), []),
+    "a count with a missing row": (dated(98, 99, 100, 101, 102).replace("99,\n", ""), []),
+    "ISO months": (dated("1659-11", "1659-12", "1660-01", "1660-02", "1660-03"), []),
+    "ISO weeks": (dated("2020-W52", "2020-W53", "2021-W01", "2021-W02", "2021-W03"), []),
+    "summer time": (
+        dated(*(f"2024-0{m}-15T00:00+0{int(m > 3)}:00" for m in range(1, 6))),
+        [],
+    ),
+    "pandas' index": (CLEAN.removeprefix("day"), []),
+    "blank first line": ("\n" + CLEAN, []),
     "one column": ("sales\n1.5\n\n-2\n1200\n4\n", []),
     "notes": (
         CLEAN.replace("sales\n", "sales,note\n").replace("-2\n", '-2,"a,\nb"\n'),
@@ -77,15 +88,20 @@ def test_how_a_file_was_saved_makes_no_difference(name):
         (CLEAN.encode("utf-16"), "", "is not UTF-8"),
         (CLEAN.partition("\n")[2], "", "first row must hold headings"),
         (EUROPEAN, "", "separated by ';'; pass --delimiter"),
-        (EUROPEAN, "--delimiter ;", "line 2 has '1,5'.* --decimal"),
-        (CLEAN.replace("1200", '"1,200"'), "", "line 5 has '1,200'.* thousands"),
-        (CLEAN.replace("1200", "1,200"), "", "line 5 has more cells"),
-        (CLEAN.replace("1200", "1e999"), "", "line 5 has '1e999'"),
+        (EUROPEAN, "--delimiter ;", "row 2 has '1,5'.* --decimal"),
+        (CLEAN.replace("1200", '"1,200"'), "", "row 5 has '1,200'.* thousands"),
+        (CLEAN.replace("1200", "1,200"), "", "row 5 has more cells"),
+        (CLEAN.replace("1200", "1e999"), "", "row 5 has '1e999'"),
         (CLEAN.replace("1200", '"1200'), "", "is not CSV"),
-        (LOCAL, "", "line 2 has the time '27/02/2024'.* --time-format"),
-        (CLEAN + "Total,1203.5\n", "", "line 7 has the time 'Total'"),
-        (dated(1, 2, 2, 3, 4), "", "lines 3 and 4 have the same time"),
-        (dated(1, 2, 3, 4, 4.5), "", "line 6 is not a whole number of steps"),
+        ('t,note,y\n1,"a,1\n2,b,2\n3,"c,3\n4,d,4\n', "", "is not CSV"),
+        (LOCAL, "--time-format %Q", "--time-format is not a pattern"),
+        (LOCAL, "--time-format mixed", "--time-format is not a pattern"),
+        (dated(1, 2, "x", 4, 5), "", "row 4 has 'x', which is no number"),
+        (dated(2023.3, 2023.4, 2024.1, 2024.2, 2024.3), "", "skip to 2024.1 in row 4"),
+        (LOCAL, "", "row 2 has '27/02/2024'.* --time-format"),
+        (CLEAN + "Total,1203.5\n", "", "row 7 has 'Total'"),
+        (dated(1, 2, 2, 3, 4), "", "rows 3 and 4 have the same time"),
+        (dated(1, 2, 3, 4, 4.5), "", "row 6 is not a whole number of steps"),
         (dated(1, 2, 3, 4, "1e300"), "", "more than 1000000 steps"),
         (CLEAN, "--column Sales", r"one of its headings, \['day', 'sales'\]"),
         ("day,sales\n1,\n2,\n", "", "'sales' has no numbers"),
@@ -96,6 +112,54 @@ def test_how_a_file_was_saved_makes_no_difference(name):
 def test_a_bad_file_is_refused_in_one_line(content, flags, message):
     with pytest.raises(SystemExit, match=rf"^data\.csv.*{message}.*\Z"):
         forecaster.main([*write(content), *flags.split()])
+
+
+def every(**step):
+    return [datetime.datetime(2019, 12, 1) + i * datetime.timedelta(**step) for i in range(240)]
+
+
+MONTHS = [datetime.datetime(2004 + i // 12, 1 + i % 12, 1) for i in range(240)]
+TIMES_IN_DIGITS = {
+    "%Y%m": MONTHS,
+    "%Y.%m": MONTHS,
+    "%y%m": MONTHS,
+    "%m%Y": MONTHS,
+    "%m.%Y": MONTHS,
+    "%G%V": every(weeks=1),
+    "%Y%j": every(days=1),
+    "%y%m%d": every(days=1),
+    "%d%m%Y": every(days=1),
+    "%Y%m%d%H": every(hours=1),
+    "%Y%m%d%H%M": every(minutes=10),
+    "%Y%m%d%H%M%S": every(hours=1),
+    "%H%M": every(minutes=1),
+    "%H.%M": every(minutes=5),
+}
+
+
+@pytest.mark.parametrize("pattern", TIMES_IN_DIGITS)
+def test_times_in_digits_are_not_taken_for_numbers(pattern):
+    rows = [f"{time:{pattern}},{i}\n" for i, time in enumerate(TIMES_IN_DIGITS[pattern]) if i != 7]
+    flags = write("time,sales\n" + "".join(rows))
+    with pytest.raises(SystemExit, match="as dates would; pass --time-format"):
+        series.read(forecaster.parse_arguments(flags))
+    data = series.read(forecaster.parse_arguments([*flags, "--time-format", pattern]))
+    np.testing.assert_array_equal(data.values, [*range(7), np.nan, *range(8, 240)])
+
+
+@pytest.mark.parametrize(("first", "step"), [(0, 1), (1850, 1), (1_704_067_200, 3600), (0, 50)])
+def test_numbers_with_missing_rows_are_not_taken_for_dates(first, step):
+    is_kept = np.random.default_rng(0).random(240) < 0.8
+    is_kept[[0, -1]], is_kept[95:105] = True, False
+    content = "t,sales\n" + "".join(f"{first + i * step},{i}\n" for i in np.flatnonzero(is_kept))
+    data = series.read(forecaster.parse_arguments(write(content)))
+    np.testing.assert_array_equal(data.values, np.where(is_kept, np.arange(240), np.nan))
+
+
+def test_times_that_skip_as_dates_do_can_be_declared_numbers():
+    flags = [*write(dated(202411, 202412, 202501, 202502, 202503)), "--time-format", "number"]
+    values = series.read(forecaster.parse_arguments(flags)).values
+    np.testing.assert_array_equal(values, [*VALUES[:2], *[np.nan] * 88, *VALUES[2:]])
 
 
 def test_the_ensemble_continues_a_wave_with_gaps(capsys):
