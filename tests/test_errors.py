@@ -43,7 +43,7 @@ X, W, CARRY = problem(5, 3, 4, 6).args
         ({"activations": "tanh"}, ValueError, "`activations` must have three"),
         ({"activations": ("gelu", "tanh", "tanh")}, ValueError, r"`activations.0.`.*'gelu'"),
         (
-            {"activations": ("relu", jnp.tanh, "tanh")},
+            {"activations": ("relu", jnp.sin, "tanh")},
             ValueError,
             r"`activations.1.` must be a name",
         ),
@@ -60,6 +60,7 @@ X, W, CARRY = problem(5, 3, 4, 6).args
         ({"seq_lengths": np.ones(3)}, TypeError, "`seq_lengths` must be integer.*float"),
         ({"seq_lengths": np.ones(5, int)}, ValueError, r"`seq_lengths`.*\(3,\).*\(5,\)"),
         ({"mask": np.ones((3, 5))}, TypeError, "`mask` must be boolean.*float"),
+        ({"reset": np.ones((3, 5), np.complex64)}, TypeError, "`reset` must be boolean.*complex"),
         ({"mask": np.ones(3, bool)}, ValueError, r"`mask`.*\(3, 5\).*\(3,\)"),
         ({"reset": np.ones((5, 3), bool)}, ValueError, r"`reset`.*\(3, 5\).*\(5, 3\).*time_major"),
         ({"reverse": "yes"}, TypeError, "`reverse` must be True or False.*'yes'"),

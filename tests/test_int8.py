@@ -314,3 +314,21 @@ def test_a_linen_model(tied):
     check_model(lambda variables: module.apply(variables, TOKENS), variables, restored, "lstm")
     with pytest.raises(TypeError, match="restored with no target"):
         module.apply(serialization.msgpack_restore(saved), TOKENS)
+
+
+def test_linen_finds_a_layer_under_jit_and_leaves_a_drop_in_alone():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            inits = {"recurrent_kernel_init": nn.initializers.normal()}
+            x = nn.jit(jaxlstm.linen.GRU)(4, **inits, name="gru")(x)
+            return jaxlstm.linen.RNN(nn.GRUCell(4, **inits))(x)
+
+    module, x = Model(), np.ones((2, 5, 3), np.float32)
+    shapes = jax.eval_shape(module.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+    jax.eval_shape(module.apply, variables, x)  # which leaves the layer's trace in the cache
+    for _ in range(2):
+        params = jaxlstm.linen.quantize(module, variables, x)["params"]
+        assert isinstance(params["gru"]["layer_0"]["recurrent_kernel"], jaxlstm.QuantizedMatrix)
+        assert_equal(params["GRUCell_0"], variables["params"]["GRUCell_0"])

@@ -1,6 +1,7 @@
-"""What later releases must keep: the public names and signatures, and the checkpoints.
+"""The public signatures, and the checkpoints that every later release must open.
 
-A release may add lines to pinned/api.txt and files beside it, but not change those that are there.
+pinned/api.txt is a snapshot, so that no signature changes by accident. A deliberate change edits
+it. The checkpoints beside it are never rewritten.
 """
 
 import inspect

@@ -2,20 +2,27 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._cells import gru, lstm
 from jaxlstm._recurrence import dispatch, run, validation
-from jaxlstm._runtime import arguments, int8
+from jaxlstm._runtime import arguments, int8, sharding
 from jaxlstm._runtime.dispatch import Explanation
 
 # Each module has GATES, and the functions check_weights, zeros and prepare.
 _MODULES = {lstm.LSTMWeights: lstm, gru.GRUWeights: gru}
 
 Weights = TypeVar("Weights", lstm.LSTMWeights, gru.GRUWeights)
+
+
+@runtime_checkable
+class Layer(Protocol):
+    """An `LSTM` or a `GRU` of `jaxlstm.nnx` or `jaxlstm.linen`."""
+
+    def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation: ...
 
 
 def quantize(weights: Weights) -> Weights:
@@ -48,9 +55,18 @@ def quantize_fields(name: str, weights: Any) -> dict[str, int8.QuantizedMatrix]:
             int8.check_finite(f"{name}.{field}", value)
     gates = _module_of(weights).GATES
     return {
-        field: int8.quantize(f"{name}.{field}", matrix, validation.groups_of(field, gates))
+        field: quantize_matrix(f"{name}.{field}", matrix, validation.groups_of(field, gates))
         for field, matrix in matrices.items()
     }
+
+
+def quantize_matrix(
+    name: str, matrix: jax.Array | int8.QuantizedMatrix, groups: int = 1
+) -> int8.QuantizedMatrix:
+    """`int8.quantize` of a matrix that may be sharded, or quantised already."""
+    if isinstance(matrix, int8.QuantizedMatrix):
+        return matrix
+    return int8.quantize(name, sharding.replicated(matrix, last_axes=2), groups)
 
 
 def zero_carry(
@@ -107,37 +123,42 @@ def gates_and_states(
 
 def explain(
     x: Any,
-    weights: lstm.LSTMWeights | gru.GRUWeights,
+    weights: lstm.LSTMWeights | gru.GRUWeights | Layer,
     *,
     platform: str | None = None,
     **options: Any,
 ) -> Explanation:
-    """Says which implementation `lstm` or `gru` would run, and why. It raises what they would.
+    """Says which implementation `lstm`, `gru` or a layer would run, and why, or raises as it would.
 
     On a GPU it makes the trial that the call would make, and reports the verdict and the times.
     Where inference and training differ, the implementation is that of inference.
 
     Args:
         x: As in `lstm`. Any array here may be a `jax.ShapeDtypeStruct`.
-        weights: They say which of the two functions is meant.
+        weights: They say which of the two functions is meant. An `LSTM` or a `GRU` of NNX or Linen
+            may stand here. The reason then has a line for each of its layers, and if they differ,
+            the implementation lists theirs, as in "simd, xla".
         platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
-        **options: Any other arguments of that function.
+        **options: Any other arguments of that function, or of a call of the layer.
 
     Example:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> jaxlstm.explain(jnp.ones((2, 10, 3)), weights, platform="tpu").implementation
         'xla'
     """
-    platform, prepare = arguments.platform(platform), _module_of(weights).prepare
-    leaves, structure = jax.tree.flatten((x, weights, options))
+    platform, layer = arguments.platform(platform), weights if isinstance(weights, Layer) else None
+    leaves, structure = jax.tree.flatten((x, weights if layer is None else None, options))
     abstract = {i: a for i, a in enumerate(leaves) if isinstance(a, jax.ShapeDtypeStruct)}
     explanations = []
 
     def trace(arrays: dict[int, jax.Array]) -> None:
         filled = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
         x, weights, options = jax.tree.unflatten(structure, filled)
-        checked, call = prepare(x, weights, **options)
-        explanations.append(dispatch.explain(checked, call, platform))
+        if layer is not None:
+            explanations.append(layer._explain(x, platform, **options))
+        else:
+            checked, call = _module_of(weights).prepare(x, weights, **options)
+            explanations.append(dispatch.explain(checked, call, platform))
 
     jax.eval_shape(trace, abstract)
     return explanations[0]
@@ -148,4 +169,8 @@ def _module_of(weights: Any) -> ModuleType:
         if isinstance(weights, container):
             return module
     names = " or ".join(f"a jaxlstm.{container.__name__}" for container in _MODULES)
-    raise TypeError(f"`weights` must be {names}, but is a {type(weights).__name__}.")
+    hint = (
+        " A layer has the methods `gates_and_states` and `initialize_carry`, and "
+        "`jaxlstm.nnx.quantize` and `jaxlstm.linen.quantize` take models."
+    ) * isinstance(weights, Layer)
+    raise TypeError(f"`weights` must be {names}, but is a {type(weights).__name__}.{hint}")

@@ -12,7 +12,7 @@ from jaxlstm._recurrence import validation
 from jaxlstm._recurrence.cell import Blocks, Cell, Multiplier, as_blocks
 from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
-from jaxlstm._runtime import arguments
+from jaxlstm._runtime import arguments, sharding
 from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
@@ -183,7 +183,7 @@ def gru_step(
         weights: As in `gru`.
         carry: The h before the step, [*batch, H].
         reset_after: As in `gru`.
-        reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
+        reset: Booleans or numbers [*batch]. Where not 0, the carry is zeroed before the step.
         activations: As in `gru`.
         precision: As in `gru`.
         implementation: As in `gru`.
@@ -196,7 +196,9 @@ def gru_step(
         >>> weights = jaxlstm.GRUWeights(jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8)))
         >>> h, y_t = jaxlstm.gru_step(jnp.ones((2, 3)), weights, jnp.zeros((2, 8)))
     """
-    x, masking = validation.check_step(x_t, check_weights(weights).kernel, mask=mask, reset=reset)
+    weights = check_weights(weights)
+    validation.check_order("x_t", x_t, carry, weights)
+    x, masking = validation.check_step(x_t, weights.kernel, mask=mask, reset=reset)
     new_carry, y = gru(
         x,
         weights,
@@ -213,11 +215,11 @@ def gru_step(
 
 def choose_cell(activations: Any, reset_after: Any) -> Cell:
     """From users' arguments."""
-    own = activation_functions.check(activations, ["the gates", "the candidate"])
+    functions = activation_functions.check(activations, ["the gates", "the candidate"])
     if not arguments.flag("reset_after", reset_after):
-        return ResetBeforeGRU(own, extras=("reset_after=False",))
-    is_standard = tuple(activation.name for activation in own) == STANDARD
-    return GRU() if is_standard else GeneralGRU(own)
+        return ResetBeforeGRU(functions, extras=("reset_after=False",))
+    is_standard = tuple(activation.name for activation in functions) == STANDARD
+    return GRU() if is_standard else GeneralGRU(functions)
 
 
 def check_weights(weights: Any) -> GRUWeights:
@@ -246,6 +248,7 @@ def prepare(
 ) -> tuple[Options, Operands]:
     """Checks the arguments of `gru`."""
     weights = check_weights(weights)
+    validation.check_order("x", x, carry, weights)
     x, batch = validation.check_input(x, weights.kernel, time_major)
     units = weights.recurrent_kernel.shape[0]
     if isinstance(carry, tuple):
@@ -256,8 +259,10 @@ def prepare(
     if carry is None:
         carry = zeros(weights, batch, x.dtype)
     h = validation.check_state("carry", carry, batch, units)
-    of_x = validation.per_unit(weights.bias, 3 * units, x.dtype)
-    of_h = validation.per_unit(weights.recurrent_bias, 3 * units, x.dtype)
+    of_x, of_h = (
+        sharding.replicated(validation.per_unit(bias, 3 * units, x.dtype))
+        for bias in (weights.bias, weights.recurrent_bias)
+    )
     n = 2 * units  # where that gate starts; the two biases of r and z just add
     bias = jnp.concatenate([of_x[:n] + of_h[:n], of_x[n:], of_h[n:]])
     call = Operands(x, weights.kernel, weights.recurrent_kernel, bias, c=h, h=h)

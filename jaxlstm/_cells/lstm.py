@@ -125,18 +125,21 @@ def lstm(
         x: [*batch, T, D], or [T, *batch, D] if `time_major`. Weights and h are cast to its type.
         weights: The layer's weights, or what `quantize` made of them.
         carry: The initial (c, h), each [*batch, H], or [H] for all rows. The default is zero.
+            A named tuple must have the fields c and h.
         seq_lengths: Integers [*batch], clamped to [0, T]. Steps at or past the length are skipped.
         mask: Booleans with the shape of `x` without D, or [T] for all rows. Steps where it is false
             are skipped.
-        reset: Booleans with a shape that `mask` may have. Where `reset[t]` is true, a new segment
-            starts from a zero carry: no state crosses between t - 1 and t, in either direction.
+        reset: Booleans or numbers, with a shape that `mask` may have. Where `reset[t]` is not 0, a
+            new segment starts from a zero carry: no state crosses between t - 1 and t, in either
+            direction.
         reverse: Whether to read each row from its last valid step. y stays in input order. It may
             be a traced scalar, so that one `vmap` runs both directions.
         time_major: Whether time is the first axis of `x`, `mask`, `reset` and y.
         activations: Those of the gates, the candidate and the output. Each is a name or
             (name, alpha[, beta]): "sigmoid", "tanh", "relu", "affine", "leaky_relu",
-            "thresholded_relu", "scaled_tanh", "hard_sigmoid", "elu", "softsign" or "softplus".
-            The standard ones are ("sigmoid", "tanh", "tanh").
+            "thresholded_relu", "scaled_tanh", "hard_sigmoid", "elu", "softsign", "softplus" or
+            "identity". JAX's own function, such as `jnp.tanh`, may stand for a name. The standard
+            ones are ("sigmoid", "tanh", "tanh").
         cell_clip: A bound on the size of the new c. The clipped value is carried.
         precision: As in `jax.lax.dot`.
         checkpoint_every: Keep only every so many steps' carry for the backward pass, which then
@@ -196,7 +199,7 @@ def lstm_step(
         x_t: [*batch, D].
         weights: As in `lstm`.
         carry: The (c, h) before the step, each [*batch, H].
-        reset: Booleans [*batch]. Where true, the carry is zeroed before the step.
+        reset: Booleans or numbers [*batch]. Where not 0, the carry is zeroed before the step.
         activations: As in `lstm`.
         cell_clip: As in `lstm`.
         precision: As in `lstm`.
@@ -211,7 +214,9 @@ def lstm_step(
         >>> carry = jaxlstm.zero_carry(weights, batch_shape=2)
         >>> carry, y_t = jaxlstm.lstm_step(jnp.ones((2, 3)), weights, carry)
     """
-    x, masking = validation.check_step(x_t, check_weights(weights).kernel, mask=mask, reset=reset)
+    weights = check_weights(weights)
+    validation.check_order("x_t", x_t, carry, weights)
+    x, masking = validation.check_step(x_t, weights.kernel, mask=mask, reset=reset)
     new_carry, y = lstm(
         x,
         weights,
@@ -228,7 +233,9 @@ def lstm_step(
 
 def choose_cell(activations: Any, cell_clip: Any, has_peepholes: bool) -> Cell:
     """From users' arguments."""
-    own = activation_functions.check(activations, ["the gates", "the candidate", "the output"])
+    functions = activation_functions.check(
+        activations, ["the gates", "the candidate", "the output"]
+    )
     if cell_clip is not None and not (activation_functions.is_number(cell_clip) and cell_clip > 0):
         raise ValueError(
             f"`cell_clip` must be a positive Python number or None, but is {cell_clip!r}."
@@ -237,10 +244,10 @@ def choose_cell(activations: Any, cell_clip: Any, has_peepholes: bool) -> Cell:
     is_given = {
         "weights.peephole": has_peepholes,
         "cell_clip": clip is not None,
-        "activations": tuple(activation.name for activation in own) != STANDARD,
+        "activations": tuple(activation.name for activation in functions) != STANDARD,
     }
     extras = tuple(filter(is_given.get, is_given))
-    return GeneralLSTM(own, clip, extras) if extras else LSTM()
+    return GeneralLSTM(functions, clip, extras) if extras else LSTM()
 
 
 def check_weights(weights: Any) -> LSTMWeights:
@@ -271,6 +278,7 @@ def prepare(
 ) -> tuple[Options, Operands]:
     """Checks the arguments of `lstm`."""
     weights = check_weights(weights)
+    validation.check_order("x", x, carry, weights)
     x, batch = validation.check_input(x, weights.kernel, time_major)
     c, h = zeros(weights, batch, x.dtype) if carry is None else _check_carry(carry, weights, batch)
     bias = validation.per_unit(weights.bias, weights.kernel.shape[1], x.dtype)
@@ -287,6 +295,7 @@ def _check_carry(carry: Any, weights: LSTMWeights, batch: tuple[int, ...]) -> Ca
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         length = f" of {len(carry)}" if isinstance(carry, tuple | list) else ""
         raise TypeError(f"`carry` must be a pair (c, h), but is a {type(carry).__name__}{length}.")
+    validation.check_carry_fields("carry", carry)
     (c, h), (outputs, gates) = carry, weights.recurrent_kernel.shape
     letter = "H" if weights.projection is None else "P"
     return Carry(

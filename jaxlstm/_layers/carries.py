@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxlstm._layers.stack import Stack
+from jaxlstm._recurrence import validation
 
 ByLayer = list[list[Any]]  # for each layer, the carry of each of its directions
+
+_LSTM_FIELDS = {"c", "h"}, {"hidden", "cell"}  # ours and Haiku's
 
 
 def split(stack: Stack, carry: Any, name: str) -> ByLayer:
@@ -25,6 +28,7 @@ def split(stack: Stack, carry: Any, name: str) -> ByLayer:
             f"`{name}` must have one {entry} for each layer, as `initialize_carry` gives: "
             f"{_outline(entries)}, but is {_outline(carry)}."
         )
+    _check_named_tuples(stack, carry, name)
     form = [[one] * len(layer.directions) for layer in layers]
     return jax.tree.unflatten(jax.tree.structure(form), jax.tree.leaves(carry))
 
@@ -47,6 +51,22 @@ def restart(carry: ByLayer, learned: ByLayer, is_reset: jax.Array) -> ByLayer:
         return jnp.where(is_reset[..., None], row, state)
 
     return jax.tree.map(choose, carry, learned)
+
+
+def _check_named_tuples(stack: Stack, node: object, name: str) -> None:
+    """Arrays are read by position, so the fields of a named tuple must not say otherwise."""
+    if not isinstance(node, tuple | list):
+        return
+    fields = getattr(node, "_fields", ())
+    if stack.cell == "lstm" and hasattr(node[0], "shape"):
+        validation.check_carry_fields(name, node)
+    elif set(fields) in _LSTM_FIELDS or fields == ("backward", "forward"):
+        raise TypeError(
+            f"`{name}` has a {type(node).__name__} with the fields {fields} where it must have an "
+            "entry for each layer, or a (forward, backward) pair, as `initialize_carry` gives."
+        )
+    for child in node:
+        _check_named_tuples(stack, child, name)
 
 
 def _outline(node: Any) -> str:

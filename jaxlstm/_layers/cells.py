@@ -5,7 +5,8 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm._layers.stack import Initializer, Shape, Stack
+from jaxlstm._layers.initializers import Initializer, Shape
+from jaxlstm._layers.stack import Stack
 from jaxlstm._layers.structure import Direction
 from jaxlstm._runtime import arguments
 
@@ -35,12 +36,12 @@ class LSTMStack(Stack):
 
     def cell_parameters(self, direction: Direction) -> dict[str, tuple[Initializer, Shape]]:
         units = direction.hidden_features
-        own: dict[str, tuple[Initializer, Shape]] = {}
+        fields: dict[str, tuple[Initializer, Shape]] = {}
         if self.use_peepholes:
-            own["peephole"] = self.peephole_init, (3, units)
+            fields["peephole"] = self.peephole_init, (3, units)
         if self.projection_features:
-            own["projection"] = self.projection_init, (units, self.projection_features)
-        return own
+            fields["projection"] = self.projection_init, (units, self.projection_features)
+        return fields
 
     def cell_options(self, direction: Direction) -> dict[str, Any]:
         return {"cell_clip": self.cell_clip}

@@ -1,35 +1,17 @@
 """What the NNX and Linen stand-ins for Flax's `RNN` have in common."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special
 from flax.linen.recurrent import flip_sequences
 
 from jaxlstm._cells.gru import GRUWeights, gru
 from jaxlstm._cells.lstm import LSTMWeights, lstm
+from jaxlstm._recurrence import validation
+from jaxlstm._recurrence.activations import JAX_NAMES, Named, name_of
 from jaxlstm._runtime import arguments
-
-# Flax's own names for these, such as `nnx.relu`, are the same objects.
-_ACTIVATIONS: list[tuple[Callable[..., Any], Any]] = [
-    (jax.nn.sigmoid, "sigmoid"),
-    (jax.lax.logistic, "sigmoid"),
-    (jax.scipy.special.expit, "sigmoid"),
-    (jnp.tanh, "tanh"),
-    (jax.lax.tanh, "tanh"),
-    (jax.nn.relu, "relu"),
-    (jax.nn.leaky_relu, "leaky_relu"),
-    (jax.nn.elu, "elu"),
-    (jax.nn.hard_sigmoid, ("hard_sigmoid", 1 / 6, 0.5)),
-    (jax.nn.soft_sign, "softsign"),
-    (jax.nn.softplus, "softplus"),
-    (jax.nn.identity, ("affine", 1.0, 0.0)),
-]
-# The keyword that a `functools.partial` may set.
-_ALPHAS = {"leaky_relu": "negative_slope", "elu": "alpha"}
 
 
 def refusal(cell: Any, reason: str) -> str:
@@ -52,23 +34,16 @@ def overrides(module: Any, base: type, name: str) -> bool:
     return getattr(type(module), name) is not getattr(base, name)
 
 
-def activations(cell: Any) -> tuple[Any, Any]:
+def activations(cell: Any) -> tuple[Named, Named]:
     return _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
 
 
-def _activation(cell: Any, field: str) -> Any:
-    given = function = getattr(cell, field)
-    keywords = {}
-    if isinstance(given, functools.partial) and not given.args:
-        function, keywords = given.func, given.keywords
-    for candidate, activation in _ACTIVATIONS:
-        if function is candidate and not keywords:
-            return activation
-        if function is candidate and list(keywords) == [_ALPHAS.get(activation)]:
-            return activation, *keywords.values()
-    names = ", ".join(dict.fromkeys(function.__name__ for function, _ in _ACTIVATIONS))
-    name = getattr(given, "__name__", given)
-    raise ValueError(refusal(cell, f"its `{field}` is {name}, and not one of JAX's {names}"))
+def _activation(cell: Any, field: str) -> Named:
+    function = getattr(cell, field)
+    if name := name_of(function):
+        return name
+    given = getattr(function, "__name__", function)
+    raise ValueError(refusal(cell, f"its `{field}` is {given}, and not one of JAX's {JAX_NAMES}"))
 
 
 def options(rnn: Any, **given: Any) -> dict[str, bool]:
@@ -94,6 +69,7 @@ def check_carry(carry: Any, is_gru: bool) -> tuple[jax.Array, ...]:
         rule = "one array, h, for a GRU cell" if is_gru else "a pair (c, h)"
         shapes = jax.tree.map(jnp.shape, carry)
         raise TypeError(f"`initial_carry` must be {rule}, but has the shapes {shapes}.")
+    validation.check_carry_fields("initial_carry", carry)
     return tuple(arguments.array(f"initial_carry[{i}]", array) for i, array in enumerate(carry))
 
 

@@ -32,7 +32,7 @@ def no_dropout(x: jax.Array) -> jax.Array:
     return x
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)  # Linen's `tabulate` would print every setting
 class Runner:
     """A stack with all that one call needs from its framework. The methods are the layers'."""
 
@@ -40,6 +40,8 @@ class Runner:
     params: Params
     dropout: Dropout = no_dropout
     weight_dropout: Dropout = no_dropout
+    # Is given each call of a cell, with the names of the directions that it runs side by side.
+    observe: Callable[[Sequence[str], Options, Operands], None] | None = None
 
     def __call__(
         self,
@@ -57,6 +59,7 @@ class Runner:
                 "`return_layers=True` needs `return_sequences=True`. The last h of each layer is "
                 "in the carry."
             )
+        validation.check_order("x", x, carry, self.stack.weights(self.params["layer_0"]))
         self._check_call(carry, **masking)
         starts = self._starts(carry, "initial_carry")
         finals, outputs = self._run(x, starts, return_sequences, **masking)
@@ -79,8 +82,10 @@ class Runner:
             if any(direction.reverse for direction in layer.directions):
                 name = "bidirectional" if len(layer.directions) == 2 else "reverse"
                 raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
+        first = stack.weights(self.params["layer_0"])
+        validation.check_order("x_t", x_t, carry, first)
         requirements.check_step(stack.requires, carry, masking["mask"])
-        x, masking = validation.check_step(x_t, self.params["layer_0"]["kernel"], **masking)
+        x, masking = validation.check_step(x_t, first.kernel, **masking)
         starts = self._starts(carry, "carry")
         if stack.learn_initial_state and "reset" in masking:
             is_reset = masking.pop("reset")[0]
@@ -141,7 +146,7 @@ class Runner:
             final, x = self._run_layer(
                 layer,
                 self.dropout(x) if index else x,
-                [*map(self._weights, structure.names(index)[: len(layer.directions)])],
+                structure.names(index)[: len(layer.directions)],
                 starts[index],
                 return_sequences=return_sequences or index < len(layers) - 1,
                 **options,
@@ -158,21 +163,27 @@ class Runner:
         return weights._replace(recurrent_kernel=self.weight_dropout(weights.recurrent_kernel))
 
     def _run_layer(
-        self, layer: Layer, x: jax.Array, weights: list[Any], starts: list[Any], **options: Any
+        self, layer: Layer, x: jax.Array, names: Sequence[str], starts: list[Any], **options: Any
     ) -> tuple[list[Any], jax.Array]:
-        def run(direction: Direction, weights: Any, start: Any, reverse: Any) -> Any:
+        def run(
+            names: Sequence[str], direction: Direction, weights: Any, start: Any, reverse: Any
+        ) -> Any:
             call = self._prepare(direction, x, weights, start, reverse=reverse, **options)
+            if self.observe is not None:
+                self.observe(names, *call)
             results = recurrence.run(*call)
             return self.stack.make_carry(results["final_c"], results["final_h"]), results["y"]
 
+        weights = list(map(self._weights, names))
         reverse = [direction.reverse for direction in layer.directions]
         if _can_share_a_call(layer, starts):
             # One mapped call, so that the two directions run side by side.
-            both = jax.vmap(functools.partial(run, layer.directions[0]))
+            both = jax.vmap(functools.partial(run, names, layer.directions[0]))
             results = both(_stacked(weights), _stacked(starts), jnp.array(reverse))
             each = [jax.tree.map(lambda a, k=k: a[k], results) for k in range(2)]
         else:
-            each = list(map(run, layer.directions, weights, starts, reverse))
+            alone = [[name] for name in names]
+            each = list(map(run, alone, layer.directions, weights, starts, reverse))
         return [final for final, _ in each], _merge(layer, [y for _, y in each])
 
     def _prepare(
@@ -180,7 +191,7 @@ class Runner:
     ) -> tuple[Options, Operands]:
         """Checks the call of one direction. `options` replace the stack's own."""
         stack = self.stack
-        own = {
+        settings = {
             "activations": direction.activations,
             "reverse": direction.reverse,
             "time_major": stack.time_major,
@@ -189,7 +200,7 @@ class Runner:
             "implementation": stack.implementation,
             **stack.cell_options(direction),
         }
-        checked, call = stack.module.prepare(x, weights, start, **own | options)
+        checked, call = stack.module.prepare(x, weights, start, **settings | options)
         if direction.clip is not None or direction.input_forget:
             cell = onnx_variants.variant_of(checked.cell, direction.clip, direction.input_forget)
             checked = dataclasses.replace(checked, cell=cell)

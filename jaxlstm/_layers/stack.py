@@ -4,27 +4,21 @@ import abc
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._layers import requirements, structure
+from jaxlstm._layers import initializers, requirements, structure
+from jaxlstm._layers.initializers import Initializer, Shape
 from jaxlstm._layers.structure import Direction, Structure
 from jaxlstm._recurrence.activations import is_number
 from jaxlstm._runtime import arguments
 
-Initializer = Callable[..., jax.Array]
-Shape = tuple[int, ...]
 Fields = Mapping[str, Any]  # the parameters of one direction
 Params = Mapping[str, Fields]  # by `structure.names`
-
-KERNEL_INIT = jax.nn.initializers.lecun_normal()
-RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
-BIAS_INIT = PEEPHOLE_INIT = jax.nn.initializers.zeros
-PROJECTION_INIT = KERNEL_INIT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,19 +116,25 @@ class Stack(abc.ABC):
         """The width of one direction's h."""
         return direction.hidden_features
 
+    def without_initializers(self) -> Self:
+        """The same layer, with zeros for every initialiser.
+
+        A user's are closures, which `pickle` refuses and `jit` compares by identity.
+        """
+        names = [field.name for field in dataclasses.fields(self) if field.type is Initializer]
+        zeros: dict[str, Any] = dict.fromkeys(names, jax.nn.initializers.zeros)
+        return dataclasses.replace(self, **zeros)
+
     def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
         """The parameter tree, with a function from a random key to the value at each leaf."""
-
-        def leaf(init: Initializer, shape: Shape) -> Initializer:
-            # The orthogonal initialiser needs a QR decomposition, which 16-bit types lack.
-            wide = jnp.float32 if jnp.dtype(self.param_dtype).itemsize == 2 else self.param_dtype
-            return lambda key: jnp.asarray(init(key, shape, wide), self.param_dtype)
-
         tree = {}
         for index, layer in enumerate(self.structure.layers):
             for name, direction in zip(structure.names(index), layer.directions, strict=False):
-                own = self._direction_parameters(direction, in_features)
-                tree[name] = {field: leaf(init, shape) for field, (init, shape) in own.items()}
+                fields = self._direction_parameters(direction, in_features)
+                tree[name] = {
+                    field: initializers.of_key(init, shape, self.param_dtype)
+                    for field, (init, shape) in fields.items()
+                }
             in_features = layer.width([*map(self.output_features, layer.directions)])
         return tree
 
@@ -154,8 +154,8 @@ class Stack(abc.ABC):
         batch = arguments.shape("batch_shape", batch_shape)
 
         def carry(name: str, direction: Direction) -> Any:
-            own = self._direction_parameters(direction, in_features=1).items()
-            shapes = {field: jax.ShapeDtypeStruct(shape, dtype) for field, (_, shape) in own}
+            fields = self._direction_parameters(direction, in_features=1).items()
+            shapes = {field: jax.ShapeDtypeStruct(shape, dtype) for field, (_, shape) in fields}
             zeros = self.module.zeros(self.weights(shapes), batch, dtype)
             if params is None or not self.learn_initial_state:
                 return zeros
@@ -183,34 +183,26 @@ class Stack(abc.ABC):
         """The parameters of one layer and direction, in the order in which they are drawn."""
         units, outputs = direction.hidden_features, self.output_features(direction)
         columns = self.module.GATES * units
-        own: dict[str, tuple[Initializer, Shape]] = {
+        fields: dict[str, tuple[Initializer, Shape]] = {
             "kernel": (self._for_gates(self.kernel_init), (in_features, columns)),
             "recurrent_kernel": (self._for_gates(self.recurrent_kernel_init), (outputs, columns)),
         }
         if self.use_bias:
-            own["bias"] = self._draw_bias, (columns,)
-        own |= self.cell_parameters(direction)
+            fields["bias"] = self._whole_bias_init(), (columns,)
+        fields |= self.cell_parameters(direction)
         for field in self.carry_fields if self.learn_initial_state else ():
-            own[f"initial_{field}"] = (
+            fields[f"initial_{field}"] = (
                 jax.nn.initializers.zeros,
                 (units if field == "c" else outputs,),
             )
-        return own
+        return fields
 
     def _for_gates(self, init: Initializer) -> Initializer:
         """The initialiser of a matrix whose columns hold all the gates."""
+        return initializers.for_each_gate(init, self.module.GATES) if self.per_gate_init else init
 
-        def each_gate(key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
-            keys = jax.random.split(key, self.module.GATES)
-            block = shape[0], shape[1] // len(keys)
-            return jnp.concatenate([init(key, block, dtype) for key in keys], axis=1)
-
-        return each_gate if self.per_gate_init else init
-
-    def _draw_bias(self, key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
-        bias = self.bias_init(key, shape, dtype)
+    def _whole_bias_init(self) -> Initializer:
         if not self.forget_bias:
-            return bias
-        # The second gate keeps the memory in both cells: it is the LSTM's f and the GRU's z.
-        units = shape[0] // self.module.GATES
-        return jnp.asarray(bias).at[units : 2 * units].add(float(self.forget_bias))
+            return self.bias_init
+        amount = float(self.forget_bias)
+        return initializers.with_forget_bias(self.bias_init, self.module.GATES, amount)

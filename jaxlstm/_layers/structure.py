@@ -8,6 +8,7 @@ cannot describe, such as two directions of different widths. The converters then
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxlstm._recurrence.activations import with_names
 from jaxlstm._runtime import arguments
 
 # The arguments that make a structure, with the defaults that the layers have.
@@ -130,6 +131,7 @@ def _for_each_layer(settings: Mapping[str, Any], width_name: str) -> list[dict[s
         name: frozen(settings[name])
         for name in (width_name, "bidirectional", "reverse", "activations")
     }
+    given["activations"] = with_names(given["activations"])
     varying = {name: value for name, value in given.items() if _varies(name, value)}
     depth, source = arguments.count("num_layers", settings["num_layers"]), "num_layers"
     if depth == 1 and varying:  # the default, so the first sequence gives the depth
@@ -153,6 +155,7 @@ def _varies(name: str, value: Any) -> bool:
         return True
     # An entry is either one activation, such as ("elu", 0.5), or all those of a layer.
     return any(
-        isinstance(entry, tuple) and any(isinstance(part, str | tuple) for part in entry[1:])
+        isinstance(entry, tuple)
+        and any(isinstance(part, str | tuple) or callable(part) for part in entry[1:])
         for entry in value
     )

@@ -10,13 +10,17 @@ import numpy as np
 from jaxlstm._recurrence import cuda
 from jaxlstm._recurrence.cell import Cell
 from jaxlstm._recurrence.types import LIVE, MATRICES, RESET, Operands, Options
-from jaxlstm._runtime import arguments, int8
+from jaxlstm._runtime import arguments, axes, int8, sharding
 from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.numerics import accumulator
 
 Container = TypeVar("Container")
 
 _NARROW = {jnp.dtype("bfloat16")}, {jnp.dtype("float16")}  # see `Operands`
+
+# RL code makes its first `done` flags with `jnp.zeros`, so a reset may be floats. A mask of floats
+# may be additive, where 0 marks the steps to keep.
+_AS_BOOLEANS = {"mask": arguments.booleans, "reset": arguments.nonzero}
 
 CELL_WITH_GATES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}  # to say whose weights these are
 
@@ -113,10 +117,38 @@ def check_step(x_t: Any, kernel: jax.Array, **masking: Any) -> tuple[jax.Array, 
     """Returns one step's input, and its mask and resets if given, as time-major sequences."""
     x_t = arguments.floats("x_t", x_t)
     _check_width("x_t", x_t, kernel)
-    given = {n: arguments.booleans(n, value) for n, value in masking.items() if value is not None}
+    given = {n: _AS_BOOLEANS[n](n, value) for n, value in masking.items() if value is not None}
     for name, value in given.items():
         arguments.check_shape(name, value, x_t.shape[:-1], "that of `x_t` without its last axis")
     return x_t[None], {name: value[None] for name, value in given.items()}
+
+
+def check_order(name: str, x: object, carry: object, weights: Any) -> None:
+    """Refuses a carry in the place of the input. Stacked into one array, it might even fit."""
+    if not getattr(carry, "shape", ()):
+        return
+    if isinstance(x, tuple):
+        is_swapped = any(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(x))
+    else:
+        inputs, outputs = weights.kernel.shape[:1], weights.recurrent_kernel.shape[:1]
+        widths = getattr(x, "shape", ())[-1:], getattr(carry, "shape", ())[-1:]
+        is_swapped = inputs != outputs and widths == (outputs, inputs)
+    if is_swapped:
+        raise TypeError(
+            f"`{name}` and the carry seem to be swapped: `{name}` has the shapes "
+            f"{jax.tree.map(jnp.shape, x)}, and the carry has {jax.tree.map(jnp.shape, carry)}. A "
+            "layer's `step` takes (carry, x_t). Every other call takes the input first."
+        )
+
+
+def check_carry_fields(name: str, carry: object) -> None:
+    """A named tuple says what it holds, and Haiku's, for one, has h first."""
+    fields = getattr(carry, "_fields", ("c", "h"))
+    if fields != ("c", "h"):
+        raise TypeError(
+            f"`{name}` must hold (c, h) in that order, but has a {type(carry).__name__} with the "
+            f"fields {fields}. Pass `jaxlstm.Carry(c=..., h=...)` or a plain pair in its place."
+        )
 
 
 def check_state(
@@ -239,7 +271,7 @@ def _flags(
     axis = options.time_axis
 
     def per_step(name: str, value: Any) -> jax.Array:
-        value = arguments.booleans(name, value)
+        value = _AS_BOOLEANS[name](name, value)
         if value.shape == (shape[axis],):  # the same for all rows
             return jax.lax.broadcast_in_dim(value, shape, (axis,))
         swapped = Counter(value.shape) == Counter(shape)
@@ -247,16 +279,25 @@ def _flags(
         arguments.check_shape(name, value, shape, "that of `x` without its last axis, or [T]", hint)
         return value
 
-    time = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
-    inside = jnp.ones(shape, bool)
+    given = {
+        name: axes.NamedArray(per_step(name, value), options.axes_of("flags"))
+        for name, value in {"mask": mask, "reset": reset}.items()
+        if value is not None
+    }
     if seq_lengths is not None:
         lengths = arguments.lengths("seq_lengths", seq_lengths, shape[axis])
         arguments.check_shape("seq_lengths", lengths, batch, "the batch axes of `x`")
-        inside = time < jnp.expand_dims(lengths, axis)
-    live = inside if mask is None else inside & per_step("mask", mask)
+        given["seq_lengths"] = axes.NamedArray(lengths, options.batch_axes)
+    # On an explicit mesh they may be sharded in ways that disagree, or along time.
+    aligned = axes.values(sharding.align(given))
+    time = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+    inside = jnp.ones(shape, bool)
+    if seq_lengths is not None:
+        inside = time < jnp.expand_dims(aligned["seq_lengths"], axis)
+    live = inside if mask is None else inside & aligned["mask"]
     flags = live.astype(jnp.uint8) * LIVE
     if reset is not None:
-        starts = inside & per_step("reset", reset)
+        starts = inside & aligned["reset"]
         # Going backward, the boundary between t - 1 and t is met on reaching t - 1.
         ends = jnp.roll(starts & (time > 0), -1, axis)
         flags |= jnp.where(reverse, ends, starts).astype(jnp.uint8) * RESET

@@ -47,6 +47,14 @@ def booleans(name: str, value: Any) -> jax.Array:
     return result.astype(bool)
 
 
+def nonzero(name: str, value: object) -> jax.Array:
+    """Booleans from any real numbers, for an argument that no additive mask could be meant for."""
+    result = array(name, value)
+    if not jnp.isdtype(result.dtype, ("bool", "integral", "real floating")):
+        raise TypeError(f"`{name}` must be boolean, integer or float, but is {result.dtype}.")
+    return result.astype(bool)
+
+
 def lengths(name: str, value: Any, limit: Any) -> jax.Array:
     """Integers of any type, clamped to [0, limit] as int32. The limit may be symbolic."""
     if jax.export.is_symbolic_dim(limit):

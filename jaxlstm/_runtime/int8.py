@@ -69,10 +69,8 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def quantize(name: str, matrix: Any, groups: int = 1) -> QuantizedMatrix:
+def quantize(name: str, matrix: jax.Array, groups: int = 1) -> QuantizedMatrix:
     """From floats [..., K, N]. Leading axes are a stack of models, and stay on both leaves."""
-    if isinstance(matrix, QuantizedMatrix):
-        return matrix
     shape = matrix.shape[-2:]
     if 0 in shape or shape[0] > MOST_ROWS:
         raise ValueError(

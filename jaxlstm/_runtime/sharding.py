@@ -40,6 +40,18 @@ def align(operands: Arrays) -> Arrays:
     return {name: aligned(array, types[name]) for name, array in operands.items()}
 
 
+def replicated(array: jax.Array, last_axes: int = 1) -> jax.Array:
+    """The array with its last axes whole on each device, so that any slice of them works.
+
+    An explicit mesh refuses most slices and reshapes of a sharded axis, and loops over one.
+    """
+    placement = jax.typeof(array).sharding
+    if not any(placement.spec[-last_axes:]):
+        return array
+    spec = PartitionSpec(*placement.spec[:-last_axes])
+    return jax.sharding.reshard(array, NamedSharding(placement.mesh, spec))
+
+
 def abstract_results(operands: Arrays, results: Types) -> dict[str, Any]:
     """JAX's abstract value for each result. The operands are aligned, and hold abstract values."""
     types: list[Any] = list(axes.values(operands).values())

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxlstm._cells.gru import STANDARD
-from jaxlstm._layers import cells, stack
+from jaxlstm._layers import cells
+from jaxlstm._layers.initializers import Initializer, lecun_normal, orthogonal
 from jaxlstm._layers.structure import Structure
 from jaxlstm.linen._recurrent import Recurrent
 
@@ -45,9 +46,9 @@ class GRU(Recurrent):
     time_major: bool = False
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    kernel_init: stack.Initializer = stack.KERNEL_INIT
-    recurrent_kernel_init: stack.Initializer = stack.RECURRENT_KERNEL_INIT
-    bias_init: stack.Initializer = stack.BIAS_INIT
+    kernel_init: Initializer = lecun_normal
+    recurrent_kernel_init: Initializer = orthogonal
+    bias_init: Initializer = jax.nn.initializers.zeros
     precision: jax.lax.PrecisionLike = None
     checkpoint_every: int | None = None
     implementation: str = "auto"

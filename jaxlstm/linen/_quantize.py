@@ -1,13 +1,14 @@
 """Quantises the layers of a Linen model."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
 from flax import traverse_util
 
-from jaxlstm._cells.any_cell import quantize_fields
+from jaxlstm._cells.any_cell import quantize_fields, quantize_matrix
 from jaxlstm._layers import quantized
 from jaxlstm._layers.stack import Stack
 from jaxlstm._runtime import int8
@@ -16,6 +17,10 @@ from jaxlstm.linen._softmax import SoftmaxOutput
 
 Path = tuple[str, ...]
 Params = dict[Path, Any]
+
+# `nn.jit` would reuse the trace of an earlier call, and the layers inside it would go unseen. This
+# context is part of the key of JAX's caches, and each use gives it a new value.
+_FRESH_TRACE, _TRACE_NUMBERS = jax.make_user_context(), itertools.count()
 
 
 def quantize(
@@ -41,19 +46,19 @@ def quantize(
     stacks: dict[Path, Stack] = {}  # the settings of each recurrent layer
     tables: dict[Path, Path | None] = {}  # each output layer's embedding, if it is tied
 
-    def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        if isinstance(layer, Recurrent) and context.method_name == "_runner":
+    def note(layer: nn.Module, method: str) -> bool:
+        """Flax asks this whether to keep a method's result, so it sees every layer that runs."""
+        if isinstance(layer, Recurrent) and method == "_runner":
             stacks[layer.path] = layer._settings()
-        elif isinstance(layer, SoftmaxOutput) and context.method_name == "_weights":
+        elif isinstance(layer, SoftmaxOutput) and method == "_weights":
             tables[layer.path] = None if layer.embedding is None else layer.embedding.path
-        return call(*args, **kwargs)
+        return False
 
     def trace(variables: Mapping[str, Any]) -> None:
-        with nn.intercept_methods(note):
-            module.apply(variables, *args, **kwargs)
+        module.apply(variables, *args, **kwargs | {"capture_intermediates": note})
 
-    jax.eval_shape(trace, variables)
+    with _FRESH_TRACE(next(_TRACE_NUMBERS)):
+        jax.eval_shape(trace, variables)
     if not stacks and not tables:
         raise quantized.no_layer(module)
     params = traverse_util.flatten_dict(variables["params"])
@@ -67,9 +72,9 @@ def quantize(
 def _of_recurrent(params: Params, layer: Path, stack: Stack) -> Params:
     matrices: Params = {}
     for direction in sorted({path[:-1] for path in params if path[:-2] == layer}):
-        own = {path[-1]: nn.unbox(params[path]) for path in params if path[:-1] == direction}
-        fields = quantize_fields(".".join(direction), stack.weights(own))
-        matrices |= {(*direction, field): matrix for field, matrix in fields.items()}
+        fields = {path[-1]: nn.unbox(params[path]) for path in params if path[:-1] == direction}
+        found = quantize_fields(".".join(direction), stack.weights(fields))
+        matrices |= {(*direction, field): matrix for field, matrix in found.items()}
     return matrices
 
 
@@ -81,4 +86,4 @@ def _of_output(params: Params, layer: Path, table: Path | None) -> Params:
         matrix = nn.unbox(params[kernel])
     else:
         matrix = nn.unbox(params[*table, "embedding"]).mT
-    return {kernel: int8.quantize(".".join(kernel), matrix)}
+    return {kernel: quantize_matrix(".".join(kernel), matrix)}

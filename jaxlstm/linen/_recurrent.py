@@ -4,24 +4,31 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
+from flax.core import meta
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
-from jaxlstm._layers import quantized, running, stack, structure
+from jaxlstm._layers import explaining, mistakes, quantized, running, stack, structure
+from jaxlstm._layers.initializers import Initializer
+from jaxlstm._recurrence.activations import with_names
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm.convert import _converted
 
 
 class _Direction(nn.Module):
     """The parameters of one layer and direction."""
 
+    initializers: Mapping[str, Initializer]
+
     @nn.compact
-    def __call__(self, initializers: Mapping[str, stack.Initializer]) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Any]:
         saved = self.variables.get("params", {})
         return {
             name: quantized.matrix_in(saved, name) or self.param(name, init)
-            for name, init in initializers.items()
+            for name, init in self.initializers.items()
         }
 
 
@@ -30,8 +37,9 @@ class Recurrent(nn.Module):
 
     def __post_init__(self) -> None:
         self._settings()  # checks them
-        for name in ("features", "bidirectional", "reverse", "activations", "requires"):
+        for name in ("features", "bidirectional", "reverse", "requires"):
             object.__setattr__(self, name, structure.frozen(getattr(self, name)))
+        object.__setattr__(self, "activations", with_names(self.activations))
         super().__post_init__()
 
     @classmethod
@@ -45,7 +53,10 @@ class Recurrent(nn.Module):
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
         construct: Any = cls
         module = construct(converted.hidden_features, **settings)
-        return module, {"params": _converted.layer_params(converted, module._settings())}
+        params = _converted.layer_params(converted, module._settings().without_initializers())
+        # An initialiser may put its parameter in a box, which says how it is sharded.
+        boxes = module._abstract_params(converted.in_features)
+        return module, {"params": meta.replace_boxed(boxes, params)}
 
     @classmethod
     def from_torch(
@@ -58,6 +69,7 @@ class Recurrent(nn.Module):
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 
+    @mistakes.refusing_flax_options
     def __call__(
         self,
         x: ArrayLike,
@@ -146,17 +158,37 @@ class Recurrent(nn.Module):
         """What the writers in `jaxlstm.convert` read."""
         return _converted.of_layer(self._settings(), self._params())
 
-    @nn.compact
-    def _runner(self, x: Any, deterministic: bool | None) -> running.Runner:
-        x, settings = arguments.floats("x", x), self._settings()
+    @nn.nowrap
+    def _abstract_params(self, in_features: int) -> stack.Params:
+        inits = self._settings().parameters(in_features)
+        return jax.tree.map(lambda init: jax.eval_shape(init, jax.random.key(0)), inits)
+
+    @nn.nowrap
+    def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation:
+        """What `jaxlstm.explain` returns. Without weights, it is that of float ones."""
+        if self._has_params():
+            params = self._params()
+        else:
+            shapes = nn.unbox(self._abstract_params(self._in_features(x)))
+            params = jax.tree.map(jnp.zeros_like, shapes)
+        return explaining.explain(self._settings(), params, x, platform, **options)
+
+    @nn.nowrap
+    def _in_features(self, x: ArrayLike) -> int:
+        """The kernel's, if there is one, so that a mismatch is reported as one between it and x."""
+        if self._has_params():
+            saved = self._params()["layer_0"]
+            return (quantized.matrix_in(saved, "kernel") or saved["kernel"]).shape[0]
+        x = arguments.floats("x", x)
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
-        saved = self.variables.get("params", {}).get("layer_0")
-        # The kernel's own width, so that a mismatch is reported as one between it and x.
-        kernel: Any = saved and (quantized.matrix_in(saved, "kernel") or nn.unbox(saved["kernel"]))
-        width = kernel.shape[0] if saved else x.shape[-1]
-        tree = settings.parameters(width)
-        params = {name: _Direction(name=name)(initializers) for name, initializers in tree.items()}
+        return x.shape[-1]
+
+    @nn.compact
+    def _runner(self, x: ArrayLike, deterministic: bool | None) -> running.Runner:
+        settings = self._settings()
+        tree = settings.parameters(self._in_features(x))
+        params = {name: _Direction(inits, name=name).parameters() for name, inits in tree.items()}
         off = self.deterministic if deterministic is None else deterministic
         dropout = nn.Dropout(self.dropout_rate, settings.dropout_broadcast_dims, deterministic=off)
         weight_dropout = nn.Dropout(self.weight_dropout_rate, deterministic=off)

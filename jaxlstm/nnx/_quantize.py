@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from flax import nnx
 
-from jaxlstm._cells.any_cell import quantize_fields
+from jaxlstm._cells.any_cell import quantize_fields, quantize_matrix
 from jaxlstm._layers import quantized
 from jaxlstm._runtime import int8
 from jaxlstm.nnx._recurrent import Recurrent
@@ -54,5 +54,5 @@ def _quantize_output(prefix: str, layer: SoftmaxOutput) -> None:
     else:
         assert layer.embedding is not None
         kernel = layer.embedding.embedding[...].mT
-    layer.kernel = nnx.data(nnx.Param(int8.quantize(f"{prefix}kernel", kernel)))
+    layer.kernel = nnx.data(nnx.Param(quantize_matrix(f"{prefix}kernel", kernel)))
     layer.embedding = None

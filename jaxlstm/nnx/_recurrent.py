@@ -1,6 +1,5 @@
 """What the LSTM and GRU layers for NNX share: everything but their constructors."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -10,8 +9,10 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
-from jaxlstm._layers import running, stack, structure
+from jaxlstm._layers import explaining, mistakes, running, stack, structure
+from jaxlstm._layers.initializers import Initializer
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm.convert import _converted
 
 _DROPOUT_RATES = "dropout_rate", "weight_dropout_rate"
@@ -21,9 +22,9 @@ class _Direction(nnx.Module):
     """The parameters of one layer and direction. A field that the layer does not use is None."""
 
     def __init__(
-        self, fields: Sequence[str], initializers: Mapping[str, stack.Initializer], rngs: nnx.Rngs
+        self, fields: Sequence[str], inits: Mapping[str, Initializer], rngs: nnx.Rngs
     ) -> None:
-        values = {name: nnx.Param(init(rngs.params())) for name, init in initializers.items()}
+        values = {name: nnx.Param(init(rngs.params())) for name, init in inits.items()}
         for name in dict.fromkeys([*fields, *values]):
             setattr(self, name, values.get(name))
 
@@ -34,17 +35,19 @@ class Recurrent(nnx.Module):
     def _build(self, settings: Mapping[str, Any]) -> None:
         """`settings` holds the constructor's arguments."""
         self.in_features = arguments.count("in_features", settings["in_features"])
-        self._settings = own = self._stack_type.from_settings(settings, "hidden_features")
+        checked = self._stack_type.from_settings(settings, "hidden_features")
+        self._settings = checked.without_initializers()
         self.hidden_features = structure.frozen(settings["hidden_features"])
         rngs = settings["rngs"]
-        for name, initializers in own.parameters(self.in_features).items():
-            setattr(self, name, _Direction(own.container._fields, initializers, rngs))
+        for name, inits in checked.parameters(self.in_features).items():
+            setattr(self, name, _Direction(checked.container._fields, inits, rngs))
+        shared_axes = checked.dropout_broadcast_dims
         self.dropout = (
-            nnx.Dropout(own.dropout_rate, broadcast_dims=own.dropout_broadcast_dims, rngs=rngs)
-            if own.has_dropout
+            nnx.Dropout(checked.dropout_rate, broadcast_dims=shared_axes, rngs=rngs)
+            if checked.has_dropout
             else None
         )
-        rate = own.weight_dropout_rate
+        rate = checked.weight_dropout_rate
         self.weight_dropout = nnx.Dropout(rate, rngs=rngs) if rate else None
 
     @classmethod
@@ -73,18 +76,16 @@ class Recurrent(nnx.Module):
     def _with_weights(
         cls, converted: convert.Converted, settings: dict[str, Any], rngs: nnx.Rngs
     ) -> Self:
-        init = settings.pop("recurrent_kernel_init", stack.RECURRENT_KERNEL_INIT)
-        # Zeros at first, because an orthogonal matrix is slow to draw and would be thrown away.
+        # An orthogonal matrix is slow to draw, and would be thrown away.
+        settings = {"recurrent_kernel_init": jax.nn.initializers.zeros} | settings
         construct: Any = cls
-        layer = construct(
-            converted.in_features,
-            converted.hidden_features,
-            recurrent_kernel_init=jax.nn.initializers.zeros,
-            **settings,
-            rngs=rngs,
-        )
-        layer._settings = dataclasses.replace(layer._settings, recurrent_kernel_init=init)
-        nnx.update(layer, _converted.layer_params(converted, layer._settings))
+        layer = construct(converted.in_features, converted.hidden_features, **settings, rngs=rngs)
+        for name, fields in _converted.layer_params(converted, layer._settings).items():
+            direction = getattr(layer, name)
+            for field, value in fields.items():
+                # A new variable, which is sharded as its initialiser's metadata says.
+                metadata = getattr(direction, field).get_metadata()
+                setattr(direction, field, nnx.Param(value, **metadata))
         return layer
 
     @classmethod
@@ -96,6 +97,7 @@ class Recurrent(nnx.Module):
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 
+    @mistakes.refusing_flax_options
     def __call__(
         self,
         x: ArrayLike,
@@ -199,6 +201,10 @@ class Recurrent(nnx.Module):
     def _as_converted(self) -> convert.Converted:
         """What the writers in `jaxlstm.convert` read."""
         return _converted.of_layer(self._settings, self._params())
+
+    def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation:
+        """What `jaxlstm.explain` returns."""
+        return explaining.explain(self._settings, self._params(), x, platform, **options)
 
     def _runner(self, deterministic: bool | None, rngs: nnx.Rngs | None = None) -> running.Runner:
         def bound(dropout: nnx.Dropout | None) -> running.Dropout:
