@@ -3,6 +3,8 @@
 import pathlib
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import training
 
@@ -18,9 +20,15 @@ def open_folder(folder: pathlib.Path) -> ocp.CheckpointManager:
 
 def save(folder: pathlib.Path, step: int, state: training.State, settings: dict[str, Any]) -> None:
     """Replaces the folder's checkpoint, once the new one is complete."""
+    if not all(jnp.isfinite(array).all() for array in jax.tree.leaves(state)):
+        raise SystemExit(f"training has diverged by step {step}, so {folder} is left as it was")
     items = {"state": ocp.args.StandardSave(state), "settings": ocp.args.JsonSave(settings)}
     with open_folder(folder) as manager:
-        manager.save(step, args=ocp.args.Composite(**items))
+        if not manager.save(step, args=ocp.args.Composite(**items)):
+            raise SystemExit(
+                f"cannot save step {step}: another run has saved step {manager.latest_step()} "
+                f"in {folder}"
+            )
 
 
 def restore(

@@ -1,6 +1,7 @@
 """What the examples share: common flags, reading text, and the training loop."""
 
 import argparse
+import datetime
 import math
 import pathlib
 import sys
@@ -54,7 +55,9 @@ def make_parser(name: str, description: str | None, **numbers: float) -> argpars
         add(f"--{flag.replace('_', '-')}", type=kind, default=value, help=f"default: {value}")
     add("--implementation", default="auto", choices=("auto", *jaxlstm.features().implementations))
     add("--seed", type=int, default=0)
-    add("--logdir", default=f"runs/{name}", help="the folder for TensorBoard's scalars")
+    # TensorBoard takes a folder for one run, and there a second would hide the first one's curves.
+    new_folder = f"runs/{name}/{datetime.datetime.now():%Y-%m-%d-%H%M%S.%f}"
+    add("--logdir", default=new_folder, help="for TensorBoard; the default is a new one in runs/")
     return parser
 
 

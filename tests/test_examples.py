@@ -75,7 +75,8 @@ def test_char_lm_learns(run, tmp_path):
     assert re.match(r"implementation (simd|cuda).*\n\d+ characters per second\n", output)
     assert figure("validation loss", output) < 0.3
     assert "日本茶" in output
-    logged = events.scalars(tmp_path / "runs/char_lm")
+    (folder,) = (tmp_path / "runs/char_lm").iterdir()
+    logged = events.scalars(folder)
     for tag in "train/loss", "train/characters_per_second":
         assert [step for step, _ in logged[tag]] == [*range(10, 160, 10), 155]
     loss = pytest.approx(figure("validation loss", output), abs=1e-4)
@@ -103,6 +104,23 @@ def test_a_truncated_checkpoint_is_refused_in_one_line(tmp_path):
     largest.write_bytes(largest.read_bytes()[:1000])
     with pytest.raises(SystemExit, match=r"^cannot read the checkpoint .* damaged.*\Z"):
         checkpoints.restore(tmp_path / "saved", state, {})
+
+
+@pytest.mark.parametrize(
+    ("step", "value", "message"),
+    [(4, np.nan, "diverged by step 4"), (2, 5.0, "another run has saved step 3")],
+)
+def test_a_checkpoint_is_never_lost_without_a_word(tmp_path, step, value, message):
+    good = training.State(jnp.ones(2), jnp.int32(3))
+    checkpoints.save(tmp_path / "saved", 3, good, {})
+    with pytest.raises(SystemExit, match=message):
+        checkpoints.save(tmp_path / "saved", step, good._replace(params=jnp.array([1, value])), {})
+    saved_step, saved = checkpoints.restore(tmp_path / "saved", good, {})
+    assert (saved_step, saved.params.tolist()) == (3, [1, 1])
+
+
+def test_each_run_logs_to_a_folder_of_its_own():
+    assert word_lm.parse_arguments([]).logdir != word_lm.parse_arguments([]).logdir
 
 
 def test_how_a_file_was_saved_makes_no_difference(tmp_path):
