@@ -72,7 +72,7 @@ class Speedometer:
             raise ValueError(f"`metrics` must not hold {self._speed_name!r}, the speed's own name.")
         is_due = step // self._every != self._step // self._every
         self._step = step
-        self._pending.append((samples, dict(metrics)))
+        self._pending.append((_snapshot(samples), {n: _snapshot(v) for n, v in metrics.items()}))
         return self._log() if is_due or self._since is None else None
 
     def start(self) -> None:
@@ -170,6 +170,11 @@ class _Scalars:
         for name, value in values.items():
             self._writer.add_scalar(f"{self._prefix}/{name}", value, step)
         return values
+
+
+def _snapshot(value: ArrayLike) -> ArrayLike:
+    """The caller may refill a list or a NumPy array before it is logged. JAX's cannot change."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
 
 
 def _name(name: str, value: Any) -> str:

@@ -106,6 +106,17 @@ def test_strides_arrays_and_changing_metrics(writer, written, clock):
     }
 
 
+def test_arrays_may_be_refilled_before_they_are_logged(writer, clock):
+    speedometer = Speedometer(writer, every=3)
+    speedometer.start()
+    losses, lengths = np.zeros(2), [0, 0]
+    for step in 1, 2, 3:
+        clock.now += 1
+        losses[:], lengths[:] = step, [step, step]
+        logged = speedometer(step, {"loss": losses}, samples=lengths)
+    assert logged == {"loss": 2, "samples_per_second": 4}
+
+
 def test_validation_means(writer, written):
     log = ValidationLogger(writer)
     assert log(5, {"loss": jnp.float16(2), "right": np.array([True, False])})["right"] == 0.5
