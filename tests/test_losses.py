@@ -345,12 +345,14 @@ def test_sharded_mean(backend, kind, fused):
 @on("simd", "xla")
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_weighted_mean_for_each_example_of_an_explicit_mesh(backend, fused):
-    """Inside `vmap`, which maps the only sharded axis, no array looks sharded."""
+    """Inside `vmap`, which maps the only sharded axis, no array looks sharded. The class weights
+    were never put on the mesh."""
 
     def for_each(loss):
-        return jax.vmap(jax.value_and_grad(loss, (1, 2)), BY_ROW)
+        mapped = jax.vmap(jax.value_and_grad(loss, (1, 2)), BY_ROW)
+        return lambda kernel, x, labels: mapped(kernel, WEIGHTS, x, labels)
 
-    args, specs = (KERNEL, WEIGHTS, X, LABELS), (P(), P(), P("d"), P("d"))
+    args, specs = (KERNEL, X, LABELS), (P(), P("d"), P("d"))
     actual, text = on_mesh(AxisType.Explicit, for_each(ours(backend.name, 0, fused)), args, specs)
     assert_close(actual, jax.jit(for_each(by_hand()))(*args))
     assert "all-gather" not in text

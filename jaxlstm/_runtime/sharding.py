@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -87,10 +88,18 @@ def run_automatic(function: Callable[[Arrays], Arrays], operands: Arrays, result
     types = jax.tree.map(jax.typeof, operands)
     # No operand need look sharded: `vmap` hides the axis that it maps, which may be.
     meshes = (array_type.sharding.mesh for array_type in jax.tree.leaves(types))
-    if not (explicit_axes := max((mesh.explicit_axes for mesh in meshes), key=len)):
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return function(operands)
+
+    def on_mesh(value: jax.Array) -> jax.Array:
+        """Under `vmap`, JAX cannot transpose the `reshard` with which `auto_axes` would do this."""
+        if not jax.typeof(value).sharding.mesh.empty:
+            return value
+        return value * jnp.ones((), value.dtype, out_sharding=NamedSharding(mesh, PartitionSpec()))
+
     shardings = {name: own.sharding for name, own in abstract_results(types, results).items()}
-    return jax.sharding.auto_axes(function, axes=explicit_axes, out_sharding=shardings)(operands)
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return automatic(jax.tree.map(on_mesh, operands))
 
 
 def _mesh_axes(names: axes.Axes, array_type: Any) -> dict[str, Any]:
