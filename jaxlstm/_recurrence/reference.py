@@ -13,16 +13,26 @@ from jaxlstm._runtime import int8
 from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
+Loop = Callable[..., tuple[Any, Any]]  # a function with the meaning of `lax.scan`
 
-def run(options: Options, call: Operands, save: bool = False, inspect: bool = False) -> Values:
+
+def run(
+    options: Options,
+    call: Operands,
+    save: bool = False,
+    inspect: bool = False,
+    loop: Loop = jax.lax.scan,
+    is_differentiated: bool = True,
+) -> Values:
     """Returns `options.outputs`.
 
     With `save` it also returns y and the residuals, gates and old_c, which are 0 at skipped steps.
     With `inspect` it also returns what `Cell.step` does, likewise.
+    `is_differentiated` says whether JAX may yet take a derivative of this code.
     """
     cell = options.cell
     peepholes = as_blocks(call.peephole, call.c.ndim)
-    multiplier = functools.partial(_multiplier, options, call)
+    multiplier = functools.partial(_multiplier, options, call, is_differentiated)
     times_kernel = multiplier("kernel")
     sums_of = cell.make_sums(functools.partial(multiplier, "recurrent_kernel"), call.bias)
     project = (lambda h: h) if call.projection is None else multiplier("projection")
@@ -48,10 +58,10 @@ def run(options: Options, call: Operands, save: bool = False, inspect: bool = Fa
         return (if_live(flags, c, kept_c), if_live(flags, h, kept_h)), outputs
 
     if not (options.return_sequences or save):
-        c, h = _fold(options, call, lambda carry, f, x: step(carry, (f, input_part(f, x)))[0])
+        c, h = _fold(options, call, lambda state, f, x: step(state, (f, input_part(f, x)))[0], loop)
         return {"final_c": c, "final_h": h}
-    from_x = input_part(call.flags, call.x)
-    (c, h), outputs = scan(options, step, (call.c, call.h), (call.flags, from_x), call.reverse)
+    inputs = call.flags, input_part(call.flags, call.x)
+    (c, h), outputs = scan(options, step, (call.c, call.h), inputs, call.reverse, loop=loop)
     if save:
         # Outside the loop, so that XLA can cancel this against the backward pass's split.
         outputs["gates"] = jnp.concatenate(outputs["gates"], -1)
@@ -59,7 +69,11 @@ def run(options: Options, call: Operands, save: bool = False, inspect: bool = Fa
 
 
 def _multiplier(
-    options: Options, call: Operands, name: str, columns: slice = slice(None)
+    options: Options,
+    call: Operands,
+    is_differentiated: bool,
+    name: str,
+    columns: slice = slice(None),
 ) -> Callable[[jax.Array], jax.Array]:
     """The function that multiplies rows by some columns of the named matrix."""
     matrix, dtype = getattr(call, name), options.dtype
@@ -69,11 +83,11 @@ def _multiplier(
         integers = int8.unpack(matrix, left.shape[-1], len(scales))[:, columns]
         return lambda rows: int8.product(rows.astype(dtype), integers, scales[columns])
     # Narrowed inside the loop, so that its gradient is summed over the steps in the wide type.
-    wide = matrix[:, columns].astype(accumulator(dtype))
+    wide = matrix[:, columns].astype(accumulator(dtype) if is_differentiated else dtype)
     return lambda rows: product(options, rows.astype(dtype), wide.astype(dtype))
 
 
-def _fold(options: Options, call: Operands, step: Callable[..., Any]) -> Any:
+def _fold(options: Options, call: Operands, step: Callable[..., Any], loop: Loop) -> Any:
     """The carry after `step(carry, flags, x)` has taken each step in turn.
 
     It reads each step where it lies, where `scan` would copy x to put time first.
@@ -90,7 +104,7 @@ def _fold(options: Options, call: Operands, step: Callable[..., Any]) -> Any:
         )
         return (done + 1, step(carry, flags, x)), None
 
-    (_, carry), _ = jax.lax.scan(body, (jnp.int32(0), (call.c, call.h)), length=steps)
+    (_, carry), _ = loop(body, (jnp.int32(0), (call.c, call.h)), None, length=steps)
     return carry
 
 
@@ -102,6 +116,7 @@ def scan(
     traced_reverse: jax.Array | None,
     backward: bool = False,
     flatten: bool = False,
+    loop: Loop = jax.lax.scan,
 ) -> tuple[Any, Any]:
     """`lax.scan` along the time axis, in the call's direction or, if `backward`, against it.
 
@@ -118,7 +133,7 @@ def scan(
     def body(carry: Any, current: Any) -> Any:
         return step(carry, jax.tree.map(lambda a, like: a.reshape(like.shape[1:]), current, inputs))
 
-    carry, outputs = jax.lax.scan(body, carry, held, reverse=bool(options.reverse) != backward)
+    carry, outputs = loop(body, carry, held, reverse=bool(options.reverse) != backward)
     return carry, jax.tree.map(lambda a: jnp.moveaxis(orient(a), 0, options.time_axis), outputs)
 
 
