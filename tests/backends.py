@@ -28,6 +28,7 @@ ALL = ["xla", "simd-avx512", "simd-avx2", "simd-baseline", "onednn", *CUDA]
 MASKING = [label for label in ALL if label != "onednn"]
 FULL_PRECISION = [label for label in ALL if label not in FAST_CUDA]
 ONE_OF_EACH = ["xla", "simd", "cuda-planned"]  # for what an implementation's variants all share
+LEAN = "auto-lean-loop"  # what `auto` runs on a GPU or a TPU when it takes no kernel
 
 # Transforms take one path for every implementation, until the call on one device. So `simd` gets
 # every transform, and the others a sample, unless `make stress` or a GPU asks for all of them.
@@ -80,6 +81,7 @@ class Backend:
     name: str
     like: str | None = None  # another backend, to whose abilities this one is held
     is_fast_kernel: bool = False  # which has only the standard cells, and at least 64 units
+    is_lean: bool = False
 
     @property
     def masks(self):
@@ -106,9 +108,11 @@ class Backend:
         """Jits and runs `function`, once its program has shown that this backend does the work."""
         lowered = jax.jit(function).lower(*args)
         text = lowered.as_text()
-        expected = set() if self.name == "xla" else {self.name}
+        is_plain = self.name == "xla" or self.is_lean
+        expected = set() if is_plain else {self.name}
         assert {target.split("_")[0] for target in targets(text)} == expected
-        assert ("stablehlo.while" in text) == (loops and self.name == "xla")
+        assert ("stablehlo.while" in text) == (loops and is_plain)
+        assert not self.is_lean or "lean_loop" in lowered.as_text(debug_info=True)
         key = text, lowered.in_tree, lowered.out_tree
         if key not in compiled_programs:
             compiled_programs[key] = lowered.compile()
@@ -130,13 +134,15 @@ def use(label):
                 stack.enter_context(jax.default_matmul_precision("default"))
             if not ON_GPU:
                 stack.enter_context(cuda_emulator.installed())
+        elif label == LEAN:
+            stack.enter_context(cuda.force(cuda.LEAN_LOOP))
         elif name not in ("xla", "auto") and ON_GPU:
             pytest.skip(f"{name} is for the CPU")
         elif reason := jaxlstm.features().missing.get(name):
             pytest.skip(f"{name}: {reason}")
         elif variant:
             stack.enter_context(instruction_set(variant))
-        yield Backend(name, is_fast_kernel=label in FAST_CUDA)
+        yield Backend(name, is_fast_kernel=label in FAST_CUDA, is_lean=label == LEAN)
 
 
 @contextlib.contextmanager

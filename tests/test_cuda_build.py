@@ -1,15 +1,11 @@
 """The real CUDA module, without a GPU: what nvcc makes of it, and what JAX lowers to it."""
 
 import collections
-import json
-import os
-import pathlib
 import re
-import subprocess
-import sys
 import types
 
 import backends
+import h100
 import jax
 import jax.numpy as jnp
 import machine_code
@@ -19,7 +15,6 @@ from oracle import problem
 import jaxlstm
 from jaxlstm._runtime import cards, extension
 
-TESTS = pathlib.Path(__file__).parent
 MODULE = extension.load("cuda").module
 pytestmark = pytest.mark.skipif(MODULE is None, reason="the CUDA module was not built")
 
@@ -117,37 +112,62 @@ def test_a_build_with_no_code_for_the_card_is_refused_with_the_cause(monkeypatch
         jaxlstm.explain(x, weights, platform="cuda", implementation="cuda")
 
 
-@pytest.fixture(scope="module")
-def compiled_for_h100():
-    machine_code.installed("jax-cuda13-plugin")
-    # nvcc knows where its toolkit is, even when what is on the path is a wrapper.
-    dry_run = subprocess.run(["nvcc", "--dryrun", "-c", "a.cu"], capture_output=True, text=True)
-    toolkit = re.search(r"#\$ _HERE_=(.*)/bin", dry_run.stderr)[1]
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit}",
-    }
-    command = [sys.executable, TESTS / "compile_for_h100.py"]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+BATCH, STEPS, INPUTS = 64, 2048, 24  # so that every sequence is far larger than the weights
 
 
-def test_training_compiles_for_an_h100(compiled_for_h100):
+def layer(x, weights, **options):
+    function = jaxlstm.gru if isinstance(weights, jaxlstm.GRUWeights) else jaxlstm.lstm
+    return function(x, weights, **options, precision="default", implementation="cuda")[1]
+
+
+def compiled_text(function, gates, units, dtype):
+    """`function` takes x, the weights and a cotangent of y."""
+    shapes = (INPUTS, gates * units), (units, gates * units), (gates * units,)
+    shapes += (BATCH, STEPS, INPUTS), (BATCH, STEPS, units)
+    *weights, x, dy = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    container = jaxlstm.GRUWeights if gates == 3 else jaxlstm.LSTMWeights
+    return h100.compiled(function, x, container(*weights), dy).as_text()
+
+
+@pytest.mark.parametrize(
+    ("gates", "units", "dtype", "target"),
+    [
+        (4, 256, jnp.float32, "cuda_lstm_{}"),
+        (4, 768, jnp.bfloat16, "cuda_lstm_{}_cooperative"),
+        (3, 320, jnp.float16, "cuda_gru_{}"),
+    ],
+)
+def test_training_compiles_for_an_h100(gates, units, dtype, target):
+    def tagger(x, weights, _):
+        def one(reverse):
+            return layer(x, weights, seq_lengths=jnp.arange(BATCH), reverse=reverse)
+
+        y = jax.vmap(one)(jnp.array([False, True]))
+        return jaxlstm.cross_entropy(y, jnp.zeros(y.shape[:-1], int), implementation="cuda").sum()
+
+    text = compiled_text(jax.grad(tagger, (0, 1)), gates, units, dtype)
     loss = ["cuda_cross_entropy_forward", "cuda_cross_entropy_backward"]
-    assert compiled_for_h100["calls"] == {
-        "256": ["cuda_lstm_forward", *loss, "cuda_lstm_backward"],
-        "768": ["cuda_lstm_forward_cooperative", *loss, "cuda_lstm_backward_cooperative"],
-        "320": ["cuda_gru_forward", *loss, "cuda_gru_backward"],
-    }
+    assert backends.targets(text) == [target.format("forward"), *loss, target.format("backward")]
+    assert " while(" not in text
 
 
-def test_xla_adds_no_pass_of_its_own_around_the_calls(compiled_for_h100):
-    """These are the bytes of each array that has an entry for every unit, row and step."""
+@pytest.mark.parametrize(
+    ("gates", "dtype", "is_masked", "expected"),
+    [  # x's product and its cotangent, the saved gates, and the old c
+        (4, jnp.bfloat16, False, [8, 8, *(2, 4, 2, 2), 2]),
+        (4, jnp.float16, True, [8, 8, *(2, 4, 2, 2), 4]),
+        (3, jnp.bfloat16, False, [6, 6, 6, *(2, 4, 2, 2), 2]),  # h's product has its own cotangent
+    ],
+)
+@pytest.mark.every_combination
+def test_xla_adds_no_pass_of_its_own_around_the_calls(gates, dtype, is_masked, expected):
+    """It lists the bytes of each array that has an entry for every unit, row and step."""
+
+    def one_layer(x, weights, dy):
+        lengths = jnp.arange(BATCH) if is_masked else None
+        y, pull_back = jax.vjp(lambda x, w: layer(jnp.tanh(x), w, seq_lengths=lengths), x, weights)
+        return y, pull_back(dy)
+
     y = old_h = 2
-    assert compiled_for_h100["written"] == {
-        # x's product and its cotangent, the saved gates, and the old c.
-        "lstm": sorted([y, old_h, 8, 8, *(2, 4, 2, 2), 2]),
-        "masked lstm": sorted([y, old_h, 8, 8, *(2, 4, 2, 2), 4]),  # in float16
-        "gru": sorted([y, old_h, 6, 6, 6, *(2, 4, 2, 2), 2]),  # h's product has its own cotangent
-    }
+    text = compiled_text(one_layer, gates, 256, dtype)
+    assert h100.bytes_written(text, BATCH * STEPS * 256) == sorted([y, old_h, *expected])

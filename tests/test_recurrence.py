@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from backends import ALL, ONE_OF_EACH, with_cells
+from backends import ALL, LEAN, ONE_OF_EACH, with_cells
 from oracle import assert_close, assert_equal, check, problem
 
 import jaxlstm
@@ -62,7 +62,7 @@ def test_known_second_derivatives(label):
     np.testing.assert_allclose(hessian.sum(1), [0.002291, -0.039781, -0.031008], atol=1e-6)
 
 
-@with_cells(ALL)
+@with_cells([*ALL, *backends.sample([LEAN])])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.every_combination
 def test_types(backend, cell, dtype):
@@ -110,7 +110,7 @@ def test_projections_of_other_widths(backend, cell, units, outputs):
     check(backend, problem(4, 3, 6, units, masking=MASKING, outputs=outputs, cell=cell))
 
 
-@with_cells(backends.MASKING)
+@with_cells([*backends.MASKING, LEAN])
 @pytest.mark.parametrize("reverse", backends.sample([False, True], True))  # test_sizes goes forward
 @pytest.mark.every_combination
 def test_masking(backend, cell, reverse):
@@ -126,13 +126,13 @@ def test_each_kind_of_masking_alone(backend, cell, masking, reverse):
     check(backend, problem(9, 14, 5, 21, masking=[masking], reverse=reverse, cell=cell))
 
 
-@with_cells([*ALL[:4], "cuda-planned"])
+@with_cells([*ALL[:4], "cuda-planned", LEAN])
 @pytest.mark.parametrize("dtype", backends.sample(DTYPES[1:], jnp.bfloat16))
 def test_masking_in_16_bits(backend, cell, dtype):
     check(backend, problem(9, 14, 5, 21, dtype, MASKING, reverse=True, cell=cell))
 
 
-@with_cells([*ONE_OF_EACH, "onednn"], ["lstm", "gru"])
+@with_cells([*ONE_OF_EACH, "onednn", LEAN], ["lstm", "gru"])
 @pytest.mark.parametrize(("batch", "time_major"), [((), False), ((3, 1, 2), True)])
 def test_batch_axes(backend, cell, batch, time_major):
     masking = MASKING if backend.masks else ()
@@ -185,7 +185,7 @@ def test_float64(backend, cell):
         assert jaxlstm.explain(p.x, p.weights).implementation == "xla"
 
 
-@with_cells(ONE_OF_EACH)
+@with_cells([*ONE_OF_EACH, LEAN])
 def test_nan_at_skipped_steps_has_no_effect(backend, cell):
     p = problem(6, 5, 3, 9, masking=("seq_lengths", "mask"), cell=cell)
     clean = p.solve(backend)
@@ -194,7 +194,7 @@ def test_nan_at_skipped_steps_has_no_effect(backend, cell):
     assert_equal(p.solve(backend), clean)
 
 
-@with_cells(ONE_OF_EACH)
+@with_cells([*ONE_OF_EACH, LEAN])
 def test_nan_stays_in_its_row_and_ends_at_a_reset(backend, cell):
     p = problem(6, 5, 3, 9, reset=np.tile(np.arange(6) == 4, (5, 1)), cell=cell)
     (_, clean), _ = p.solve(backend)

@@ -21,12 +21,15 @@ from jaxlstm._runtime.dispatch import is_symbolic
 
 _COOPERATIVE = "cooperative", "fast-staged"  # the kernels that need a cooperative launch
 
+LEAN_LOOP = "lean-loop"  # what `force` takes in place of a kernel
+
 forced_kernel: contextvars.ContextVar[str | None] = contextvars.ContextVar("kernel", default=None)
 
 
 @contextlib.contextmanager
 def force(kernel: str) -> Iterator[None]:
-    """For tests and benchmarks: calls traced inside use the named kernel, or the "planned" one."""
+    """For tests, trials and benchmarks: calls traced inside use the named kernel, or the "planned"
+    one. With `LEAN_LOOP`, `auto` runs on any platform as it does on a GPU that gets no kernel."""
     token = forced_kernel.set(kernel)
     try:
         yield
@@ -203,5 +206,5 @@ def _module() -> Any:
 
 
 def _forced_index(options: Options) -> int:
-    is_forced = options.cuda_kernel not in (None, "planned")
+    is_forced = options.cuda_kernel not in (None, "planned", LEAN_LOOP)
     return _module().kernels.index(options.cuda_kernel) if is_forced else -1

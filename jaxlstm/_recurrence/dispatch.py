@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxlstm._recurrence import cpu, cuda
 from jaxlstm._recurrence.types import MATRICES, Operands, Options
@@ -29,6 +30,8 @@ _MOST_OUTPUTS_IN_A_TRIAL = 1 << 23  # elements of y
 
 def request(options: Options) -> Request:
     def lacks(name: str) -> str | None:
+        if options.cuda_kernel == cuda.LEAN_LOOP and options.implementation == "auto":
+            return "the lean loop is forced"
         if not isinstance(options.precision, tuple):
             return f"it cannot follow the dot algorithm in `precision`, {options.precision}"
         cell, missing = options.cell, []
@@ -50,14 +53,28 @@ def request(options: Options) -> Request:
     return Request(options.implementation, lacks, _simd_loses, case, _is_training)
 
 
+def runs_in_passes(options: Options) -> bool:
+    """Whether a call takes the two passes of gradient.py, and not the definition with JAX's own
+    derivatives. It raises if an implementation that was asked for by name cannot run the call.
+
+    Only the passes have native code and the lean loop. float64 has neither, since a sharded pass
+    may be lowered after the caller has left `jax.enable_x64`.
+    """
+    has_passes = options.cell.name is not None and options.dtype != jnp.float64
+    return request(options).may_be_native() or (options.implementation == "auto" and has_passes)
+
+
 def has_plain_derivatives(options: Options, call: Operands) -> bool:
     """`auto` leaves the derivatives of a single step to JAX on every platform."""
     return options.implementation == "auto" and call.x.shape[options.time_axis] == 1
 
 
 def explain(options: Options, call: Operands, platform: str) -> Explanation:
+    return explain_operands(options, options.named(call.present()), platform)
+
+
+def explain_operands(options: Options, operands: Arrays, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
-    operands = options.named(call.present())
     choice = request(options).choose(platform, operands)
     if choice.implementation == "xla":
         return choice
@@ -104,7 +121,7 @@ def _is_training(operands: Arrays, results: Types) -> bool:
 
 
 def _simd_loses(operands: Arrays, results: Types) -> str | None:
-    if "kernel_scales" in operands:  # XLA would unpack the matrices at every call
+    if "recurrent_kernel_scales" in operands:  # XLA would unpack the matrices at every call
         return None
     sizes = typical_sizes(operands)
     models = cpu.model_axes(operands, {})

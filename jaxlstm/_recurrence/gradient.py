@@ -9,6 +9,8 @@ oneDNN's workspace is opaque, and cannot be mapped or sharded. So it has no resi
 backward pass runs the forward pass again.
 """
 
+from collections.abc import Callable
+
 from jaxlstm._recurrence import cpu, cuda, dispatch, plain, tangents
 from jaxlstm._recurrence.types import Options
 from jaxlstm._runtime import axes, sharding
@@ -65,8 +67,22 @@ def _native_backward(name: str, options: Options, operands: Arrays, wanted: Type
     return cpu.backward(name, options, operands, wanted)
 
 
-_FORWARD = NativeFunction("recurrence_forward", dispatch.request, plain.forward, _native_forward)
-_BACKWARD = NativeFunction(
-    "recurrence_backward", dispatch.request, plain.backward, _native_backward
-)
+def _pass(
+    name: str,
+    in_plain_jax: Callable[[Options, Arrays, Types, bool], Arrays],
+    native: Callable[[str, Options, Arrays, Types], Arrays],
+) -> NativeFunction:
+    """Plain JAX takes the lean loop off the CPU, and wherever `cuda.force` asks for it."""
+
+    def usual(options: Options, operands: Arrays, results: Types) -> Arrays:
+        return in_plain_jax(options, operands, results, options.cuda_kernel == cuda.LEAN_LOOP)
+
+    def lean(options: Options, operands: Arrays, results: Types) -> Arrays:
+        return in_plain_jax(options, operands, results, True)
+
+    return NativeFunction(name, dispatch.request, usual, native, plain_off_cpu=lean)
+
+
+_FORWARD = _pass("recurrence_forward", plain.forward, _native_forward)
+_BACKWARD = _pass("recurrence_backward", plain.backward, _native_backward)
 RECURRENCE = Op("recurrence", forward, backward, push_forward)

@@ -1,4 +1,8 @@
-"""The forward and backward passes in plain JAX. gradient.py says what each takes and returns."""
+"""The forward and backward passes in plain JAX. gradient.py says what each takes and returns.
+
+`lean` changes no result. It selects the loop of `_runtime/lean_loop.py`, which suits an accelerator
+and code that JAX will not differentiate.
+"""
 
 import dataclasses
 import functools
@@ -6,23 +10,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from jaxlstm._recurrence import products, reference
 from jaxlstm._recurrence.cell import as_blocks
 from jaxlstm._recurrence.reference import if_live, unless_reset
 from jaxlstm._recurrence.types import Operands, Options
-from jaxlstm._runtime import axes
+from jaxlstm._runtime import axes, lean_loop
 from jaxlstm._runtime.axes import Arrays, Types, Values
 from jaxlstm._runtime.numerics import accumulator
 
 
-def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
-    return _forward(options, operands, save="gates" in results or "old_c" in results)
+def forward(options: Options, operands: Arrays, results: Types, lean: bool) -> Arrays:
+    save = "gates" in results or "old_c" in results
+    if lean and (save or options.return_sequences):  # the final carry alone needs no copy of x
+        options, operands = _time_major(options, operands)
+    return _forward(options, operands, save, lean)
 
 
-def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
+def backward(options: Options, operands: Arrays, wanted: Types, lean: bool) -> Arrays:
     operands = with_residuals(options, operands)
-    recurrence = functools.partial(_backward_recurrence, options)
+    recurrence = functools.partial(_backward_recurrence, options, lean)
     found = axes.over_mapped_axes(recurrence, operands, options.axes_of)
     cotangents = axes.select(found, "dsums", "d_projected")
     return found | products.gradients(*_time_major(options, operands | cotangents), wanted)
@@ -34,7 +42,7 @@ def with_residuals(options: Options, saved: Arrays) -> Arrays:
 
 
 def _time_major(options: Options, operands: Arrays) -> tuple[Options, Arrays]:
-    """The loop writes dsums with time first. Moving the narrower arrays to match it is cheaper."""
+    """A loop has its gates with time first. Moving the narrower arrays to match is cheaper."""
     options = dataclasses.replace(options, time_major=True)
 
     def moved(name: str, array: axes.NamedArray) -> axes.NamedArray:
@@ -44,15 +52,26 @@ def _time_major(options: Options, operands: Arrays) -> tuple[Options, Arrays]:
     return options, {name: moved(name, array) for name, array in operands.items()}
 
 
-def _forward(options: Options, operands: Arrays, save: bool) -> Arrays:
+def _forward(options: Options, operands: Arrays, save: bool, lean: bool = False) -> Arrays:
+    run = functools.partial(reference.run, loop=_loop(lean), is_differentiated=not lean)
     return axes.over_mapped_axes(
-        lambda given: reference.run(options, Operands(**given), save),
+        lambda given: run(options, Operands(**given), save),
         axes.select(operands, *Operands._fields),
         options.axes_of,
     )
 
 
-def _backward_recurrence(options: Options, given: Values) -> Values:
+def _loop(lean: bool) -> reference.Loop:
+    """The lean loop writes the residuals as one array, and the backward pass reads that array."""
+
+    def label(path: KeyPath) -> str | None:
+        return "residuals" if getattr(path[0], "key", None) in ("gates", "old_c") else None
+
+    packed = functools.partial(lean_loop.scan, label_inputs=label, label_outputs=label)
+    return packed if lean else jax.lax.scan
+
+
+def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
     """Returns every step's dsums and any d_projected, and the gradients of the initial c and h."""
     cell, wide = options.cell, accumulator(options.dtype)
     peepholes = as_blocks(given.get("peephole"), given["final_dc"].ndim)
@@ -71,15 +90,21 @@ def _backward_recurrence(options: Options, given: Values) -> Values:
         if options.projected:
             outputs["d_projected"] = if_live(flags, d_output).astype(options.dtype)
             d_output = times_transposed(outputs["d_projected"], "projection")
-        dsums, old_dc = cell.pull_back(inputs["gates"], inputs["old_c"], peepholes, dc, d_output)
-        outputs["dsums"] = if_live(flags, jnp.concatenate(dsums, -1)).astype(options.dtype)
+        gates = cell.split(inputs["gates"]) if lean else inputs["gates"]
+        dsums, old_dc = cell.pull_back(gates, inputs["old_c"], peepholes, dc, d_output)
+        # The blocks are joined last, so that XLA can form the recurrent part straight from them.
+        blocks = [if_live(flags, block).astype(options.dtype) for block in dsums]
+        outputs["dsums"] = jnp.concatenate(blocks, -1)
         d_from_h = cell.recurrent_part(outputs["dsums"])
         old_dh = times_transposed(d_from_h, "recurrent_kernel")
         dc, dh = if_live(flags, old_dc, dc), if_live(flags, old_dh, dh)
         return (unless_reset(flags, dc), unless_reset(flags, dh)), outputs
 
     final = given["final_dc"], given["final_dh"].astype(wide)
-    inputs = axes.select(given, "flags", "old_c", "dy") | {"gates": cell.split(given["gates"])}
-    reverse = given.get("reverse")
-    (dc, dh), sequences = reference.scan(options, step, final, inputs, reverse, backward=True)
+    # Each loop takes the gates as its forward pass stored them, so that XLA need not copy them.
+    gates = given["gates"] if lean else cell.split(given["gates"])
+    inputs = axes.select(given, "flags", "old_c", "dy") | {"gates": gates}
+    (dc, dh), sequences = reference.scan(
+        options, step, final, inputs, given.get("reverse"), backward=True, loop=_loop(lean)
+    )
     return {"c": dc, "h": dh, **sequences}

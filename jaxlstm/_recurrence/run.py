@@ -37,7 +37,7 @@ def gates_and_states(options: Options, call: Operands) -> Values:
 
 def _run(options: Options, call: Operands) -> Values:
     """Returns at least `options.outputs`."""
-    may_be_native = dispatch.request(options).may_be_native()  # raises if a named one is refused
+    in_passes = dispatch.runs_in_passes(options)  # raises if a named implementation is refused
     if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
         y = jnp.zeros_like(
             call.x.sum(-1, keepdims=True) + jnp.expand_dims(call.h, options.time_axis)
@@ -50,19 +50,19 @@ def _run(options: Options, call: Operands) -> Values:
         return int8.without_derivative(functools.partial(_infer, options))(call)
     if dispatch.has_plain_derivatives(options, call):
         return _infer(options, call)
-    if may_be_native and options.checkpoint_every is None:
+    if in_passes and options.checkpoint_every is None:
         return axes.values(gradient.RECURRENCE(options, options.named(call.present())))
     if not options.return_sequences:
         return _final_carry(options, call)
     if options.checkpoint_every is not None:
         call = Operands(**axes.values(options.widened(options.named(call.present()))))
-        return segments.run(options, call, may_be_native)
+        return segments.run(options, call, in_passes)
     return reference.run(options, call)
 
 
 def _infer(options: Options, call: Operands) -> Values:
     """The forward pass alone. Any derivative of it is that of the definition."""
-    if dispatch.request(options).may_be_native():
+    if dispatch.runs_in_passes(options):
         return axes.values(gradient.forward(options, options.named(call.present()), wanted={})[0])
     return reference.run(options, call)
 

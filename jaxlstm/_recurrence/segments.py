@@ -16,7 +16,7 @@ from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.op import Op
 
 
-def run(options: Options, call: Operands, may_be_native: bool) -> Values:
+def run(options: Options, call: Operands, in_passes: bool) -> Values:
     """What `reference.run` returns, computed `options.checkpoint_every` steps at a time."""
     axis = options.time_axis
     if (reverse := call.reverse) is not None:
@@ -26,12 +26,12 @@ def run(options: Options, call: Operands, may_be_native: bool) -> Values:
 
         x, flags = jax.tree.map(orient, (call.x, call.flags))
         in_order = call._replace(x=x, flags=flags, reverse=None)
-        results = run(dataclasses.replace(options, reverse=False), in_order, may_be_native)
+        results = run(dataclasses.replace(options, reverse=False), in_order, in_passes)
         return results | {"y": orient(results["y"])}
 
     if is_symbolic(_Division.of(options, call.x.shape[axis]).rest):
-        return _run_padded(options, call, may_be_native)
-    if may_be_native:
+        return _run_padded(options, call, in_passes)
+    if in_passes:
         return axes.values(_IN_PLACE(options, options.named(call.present())))
     return _run_stacked(options, call)
 
@@ -51,7 +51,7 @@ class _Division(NamedTuple):
         return cls(length, *divmod(steps, length))
 
 
-def _run_padded(options: Options, call: Operands, may_be_native: bool) -> Values:
+def _run_padded(options: Options, call: Operands, in_passes: bool) -> Values:
     """A symbolic T may or may not leave a short segment, so skipped steps fill it up."""
     if options.implementation == "onednn":
         raise ValueError(
@@ -67,7 +67,7 @@ def _run_padded(options: Options, call: Operands, may_be_native: bool) -> Values
         return jax.lax.pad(a, jnp.zeros((), a.dtype), widths)
 
     flags = jnp.full_like(call.x[..., 0], LIVE, jnp.uint8) if call.flags is None else call.flags
-    results = run(options, call._replace(x=pad(call.x), flags=pad(flags)), may_be_native)
+    results = run(options, call._replace(x=pad(call.x), flags=pad(flags)), in_passes)
     return results | {"y": pad(results["y"], -added)}
 
 
