@@ -49,11 +49,13 @@ JAXLSTM_INLINE Bits MultiplyPairs(Shorts a, Shorts b) {
 #endif
 }
 
-// For any CPU: both sides are widened to 16 bits, since x86's product of bytes would saturate.
+// A Dot stores the rounded entries of a row in its own form. Each of that row's sums starts at the
+// total of `Start` over those entries.
+
+// For any CPU: both sides are widened to 16 bits.
 struct WidenedDot {
   static constexpr int kRows = kLanes == 16 ? 5 : 4, kVectors = kLanes == 16 ? 4 : 2;
   static constexpr int kWordsPerQuad = 2;  // of a row: entries 0 and 2, and then 1 and 3
-  static constexpr uint32_t kWeightOffset = 0;
 
   struct Weights {
     Shorts even, odd;
@@ -66,6 +68,7 @@ struct WidenedDot {
     for (int i = 0; i < kLanes; ++i) halves[i] = entries[swapped[i]];
     __builtin_memcpy(to, &halves, sizeof halves);
   }
+  static JAXLSTM_INLINE Bits Start(Ints) { return Bits{}; }
   static JAXLSTM_INLINE Weights Prepare(Bits quads) {
     return {(Shorts)((UnsignedShorts)quads << 8) >> 8, (Shorts)quads >> 8};
   }
@@ -81,7 +84,6 @@ struct WidenedDot {
 struct VnniDot {
   static constexpr int kRows = 6, kVectors = 4;
   static constexpr int kWordsPerQuad = 1;
-  static constexpr uint32_t kWeightOffset = 128;
 
   using Weights = Bits;
 
@@ -90,6 +92,7 @@ struct VnniDot {
     const Bytes bytes = __builtin_convertvector(entries, Bytes);
     __builtin_memcpy(to, &bytes, sizeof bytes);
   }
+  static JAXLSTM_INLINE Bits Start(Ints entries) { return (Bits)entries * -128u; }
   static JAXLSTM_INLINE Weights Prepare(Bits quads) { return quads ^ 0x80808080; }
   static JAXLSTM_INLINE Bits Add(Bits sums, Weights weights, const uint32_t* row) {
     const Bits entries = BroadcastWord(row);
@@ -104,6 +107,40 @@ struct VnniDot {
     return sums;
   }
 };
+#elif defined(__AVX2__)
+// AVX2 multiplies unsigned bytes by signed ones too. It adds pairs in 16 bits, which would saturate
+// unless the unsigned side is under 128. So a row gives its sizes, and its signs go to the weights.
+// Where an entry is negative, the weight's bits are flipped, which any port can do. That gives
+// -w - 1, so each sum starts at the total size of the negative entries.
+struct FlippingDot {
+  static constexpr int kRows = 3, kVectors = 4;
+  static constexpr int kWordsPerQuad = 2;  // of a row: the sizes, and then the signs as masks
+
+  using Weights = Bits;
+
+  static JAXLSTM_INLINE void StoreRow(Ints entries, uint32_t* to) {
+    const __m256i shorts =
+        _mm256_packs_epi32(_mm256_abs_epi32((__m256i)entries), (__m256i)(entries >> 31));
+    const __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(shorts, shorts), 0b1000);
+    __builtin_memcpy(to, &bytes, sizeof bytes / 2);
+  }
+  static JAXLSTM_INLINE Bits Start(Ints entries) { return -(Bits)(entries & (entries >> 31)); }
+  static JAXLSTM_INLINE Weights Prepare(Bits quads) { return quads; }
+  static JAXLSTM_INLINE Bits Add(Bits sums, Weights weights, const uint32_t* row) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)BroadcastWord(row),
+                                               (__m256i)(weights ^ BroadcastWord(row + 1)));
+    sums += MultiplyPairs((Shorts)pairs, Shorts{} + 1);
+    asm volatile("" : "+x"(sums));  // in this order, all the sums stay in registers
+    return sums;
+  }
+};
+#endif
+
+// The fastest that needs no VNNI.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+using DefaultDot = FlippingDot;
+#else
+using DefaultDot = WidenedDot;
 #endif
 
 // Rows as a Dot reads them.
@@ -132,18 +169,18 @@ void QuantizeRow(const float* from, int64_t depth, Int8Rows& to, int64_t row) {
   const float range = ((Vec)(Ints{} + largest))[0], factor = 127 / range;
   to.scales[row] = range < __builtin_inff() ? range / 127 : __builtin_nanf("");
 
-  Bits totals{};
+  Bits starts{};
   uint32_t* const words = to.words + row * to.stride;
   each_vector([&](int64_t k, Vec v) JAXLSTM_LAMBDA {
     // Adding this leaves the nearest integer in the low bits.
     const Vec shift = Splat(0x1.8p23f);
     const Bits entries = (Bits)(Unfused(v * factor) + shift) - (Bits)shift;
-    totals += entries;
+    starts += Dot::Start((Ints)entries);
     Dot::StoreRow((Ints)entries, words + k / kQuad * Dot::kWordsPerQuad);
   });
-  uint32_t total = 0;
-  for (int i = 0; i < kLanes; ++i) total += totals[i];
-  to.starts[row] = -Dot::kWeightOffset * total;
+  uint32_t start = 0;
+  for (int i = 0; i < kLanes; ++i) start += starts[i];
+  to.starts[row] = start;
 }
 
 constexpr int64_t kQuadBytes = kStrip * kQuad;  // from one quad of a column to the next

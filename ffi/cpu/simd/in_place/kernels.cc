@@ -22,7 +22,7 @@ constexpr InPlaceKernels InPlaceTable() {
 }  // namespace
 
 // Constants, so that no code of this instruction set runs when the module is loaded.
-constexpr InPlaceKernels JAXLSTM_INSTRUCTION_SET::kInPlace = InPlaceTable<F32, WidenedDot>();
+constexpr InPlaceKernels JAXLSTM_INSTRUCTION_SET::kInPlace = InPlaceTable<F32, DefaultDot>();
 #if defined(__AVX512BF16__)
 constexpr InPlaceKernels JAXLSTM_INSTRUCTION_SET::kVnniInPlace = InPlaceTable<F32, VnniDot>();
 constexpr InPlaceKernels JAXLSTM_INSTRUCTION_SET::kBf16InPlace = InPlaceTable<BF16, VnniDot>();
