@@ -1,20 +1,22 @@
-"""Trains the examples' language models, and reports what int8 costs them.
+"""Reports what int8 costs trained models, with the default and with `int8_input=True`.
 
-It prints the validation loss in float32 and in int8. It also prints each quantised part's error on
-validation text, as a share of the norm of its float32 output, beside that of ONNX Runtime's
-dynamic int8 with a scale for each column.
+It prints each model's validation loss. It also prints each quantised part's error on validation
+input, as a share of the norm of its float32 output, beside that of ONNX Runtime's dynamic int8 with
+a scale for each column. The language models read embeddings, and the other two read raw spectra.
 """
 
 import argparse
 import pathlib
 import sys
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx_layers
+import speaker_encoder
 import timing
 from flax import nnx
 
@@ -23,82 +25,143 @@ import jaxlstm
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import char_lm
 import corpus
+import tones
 import training
 import word_lm
 
 ROWS, STEPS = 8, 100  # of the validation text on which the errors are measured
+LOUDEST_BIN = 1e4  # in the spectra of tones, as a multiple of the quietest
 
 
-def train_characters(args: argparse.Namespace, log: Any) -> tuple[Any, Any, np.ndarray]:
-    """The model, a function from a model to its validation loss, and the validation tokens."""
-    own = char_lm.parse_arguments(["--steps", str(args.steps)])
-    text = char_lm.read_text(args.text, own.window)
+class Trained(NamedTuple):
+    model: Any  # with a stack called `lstm`, and perhaps a layer called `output`
+    x: jax.Array  # what the stack reads in validation
+    loss_of: Callable[[Any], float] | None = None  # from that model, or a quantised copy
+
+
+def train_characters(args: argparse.Namespace, log: Any) -> Trained:
+    flags = char_lm.parse_arguments(["--steps", str(args.steps)])
+    text = char_lm.read_text(args.text, flags.window)
     alphabet, tokens = np.unique(list(text), return_inverse=True)
     tokens, held_out = jnp.asarray(tokens, jnp.int32), len(tokens) // 10
-    model = char_lm.Model(len(alphabet), own, nnx.Rngs(0))
-    char_lm.train(model, tokens[:-held_out], own, log)
+    model = char_lm.Model(len(alphabet), flags, nnx.Rngs(0))
+    char_lm.train(model, tokens[:-held_out], flags, log)
     validation = tokens[-held_out:]
-    return model, lambda model: char_lm.evaluate(model, validation, own), np.asarray(validation)
+    x = model.embed(np.resize(validation, (ROWS, STEPS)))
+    return Trained(model, x, lambda model: char_lm.evaluate(model, validation, flags))
 
 
-def train_words(args: argparse.Namespace, log: Any) -> tuple[Any, Any, np.ndarray]:
-    own = word_lm.parse_arguments(["--eval-tokens", str(args.eval_tokens)])
-    words = own.batch * own.window
+def train_words(args: argparse.Namespace, log: Any) -> Trained:
+    flags = word_lm.parse_arguments(["--eval-tokens", str(args.eval_tokens)])
+    words = flags.batch * flags.window
     data = corpus.load(args.words, least=words + 1)
     epoch_steps = (len(data.tokens["train"]) - 1) // words
-    model = word_lm.Model(len(data.vocabulary), own, nnx.Rngs(0))
-    batches = corpus.batches(data.tokens["train"][: epoch_steps * words + 1], own.batch, own.window)
-    step, state = word_lm.prepare(model, own, epoch_steps)
+    model = word_lm.Model(len(data.vocabulary), flags, nnx.Rngs(0))
+    text = data.tokens["train"][: epoch_steps * words + 1]
+    batches = corpus.batches(text, flags.batch, flags.window)
+    step, state = word_lm.prepare(model, flags, epoch_steps)
     trainer = training.Trainer(step, state, jax.device_put(batches), log, words, "words")
     trainer.train(0, args.steps)
     nnx.update(model, trainer.state.params)
     validation = data.tokens["validation"]
-    return model, lambda model: word_lm.evaluate(model, validation, own)[0]["loss"], validation
+    x = model.embed(np.resize(validation, (ROWS, STEPS)))
+    return Trained(model, x, lambda model: word_lm.evaluate(model, validation, flags)[0]["loss"])
 
 
-def errors(model: Any, served: Any, tokens: np.ndarray) -> dict[str, tuple[float, float]]:
-    """Ours and ONNX Runtime's, for each part. Both get the float model's input to that part."""
+def train_tones(args: argparse.Namespace, _: Any) -> Trained:
+    """A classifier of spectra whose bins differ in size. It is trained on standardised bins, and
+    the scaling is then folded into its kernel, so that the served model reads them raw."""
+    rng, rngs, units = np.random.default_rng(0), nnx.Rngs(0), 64
+    model = nnx.Dict(
+        lstm=jaxlstm.nnx.LSTM(tones.FRAME, units, num_layers=2, rngs=rngs),
+        output=jaxlstm.nnx.SoftmaxOutput(units, tones.PITCHES, rngs=rngs),
+    )
+    optimizer = nnx.Optimizer(model, training.adam(3e-3), wrt=nnx.Param)
+
+    def loss_of(model: Any, clips: jax.Array, pitches: jax.Array) -> jax.Array:
+        return model.output.loss(model.lstm(clips, return_sequences=False), pitches).mean()
+
+    @nnx.jit
+    def step(model: Any, optimizer: nnx.Optimizer, *batch: jax.Array) -> None:
+        optimizer.update(model, nnx.grad(loss_of)(model, *batch))
+
+    for _ in range(args.steps):
+        step(model, optimizer, *tones.draw(rng, 32, tones.CLIP_FRAMES))
+    sizes = np.geomspace(1, LOUDEST_BIN, tones.FRAME, dtype=np.float32)
+    model.lstm.layer_0.kernel[...] /= sizes[:, None]
+    clips, pitches = tones.draw(rng, 500, tones.CLIP_FRAMES)
+    raw = jnp.asarray(clips * sizes)
+    return Trained(model, raw, lambda model: loss_of(model, raw, pitches))
+
+
+def load_speakers(args: argparse.Namespace, _: Any) -> Trained:
+    lstm = speaker_encoder.load(args.encoder)
+    return Trained(nnx.Dict(lstm=lstm), jnp.asarray(speaker_encoder.features(args.speech)))
+
+
+def errors(model: Any, served: list[Any], x: jax.Array) -> dict[str, list[float]]:
+    """For each part, those of the served models and then ONNX Runtime's. All get the float model's
+    input to that part."""
 
     def in_onnx_runtime(layer: Any, feeds: dict[str, np.ndarray]) -> np.ndarray:
         return onnx_layers.session(onnx_layers.quantized(layer)).run(None, feeds)[0]
 
-    x = model.embed(np.resize(tokens, (ROWS, STEPS)))
     theirs = x.swapaxes(0, 1)
     for weights in model.lstm._weights().values():
-        feeds = onnx_layers.feeds(theirs, jaxlstm.zero_carry(weights, ROWS))
+        feeds = onnx_layers.feeds(theirs, jaxlstm.zero_carry(weights, len(x)))
         theirs = in_onnx_runtime(onnx_layers.model(weights), feeds)[:, 0]
     y = model.lstm(x)
-    outputs = {"LSTM": (y, served.lstm(x), theirs.swapaxes(0, 1))}
-    if isinstance(model.output, jaxlstm.nnx.SoftmaxOutput):
+    outputs = {"LSTM": [y, *(copy.lstm(x) for copy in served), theirs.swapaxes(0, 1)]}
+    if isinstance(getattr(model, "output", None), jaxlstm.nnx.SoftmaxOutput):
         logits = in_onnx_runtime(onnx_layers.dense(model.output.kernel[...]), {"X": np.asarray(y)})
         theirs = jax.nn.log_softmax(logits + model.output.bias[None, None])
-        outputs["SoftmaxOutput"] = model.output(y), served.output(y), theirs
+        outputs["SoftmaxOutput"] = [model.output(y), *(copy.output(y) for copy in served), theirs]
     return {
-        part: (timing.relative_error(ours, floats), timing.relative_error(theirs, floats))
-        for part, (floats, ours, theirs) in outputs.items()
+        part: [timing.relative_error(output, floats) for output in quantized]
+        for part, (floats, *quantized) in outputs.items()
     }
 
 
+def report(name: str, trained: Trained) -> None:
+    model, x, loss_of = trained
+    model.eval()
+    served = [jaxlstm.nnx.quantize(model, int8_input) for int8_input in (False, True)]
+    if loss_of:
+        floats, default, rounded = (float(loss_of(copy)) for copy in (model, *served))
+        print(
+            f"{name}: validation loss {floats:.4f} in float32, {default:.4f} in int8, and "
+            f"{rounded:.4f} with int8_input"
+        )
+    for part, (default, rounded, theirs) in errors(model, served, x).items():
+        print(
+            f"{name}: error of the {part} {default:.3%}, {rounded:.3%} with int8_input, and "
+            f"{theirs:.3%} in ONNX Runtime"
+        )
+
+
 def main(argv: list[str] | None = None) -> None:
-    trainers = {"characters": train_characters, "words": train_words}
+    sources = {
+        "characters": train_characters,
+        "words": train_words,
+        "tones": train_tones,
+        "speakers": load_speakers,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     add, count = parser.add_argument, training.positive(int)
-    add("--models", nargs="+", choices=trainers, default=list(trainers))
+    add("--models", nargs="+", choices=sources, default=["characters", "words", "tones"])
     add("--text", type=pathlib.Path, help="`--data` of char_lm.py")
     add("--words", type=pathlib.Path, help="`--data` of word_lm.py")
+    add("--encoder", type=pathlib.Path, help="pretrained.pt, from the package Resemblyzer")
+    add("--speech", type=pathlib.Path, nargs="+", help="WAV files: 16 kHz, 16 bits, one channel")
     add("--steps", type=count, default=1000, help="of training")
     add("--eval-tokens", type=count, default=20000, help="as in word_lm.py")
     args = parser.parse_args(argv)
+    if "speakers" in args.models and not (args.encoder and args.speech):
+        parser.error("the model `speakers` needs --encoder and --speech")
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder, training.open_log(folder) as log:
-            model, loss_of, tokens = trainers[name](args, log)
-        model.eval()
-        served = jaxlstm.nnx.quantize(model)
-        before, after = float(loss_of(model)), float(loss_of(served))
-        change = f"{after / before - 1:+.3%}"
-        print(f"{name}: validation loss {before:.4f} in float32, {after:.4f} in int8 ({change})")
-        for part, (ours, theirs) in errors(model, served, tokens).items():
-            print(f"{name}: error of the {part} {ours:.3%}, and {theirs:.3%} in ONNX Runtime")
+            trained = sources[name](args, log)
+        report(name, trained)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""Times short calls and int8 against ONNX Runtime, and steps inside `lax.scan` against Flax.
+"""Times short calls and int8 against ONNX Runtime, steps inside `lax.scan` against Flax, and a
+stack in int8 against itself in float32.
 
 Every call takes a carry and returns the next. Each library has its inputs in its own arrays, and
 its results are checked before it is timed. Times are in milliseconds.
 """
 
 import argparse
+import collections
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +22,7 @@ from lstm import STANDARD_SHAPES
 import jaxlstm
 
 Shape = Sequence[int]  # T, B, D, H
-Runners = dict[str, Callable[[], Any]]  # each gives y; ours is first
+Runners = dict[str, Callable[[], Any]]  # each gives y; the last is the peer of all the others
 
 SHORT_SHAPES = [
     (steps, batch, units, units)
@@ -28,6 +30,7 @@ SHORT_SHAPES = [
     for steps, batch in ((1, 1), (1, 4), (1, 24), (4, 1), (8, 2), (8, 24))
 ]
 SCAN_SHAPES = [(32, batch, units, units) for units in (256, 512, 1024) for batch in (1, 4, 24)]
+STACK_LAYERS = 3
 
 
 def draw(cell: str, shape: Shape) -> tuple[np.ndarray, Any, Any]:
@@ -66,7 +69,28 @@ def in_int8(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
     peer = "ONNX Runtime's float32" if cell == "gru" else "ONNX Runtime's int8"
     return {
         "jaxlstm": ours(cell, x, jaxlstm.quantize(weights), carry),
+        "int8_input=True": ours(cell, x, jaxlstm.quantize(weights, int8_input=True), carry),
         peer: onnx_runtime(model, x, carry),
+    }
+
+
+def in_a_stack(cell: str, x: Any, weights: Any, _: Any) -> Runners:
+    kind = jaxlstm.nnx.GRU if cell == "gru" else jaxlstm.nnx.LSTM
+    settings = {
+        "num_layers": STACK_LAYERS,
+        "recurrent_kernel_init": nnx.initializers.lecun_normal(),
+    }
+    sizes = len(weights.kernel), len(weights.recurrent_kernel)
+    floats = kind(*sizes, **settings, time_major=True, rngs=nnx.Rngs(0))
+
+    def runner(stack: nnx.Module) -> Callable[[], jax.Array]:
+        graph, state = nnx.split(stack)
+        return jitted(lambda x, state: nnx.merge(graph, state)(x, return_carry=True), x, state)
+
+    return {
+        "int8": runner(jaxlstm.nnx.quantize(floats)),
+        "int8_input=True": runner(jaxlstm.nnx.quantize(floats, int8_input=True)),
+        "float32": runner(floats),
     }
 
 
@@ -103,29 +127,34 @@ SUITES: dict[str, tuple[Callable[..., Runners], Sequence[Shape]]] = {
     "scan": (in_a_scan, SCAN_SHAPES),
     "int8-short": (in_int8, SHORT_SHAPES),
     "int8-standard": (in_int8, STANDARD_SHAPES),
+    "int8-stack": (in_a_stack, STANDARD_SHAPES),
 }
 
 
 def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int) -> None:
-    build, own_shapes = SUITES[suite]
+    build, usual_shapes = SUITES[suite]
     print(f"\n{suite}, {cell}\n")
-    table, ratios = timing.Table("T, B, D, H"), []
-    for shape in shapes or own_shapes:
+    table, speed_ups = timing.Table("T, B, D, H"), collections.defaultdict(list)
+    for shape in shapes or usual_shapes:
         args = draw(cell, shape)
         runners = build(cell, *args)
-        if suite == "scan":
-            expected = runners["Flax"]()
+        *candidates, peer = runners
+        if build in (in_a_scan, in_a_stack):
+            expected = runners[peer]()
         else:
             expected = ours(cell, *args, implementation="xla")()
         for name, run in runners.items():
             error = timing.relative_error(np.reshape(run(), expected.shape), expected)
-            if not error < (0.05 if build is in_int8 else 1e-4):
+            if not error < (0.05 if suite.startswith("int8") else 1e-4):
                 raise SystemExit(f"{name} is off by {error:.2g} at {shape}")
         times = timing.interleave(runners, rounds)
         table.add([", ".join(map(str, shape))], times)
-        own, peer = (time.milliseconds for time in times.values())
-        ratios.append(peer / own)
-    print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+        for name in candidates:
+            speed_ups[name].append(times[peer].milliseconds / times[name].milliseconds)
+    print()
+    for name, ratios in speed_ups.items():
+        mean = statistics.geometric_mean(ratios)
+        print(f"{name} against {peer}: geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
 
 
 def main(argv: list[str] | None = None) -> None:

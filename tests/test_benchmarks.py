@@ -71,11 +71,11 @@ def test_idioms():
 
 @stress_only
 def test_serving():
-    assert run("serving.py", "--shape", 3, 2, 20, 24).count("geometric mean") == 8
+    assert run("serving.py", "--shape", 3, 2, 20, 24).count("geometric mean") == 16
 
 
 @stress_only
 def test_int8_accuracy():
     output = python(ROOT / "benchmarks/int8_accuracy.py", "--steps", 20).stdout
-    assert output.count("validation loss") == 2
-    assert output.count("in ONNX Runtime") == 3
+    assert output.count("validation loss") == 3
+    assert output.count("in ONNX Runtime") == 5

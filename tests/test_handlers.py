@@ -49,7 +49,7 @@ def record_calls(name):
     def in_int8(x, weights, gru, whole):
         x = jaxlstm.gru(x, jaxlstm.quantize(gru), implementation=name)[1][..., :4]
         x = jaxlstm.lstm(x, jaxlstm.quantize(weights), implementation=name)[1][..., :4]
-        y = jaxlstm.lstm(x, jaxlstm.quantize(whole), implementation=name)[1]
+        y = jaxlstm.lstm(x, jaxlstm.quantize(whole, int8_input=True), implementation=name)[1]
         return int8_product(y, int8.quantize("kernel", jnp.ones((2, 3))), name)
 
     gru = problem(5, 3, 4, 6, cell="gru")
@@ -87,8 +87,8 @@ def test_each_buffer_is_checked(native):
         run(target, arrays, operands, attributes)
         if target.endswith(("gru_inference", "general_inference")):
             continue  # the forward pass reads the same buffers, and more
-        if target.endswith(("gru_int8", "lstm_int8")):
-            continue  # likewise the general LSTM
+        if target.endswith("gru_int8"):
+            continue  # likewise the LSTM, whose kernel keeps its floats too
         cases = [(arrays[1:], operands - 1), ([*arrays, arrays[0]], operands)]
         for i, array in enumerate(arrays):
             cases += [([*arrays[:i], bad, *arrays[i + 1 :]], operands) for bad in spoiled(array)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import pathlib
 import pickle
 
@@ -13,16 +14,18 @@ import oracle
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
-from flax import nnx, serialization
+from flax import nnx, serialization, traverse_util
 from oracle import assert_close, assert_equal, sigmoid
 
 import jaxlstm
+import jaxlstm.linen  # which tells `flax.serialization` of QuantizedMatrix
 from jaxlstm._layers import output
 
 SETS = [f"simd-{name}" for name in ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "baseline")]
 PINNED = pathlib.Path(__file__).with_name("pinned")
 on_every_set = pytest.mark.parametrize("backend", ["xla", *SETS], indirect=True)
 on_both = pytest.mark.parametrize("backend", ["xla", "simd"], indirect=True)
+both_formats = pytest.mark.parametrize("int8_input", [False, True])
 
 
 def rounded(array, axis):
@@ -36,9 +39,9 @@ def int8_product(rows, matrix):
     return rounded(rows, -1) @ rounded(matrix, 0)
 
 
-def int8_step(x, weights, carry):
+def int8_step(x, weights, carry, int8_input=True):
     w, carry = oracle.wide((weights, carry))
-    from_x = int8_product(x, w.kernel) + w.bias
+    from_x = (int8_product(x, w.kernel) if int8_input else oracle.wide(x) @ w.kernel) + w.bias
     if isinstance(w, jaxlstm.GRUWeights):
         from_h = int8_product(carry.astype(x.dtype), w.recurrent_kernel) + w.recurrent_bias
         (xr, xz, xn), (hr, hz, hn) = np.split(from_x, 3, -1), np.split(from_h, 3, -1)
@@ -60,9 +63,9 @@ def assert_near(actual, expected):
 
 
 @functools.cache
-def quantized_problem(*args, **kwargs):
+def quantized_problem(*args, int8_input=False, **kwargs):
     p = oracle.problem(*args, **kwargs)
-    return p, jaxlstm.quantize(p.weights)
+    return p, jaxlstm.quantize(p.weights, int8_input=int8_input)
 
 
 def one_step(backend, x, weights, carry):
@@ -79,10 +82,59 @@ def one_step(backend, x, weights, carry):
         ("projected", jnp.float32, (2, 18, 35)),
     ],
 )
-def test_a_step_follows_the_definition(backend, cell, dtype, sizes):
-    p, weights = quantized_problem(1, *sizes, dtype, cell=cell)
+@both_formats
+def test_a_step_follows_the_definition(backend, cell, dtype, sizes, int8_input):
+    p, weights = quantized_problem(1, *sizes, dtype, cell=cell, int8_input=int8_input)
     actual = one_step(backend, p.x[:, 0], weights, p.carry)
-    assert_close(actual, int8_step(p.x[:, 0], p.weights, p.carry), dtype)
+    assert_close(actual, int8_step(p.x[:, 0], p.weights, p.carry, int8_input), dtype)
+
+
+def raw_features(kind, x, kernel):
+    """Inputs such as a model is really given, and a kernel that has been trained on them."""
+    if kind == "sizes":
+        sizes = np.geomspace(1e-3, 10, len(kernel), dtype=np.float32)
+        return x * sizes, kernel / sizes[:, None]
+    # Pairs of readings far from zero, of which only the difference counts
+    return np.concatenate([300 + x, np.full_like(x, 300)], -1), np.concatenate([kernel, -kernel])
+
+
+@on_both
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("kind", ["sizes", "offsets"])
+def test_the_default_keeps_raw_features(backend, cell, kind):
+    p = oracle.problem(20, 3, 40, 32, cell=cell)
+    x, kernel = raw_features(kind, p.x, p.weights.kernel)
+    floats = p.weights._replace(kernel=kernel)
+    actual = backend.run(backend.layer, x, jaxlstm.quantize(floats), p.carry)
+    assert_near(actual, oracle.layer(x, floats, p.carry))
+
+
+@pytest.mark.parametrize("framework", ["nnx", "linen"])
+@both_formats
+def test_only_the_first_layer_of_each_stack_keeps_floats(framework, int8_input):
+    """Either stack may read the model's input, as an encoder and a decoder both do."""
+    settings, x = {"num_layers": 2, "bidirectional": True}, np.ones((2, 5, 3), np.float32)
+
+    def in_nnx():
+        rngs = nnx.Rngs(0)
+        first, second = (jaxlstm.nnx.GRU(d, 4, **settings, rngs=rngs) for d in (3, 8))
+        served = jaxlstm.nnx.quantize(nnx.Dict(layers_0=first, layers_1=second), int8_input)
+        return {name: layer._params() for name, layer in served.items()}
+
+    def in_linen():
+        module = nn.Sequential([jaxlstm.linen.GRU(4, **settings) for _ in range(2)])
+        variables = module.init(jax.random.key(0), x)
+        return jaxlstm.linen.quantize(module, variables, x, int8_input=int8_input)["params"]
+
+    params = traverse_util.flatten_dict(
+        jax.eval_shape({"nnx": in_nnx, "linen": in_linen}[framework])
+    )
+    kernels = {path: matrix for path, matrix in params.items() if path[-1].endswith("kernel")}
+    first = itertools.product(["layers_0", "layers_1"], ["layer_0", "layer_0_reverse"], ["kernel"])
+    assert len(kernels) == 16
+    assert {path for path, m in kernels.items() if not m.is_int8} == set(
+        () if int8_input else first
+    )
 
 
 @on_every_set
@@ -111,9 +163,12 @@ def test_integer_sums_are_exact(backend):
         ("projected", {"reverse": True}),
     ],
 )
-def test_sequences_with_every_option(backend, cell, options):
+@both_formats
+def test_sequences_with_every_option(backend, cell, options, int8_input):
     masking = "seq_lengths", "mask", "reset"
-    p, weights = quantized_problem(9, 6, 21, 40, masking=masking, cell=cell, **options)
+    p, weights = quantized_problem(
+        9, 6, 21, 40, masking=masking, cell=cell, int8_input=int8_input, **options
+    )
 
     def run(x, *rest):
         return backend.layer(x * 1, *rest, **p.options)
@@ -131,14 +186,27 @@ def test_the_older_gru_runs_on_xla():
 
 
 @pytest.mark.parametrize("backend", SETS, indirect=True)
-def test_chunks_and_single_rows_give_the_bits_of_the_whole(backend):
-    p, weights = quantized_problem(12, 9, 150, 330)  # which threads divide in various ways
+@both_formats
+def test_chunks_and_single_rows_give_the_bits_of_the_whole(backend, int8_input):
+    # Threads divide this in various ways, and it is long enough for a float kernel to be packed.
+    p, weights = quantized_problem(18, 9, 150, 330, int8_input=int8_input)
     final, y = jax.device_get(backend.run(backend.layer, p.x, weights, p.carry))
     carry = jax.tree.map(lambda state: state[4:5], p.carry)
-    for t in range(12):
+    for t in range(18):
         carry, y_t = one_step(backend, p.x[4:5, t], weights, carry)
         assert_equal(y_t, y[4:5, t])
     assert_equal(carry, (final.c[4:5], final.h[4:5]))
+
+
+@pytest.mark.parametrize("steps", [2, 20])
+def test_16_bit_weights_under_float32_input(steps):
+    p, backend = oracle.problem(steps, 3, 21, 40), backends.Backend("simd")
+    narrow = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), p.weights)
+    weights = jaxlstm.quantize(narrow)
+    assert weights.kernel.values.dtype == jnp.bfloat16
+    assert_near(
+        backend.run(backend.layer, p.x, weights, p.carry), oracle.layer(p.x, narrow, p.carry)
+    )
 
 
 @on_every_set
@@ -148,7 +216,7 @@ def test_awkward_values(backend):
     kernel[:, 3], kernel[5, 8], kernel[:, 9] = 0, 1e4, kernel[:, 9] * 1e-35
     x[0], x[1], x[2], x[3, 7] = 0, x[1] * 1e30, x[2] * 1e-36, 1e3
     floats = p.weights._replace(kernel=kernel)
-    weights = jaxlstm.quantize(floats)
+    weights = jaxlstm.quantize(floats, int8_input=True)
     clean = one_step(backend, x, weights, p.carry)
     assert_close(clean, int8_step(x, floats, p.carry))
     error = np.abs(np.asarray(weights.kernel.dequantize()) - kernel).max(0)
@@ -174,7 +242,7 @@ def test_the_documented_layout():
 
 def test_a_quarter_of_the_bytes():
     floats = oracle.problem(1, 1, 512, 512).weights
-    trees = jax.eval_shape(jaxlstm.quantize, floats), floats
+    trees = jax.eval_shape(lambda w: jaxlstm.quantize(w, int8_input=True), floats), floats
     ours, theirs = (sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(t)) for t in trees)
     assert ours < 0.253 * theirs
 
@@ -196,8 +264,9 @@ def test_mapped_over_models_and_sharded_over_rows(backend):
     assert_near(program(x, floats, carry), expected)
 
 
-def test_export_and_pickle():
-    p, weights = quantized_problem(9, 6, 21, 40)
+@both_formats
+def test_export_and_pickle(int8_input):
+    p, weights = quantized_problem(9, 6, 21, 40, int8_input=int8_input)
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 21"), jnp.float32)
     export = jax.export.export(jax.jit(jaxlstm.lstm), disabled_checks=jaxlstm.export_checks())
     loaded = jax.export.deserialize(export(x, weights).serialize())
@@ -209,18 +278,50 @@ def pinned_problem():
     return oracle.problem(4, 2, 3, 18, peepholes=True, outputs=5)
 
 
-def test_orbax_restores_the_pinned_checkpoint(tmp_path):
-    p = pinned_problem()
-    target = jax.eval_shape(jaxlstm.quantize, p.weights)
+def restore(name, int8_input):
+    quantize = functools.partial(jaxlstm.quantize, int8_input=int8_input)
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    target = jax.eval_shape(quantize, pinned_problem().weights)
     with ocp.StandardCheckpointer() as checkpointer:
-        device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-        target = jax.tree.map(lambda leaf: leaf.update(sharding=device), target)
-        stored = checkpointer.restore(PINNED / "int8_orbax", target)
-        checkpointer.save(tmp_path / "again", stored)
-        checkpointer.wait_until_finished()
-        assert_equal(checkpointer.restore(tmp_path / "again", target), stored)
-    assert_close(stored, jaxlstm.quantize(p.weights))
+        return checkpointer.restore(name, jax.tree.map(lambda a: a.update(sharding=device), target))
+
+
+@pytest.mark.parametrize(
+    ("name", "int8_input"), [("int8_orbax", True), ("int8_float_input_orbax", False)]
+)
+def test_orbax_restores_the_pinned_checkpoints(tmp_path, name, int8_input):
+    p, stored = pinned_problem(), restore(PINNED / name, int8_input)
+    assert_close(stored, jaxlstm.quantize(p.weights, int8_input))
     assert_near(jaxlstm.lstm(p.x, stored, p.carry), oracle.layer(*p.args))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "again", stored)
+    assert_equal(restore(tmp_path / "again", int8_input), stored)
+    with pytest.raises(ValueError, match=r"(?s)kernel.*floats"):
+        restore(PINNED / name, not int8_input)
+
+
+@pytest.mark.parametrize(("name", "int8_input"), [("int8", True), ("int8_float_input", False)])
+def test_flax_and_pickle_restore_the_pinned_checkpoints(name, int8_input):
+    p = pinned_problem()
+    expected, other = (jaxlstm.quantize(p.weights, flag) for flag in (int8_input, not int8_input))
+    assert_close(pickle.loads((PINNED / f"{name}.pickle").read_bytes()), expected)
+    saved = (PINNED / f"{name}.msgpack").read_bytes()
+    assert_close(serialization.from_bytes(expected, saved), expected)
+    with pytest.raises(ValueError, match=f"kernel.*`int8_input={int8_input}`"):
+        serialization.from_bytes(other, saved)
+    with pytest.raises(ValueError, match=r"quantised at .*kernel, and the checkpoint is not"):
+        serialization.from_bytes(expected, serialization.to_bytes(p.weights))
+    with pytest.raises(TypeError, match="restored with no target"):
+        jaxlstm.lstm(p.x, serialization.from_bytes(p.weights, saved))
+
+
+def test_quantising_again_rounds_only_what_is_asked():
+    floats = pinned_problem().weights
+    kept, rounded = jaxlstm.quantize(floats), jaxlstm.quantize(floats, int8_input=True)
+    assert_equal(kept.kernel.dequantize(), floats.kernel)
+    assert_equal(jaxlstm.quantize(kept), kept)
+    assert_equal(jaxlstm.quantize(kept, int8_input=True), rounded)
+    assert_equal(jaxlstm.quantize(rounded), rounded)
 
 
 def test_refusals():
@@ -230,19 +331,30 @@ def test_refusals():
         spoilt.flat[7] = value
         with pytest.raises(ValueError, match=f"`weights.{field}` must be finite"):
             jaxlstm.quantize(p.weights._replace(**{field: spoilt}))
-    traced = jax.jit(jaxlstm.quantize)(p.weights._replace(kernel=p.weights.kernel * np.inf))
-    assert np.isnan(traced.kernel.scales).all()
+    infinite = p.weights._replace(kernel=p.weights.kernel * np.inf)
+    for int8_input in (False, True):
+        traced = jax.jit(jaxlstm.quantize, static_argnums=1)(infinite, int8_input)
+        assert np.isnan(traced.kernel.dequantize()).all()
+    with pytest.raises(TypeError, match="`int8_input` must be True or False"):
+        jaxlstm.quantize(p.weights, "no")
     with pytest.raises(ValueError, match="must have from 1 to 131072 rows"):
-        jaxlstm.quantize(jaxlstm.GRUWeights(np.ones((2**17 + 1, 3)), np.ones((1, 3))))
+        jaxlstm.quantize(jaxlstm.GRUWeights(np.ones((2**17 + 1, 3)), np.ones((1, 3))), True)
     with pytest.raises(TypeError, match=r"cannot be differentiated"):
         jax.grad(lambda x: jaxlstm.lstm(x, weights)[1].sum())(p.x)
     with pytest.raises(TypeError, match="but only recurrent_kernel went through"):
         jaxlstm.lstm(p.x, weights._replace(kernel=p.weights.kernel))
     with pytest.raises(ValueError, match="last axis of `x` must have size 21"):
         jaxlstm.lstm(np.ones((1, 2, 22)), weights)
-    cut = dataclasses.replace(weights.kernel, values=weights.kernel.values[:, 1:])
-    with pytest.raises(ValueError, match=r"must be int8\(4, 3, 6, 16, 4\) and float32\(160,\)"):
-        jaxlstm.lstm(p.x, weights._replace(kernel=cut))
+    for field, message in [
+        ("kernel", r"must have shape \(21, 160\), but they are float32\(21, 159\)"),
+        ("recurrent_kernel", r"must be int8\(4, 3, 10, 16, 4\) and float32\(160,\)"),
+    ]:
+        matrix = getattr(weights, field)
+        cut = dataclasses.replace(matrix, values=matrix.values[:, 1:])
+        with pytest.raises(ValueError, match=message):
+            jaxlstm.lstm(p.x, weights._replace(**{field: cut}))
+    with pytest.raises(ValueError, match=r"`weights\.recurrent_kernel` must be in int8"):
+        jaxlstm.lstm(p.x, weights._replace(recurrent_kernel=weights.kernel))
     if "onednn" in jaxlstm.features().implementations:
         with pytest.raises(ValueError, match="it has no int8"):
             jaxlstm.lstm(p.x, weights, implementation="onednn")

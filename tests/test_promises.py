@@ -110,6 +110,18 @@ def test_linen_checkpoint(name):
     assert_close(LINEN[name].apply({"params": params}, X), y)
 
 
+@pytest.mark.parametrize(("name", "int8_input"), [("int8", True), ("int8_float_input", False)])
+def test_quantised_stack_checkpoint(name, int8_input):
+    """These are the checkpoint "gru", quantised. test_int8.py restores single layers."""
+    floats = serialization.msgpack_restore((PINNED / "gru.msgpack").read_bytes())
+    module, variables = LINEN["gru"], {"params": floats["params"]}
+    target = jax.eval_shape(
+        lambda: jaxlstm.linen.quantize(module, variables, X, int8_input=int8_input)
+    )
+    restored = serialization.from_bytes(target, (PINNED / f"{name}_gru.msgpack").read_bytes())
+    np.testing.assert_allclose(module.apply(restored, X), floats["y"], atol=0.02)
+
+
 def test_pickles_from_0_1_load():
     carry, weights = pickle.loads((PINNED / "containers.pickle").read_bytes())
     assert (type(carry), type(weights)) == (jaxlstm.Carry, jaxlstm.LSTMWeights)

@@ -28,8 +28,10 @@ struct RecurrenceShape {
   bool projected;
   bool time_major;                // below, S stands for [T, B] if so, and for [B, T] if not
   bool quantized = false;         // whether the matrices are int8, which is for inference only
-  Type matrix_type = Type::kF32;  // in float32 inference, the matrices may have 16 bits
+  bool float_kernel = false;      // whether the kernel of such a call is floats all the same
+  Type matrix_type = Type::kF32;  // in float32 inference, matrices of floats may have 16 bits
 
+  constexpr bool HasInt8Kernel() const { return quantized && !float_kernel; }
   constexpr Type MatrixType() const { return type == Type::kF32 ? matrix_type : type; }
   constexpr const CellKind& kind() const { return AllCells::kKinds[cell]; }
   constexpr int64_t gates() const { return kind().gates * units; }  // G
@@ -48,7 +50,7 @@ struct Weights {
   const float* bias;             // [Z]
   const float* peephole;         // [RecurrenceShape::peepholes], or null
   const void* projection;        // [H, P], or null
-  // Of each column of those three, if they are int8. The two kernels have a group for each gate.
+  // Of each column of those three, if it is int8. The two kernels have a group for each gate.
   const float *kernel_scales = nullptr, *recurrent_scales = nullptr, *projection_scales = nullptr;
 
   bool operator==(const Weights& other) const {

@@ -5,7 +5,8 @@ namespace {
 
 // Which buffers a forward call has.
 struct ForwardForm {
-  bool quantized = false, may_widen = false, has_flags = true, has_y = true, has_residuals = false;
+  bool quantized = false, float_kernel = false, may_widen = false;
+  bool has_flags = true, has_y = true, has_residuals = false;
 };
 
 // Reads the arguments that every target starts with, and then further buffers of their sizes.
@@ -16,22 +17,23 @@ class Reader : public BufferReader {
       : BufferReader(args, results, result_rank) {
     ReadShape(cell, attributes);
     shape.quantized = form.quantized;
+    shape.float_kernel = form.float_kernel;
     if (form.may_widen) shape.matrix_type = TypeOf(1, "kernel");
     const RecurrenceShape& s = shape;
     const int gates = s.kind().gates;
     type = ToXla(s.type);
     x_ = Argument("x", type, Sequence(s.inputs));
-    kernel_ = Matrix("kernel", s.inputs, gates, s.units);
-    recurrent_kernel_ = Matrix("recurrent_kernel", s.outputs, gates, s.units);
+    kernel_ = Matrix("kernel", s.inputs, gates, s.units, s.HasInt8Kernel());
+    recurrent_kernel_ = Matrix("recurrent_kernel", s.outputs, gates, s.units, s.quantized);
     bias_ = Argument("bias", ffi::F32, {s.sums()});
     c_ = Argument("c", ffi::F32, {s.batch, s.units});
     h_ = Argument("h", type, {s.batch, s.outputs});
     if (form.has_flags) flags_ = Argument("flags", ffi::U8, {outer_, inner_});
     reverse_ = Argument("reverse", ffi::PRED, {});
     if (s.options.peepholes) peephole_ = Argument("peephole", ffi::F32, PeepholeShape());
-    if (s.projected) projection_ = Matrix("projection", s.units, 1, s.outputs);
+    if (s.projected) projection_ = Matrix("projection", s.units, 1, s.outputs, s.quantized);
     if (!s.quantized) return;
-    kernel_scales_ = Argument("kernel_scales", ffi::F32, {s.gates()});
+    if (s.HasInt8Kernel()) kernel_scales_ = Argument("kernel_scales", ffi::F32, {s.gates()});
     recurrent_scales_ = Argument("recurrent_kernel_scales", ffi::F32, {s.gates()});
     if (s.projected) projection_scales_ = Argument("projection_scales", ffi::F32, {s.outputs});
   }
@@ -84,8 +86,9 @@ class Reader : public BufferReader {
   ffi::DataType type;
 
  private:
-  MappedBuffer Matrix(const char* name, int64_t depth, int64_t groups, int64_t width) {
-    if (shape.quantized) return Argument(name, ffi::S8, Int8Shape(depth, groups, width));
+  MappedBuffer Matrix(const char* name, int64_t depth, int64_t groups, int64_t width,
+                      bool is_int8) {
+    if (is_int8) return Argument(name, ffi::S8, Int8Shape(depth, groups, width));
     return Argument(name, ToXla(shape.MatrixType()), {depth, groups * width});
   }
 
@@ -151,7 +154,8 @@ RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs ar
   };
   ForwardForm form;
   form.quantized = quantized;
-  form.may_widen = !quantized;
+  form.float_kernel = quantized && is_set("without_kernel_scales");
+  form.may_widen = !quantized || form.float_kernel;
   form.has_flags = !is_set("without_flags");
   form.has_y = !is_set("without_y");
   return ReadForm(cell, args, results, attributes, form);

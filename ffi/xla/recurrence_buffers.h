@@ -27,7 +27,8 @@ RecurrenceCalls<RecurrenceForward> ReadForward(int cell, ffi::RemainingArgs args
 
 // The same without residuals. The attributes without_flags and without_y, if they are there and
 // true, leave those buffers out. If it is `quantized`, the matrices are int8, and their scales
-// follow the other arguments. If not, those of a float32 call may have 16 bits.
+// follow the other arguments. With the attribute without_kernel_scales, the kernel is floats even
+// so. Matrices of floats may have 16 bits in a float32 call.
 RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs args,
                                                  ffi::RemainingRets results,
                                                  ffi::Dictionary attributes, bool quantized);

@@ -25,15 +25,18 @@ class Layer(Protocol):
     def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation: ...
 
 
-def quantize(weights: Weights) -> Weights:
-    """The same weights for inference, with each matrix in int8, at a quarter of float32's bytes.
+def quantize(weights: Weights, int8_input: bool = False) -> Weights:
+    """The same weights for inference, with matrices in int8, at a quarter of float32's bytes.
 
-    Each column of a matrix gets a scale. x and h get one for each row as they are multiplied, so
-    no calibration data is needed. Biases and peepholes stay as they are.
+    Each column of a matrix gets a scale. h gets one for each row as it is multiplied, so no
+    calibration data is needed. Biases and peepholes stay as they are, and by default so does the
+    kernel, since the features of a model's input may differ too much in size for 8 bits.
 
     Args:
         weights: They must be finite. Under a transform that cannot be checked, and a matrix that
             is not finite makes the outputs NaN.
+        int8_input: Whether the kernel and x are rounded to int8 too. That is faster, and right if
+            the features of x have similar sizes, as when x is the output of a layer below.
 
     Returns:
         The same container, with a `QuantizedMatrix` for each matrix. Every function that takes
@@ -44,28 +47,38 @@ def quantize(weights: Weights) -> Weights:
         >>> carry, y = jaxlstm.lstm(jnp.ones((2, 10, 3)), jaxlstm.quantize(weights))
     """
     weights = _module_of(weights).check_weights(weights)
-    return weights._replace(**quantize_fields("weights", weights))
+    int8_input = arguments.flag("int8_input", int8_input)
+    return weights._replace(**quantize_fields("weights", weights, int8_input))
 
 
-def quantize_fields(name: str, weights: Any) -> dict[str, int8.QuantizedMatrix]:
-    """The matrices of weights whose shapes fit, in int8. Errors call the weights `name`."""
+def quantize_fields(name: str, weights: Any, int8_input: bool) -> dict[str, int8.QuantizedMatrix]:
+    """The matrices of weights whose shapes fit, quantised. Errors call the weights `name`."""
     matrices = validation.matrices_of(weights)
     for field, value in weights._asdict().items():
         if value is not None and field not in matrices:
             int8.check_finite(f"{name}.{field}", value)
     gates = _module_of(weights).GATES
     return {
-        field: quantize_matrix(f"{name}.{field}", matrix, validation.groups_of(field, gates))
+        field: quantize_matrix(
+            f"{name}.{field}",
+            matrix,
+            validation.groups_of(field, gates),
+            to_int8=int8_input or field != "kernel",
+        )
         for field, matrix in matrices.items()
     }
 
 
 def quantize_matrix(
-    name: str, matrix: jax.Array | int8.QuantizedMatrix, groups: int = 1
+    name: str, matrix: jax.Array | int8.QuantizedMatrix, groups: int = 1, to_int8: bool = True
 ) -> int8.QuantizedMatrix:
-    """`int8.quantize` of a matrix that may be sharded, or quantised already."""
+    """The matrix may be sharded. If it is in int8 already, it stays so."""
     if isinstance(matrix, int8.QuantizedMatrix):
-        return matrix
+        if matrix.is_int8:
+            return matrix
+        matrix = matrix.values
+    if not to_int8:
+        return int8.keep_floats(name, matrix)
     return int8.quantize(name, sharding.replicated(matrix, last_axes=2), groups)
 
 
@@ -158,7 +171,8 @@ def explain(
             explanations.append(layer._explain(x, platform, **options))
         else:
             checked, call = _module_of(weights).prepare(x, weights, **options)
-            explanations.append(dispatch.explain(checked, call, platform))
+            operands = checked.named(call.present())
+            explanations.append(dispatch.explain_operands(checked, operands, platform))
 
     jax.eval_shape(trace, abstract)
     return explanations[0]

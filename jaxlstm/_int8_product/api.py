@@ -25,6 +25,7 @@ def int8_product(x: jax.Array, matrix: int8.QuantizedMatrix, implementation: str
     batch = axes.batch_axes(x.ndim - 1)
     options = _Options(implementation, x.dtype, (*batch, "outputs"))
     results = {"y": ArrayType(options.result_axes, accumulator(x.dtype))}
+    assert matrix.scales is not None
     operands = {
         "x": NamedArray(x, (*batch, "inputs")),
         "values": NamedArray(matrix.values, ("groups", "strips", "quads", "strip", "quad")),

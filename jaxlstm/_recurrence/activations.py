@@ -80,15 +80,18 @@ def is_number(value: Any) -> bool:
 
 def name_of(function: object) -> Named | None:
     """What one of JAX's functions is called here, or None if it is not among ours."""
-    keywords = {}
+    keywords: dict[str, float] = {}
     if isinstance(function, functools.partial) and not function.args:
-        function, keywords = function.func, function.keywords
+        keywords = function.keywords
+        function = function.func
     same = (name for known, name in _JAX_FUNCTIONS if function is known)
     copied = (name for known, name in _JAX_FUNCTIONS if _is_copy(function, known))
     name = next(same, None) or next(copied, None)
-    if name is None or not keywords:
+    if not keywords:
         return name
-    return (name, *keywords.values()) if list(keywords) == [_ALPHAS.get(name)] else None
+    if isinstance(name, str) and list(keywords) == [_ALPHAS.get(name)]:
+        return name, *keywords.values()
+    return None
 
 
 def with_names(activations: object) -> Any:

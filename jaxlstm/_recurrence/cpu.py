@@ -32,6 +32,8 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
         return call.run("inference", _FORWARD_ARGUMENTS, outputs)
     # simd can do without these two, each of which grows with T.
     without = {"flags": "flags" not in operands, "y": "y" not in results}
+    if options.quantized:
+        without["kernel_scales"] = "kernel_scales" not in operands  # the kernel is then floats
     return call.run(
         "int8" if options.quantized else "inference",
         [name for name in _FORWARD_ARGUMENTS if not without.get(name)],
@@ -126,6 +128,6 @@ class _Call:
         pairs = zip(results, values, strict=True)
         return {n: axes.split(value, groups[n], self.sizes) for n, value in pairs}
 
-    def _groups(self, name: str, own: Axes) -> list[Axes]:
-        mapped = [(axis,) if axis in own else () for axis in self.kept]
+    def _groups(self, name: str, mapped_along: Axes) -> list[Axes]:
+        mapped = [(axis,) if axis in mapped_along else () for axis in self.kept]
         return mapped + self.options.layout(name, self.rows)

@@ -77,7 +77,7 @@ def _multiplier(
 ) -> Callable[[jax.Array], jax.Array]:
     """The function that multiplies rows by some columns of the named matrix."""
     matrix, dtype = getattr(call, name), options.dtype
-    if options.quantized:
+    if name in options.int8_matrices:
         left = {"kernel": call.x, "recurrent_kernel": call.h, "projection": call.c}[name]
         scales = getattr(call, f"{name}_scales")
         integers = int8.unpack(matrix, left.shape[-1], len(scales))[:, columns]

@@ -23,7 +23,7 @@ class Operands(NamedTuple):
     The matrices of a float32 call may all have one 16-bit type instead, which a short call on
     `simd` reads as it is. Everything else takes them from `Options.widened`.
 
-    In a quantised call each matrix is the `values` of a `QuantizedMatrix`, and has its scales.
+    In a quantised call each int8 matrix is the `values` of a `QuantizedMatrix`, and has its scales.
     """
 
     x: jax.Array
@@ -86,7 +86,7 @@ _SHARED: dict[str, axes.Axes] = {  # by all the rows
     "recurrent_kernel_scales": ("gates",),
     "projection_scales": ("outputs",),
 }
-_INT8: dict[str, axes.Axes] = {  # the matrices of a quantised call
+_INT8: dict[str, axes.Axes] = {  # a matrix that is in int8
     "kernel": ("gate_groups", "unit_strips", "input_quads", "strip", "quad"),
     "recurrent_kernel": ("gate_groups", "unit_strips", "output_quads", "strip", "quad"),
     "projection": ("one_group", "output_strips", "unit_quads", "strip", "quad"),
@@ -108,8 +108,12 @@ class Options:
     checkpoint_every: int | None
     masking: tuple[str, ...]  # which of `seq_lengths`, `mask` and `reset` were given
     cuda_kernel: str | None  # see `cuda.force`
-    quantized: bool
+    int8_matrices: tuple[str, ...]  # none, all, or all but the kernel
     return_sequences: bool
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.int8_matrices)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -126,7 +130,7 @@ class Options:
 
     def layout(self, name: str, rows: axes.Axes) -> list[axes.Axes]:
         """The axes of the named array in groups, of which `rows` stands for the batch."""
-        if self.quantized and name in _INT8:
+        if name in self.int8_matrices:
             return [(axis,) for axis in _INT8[name]]
         if name in _SHARED:
             return [(axis,) for axis in _SHARED[name]]
@@ -147,15 +151,15 @@ class Options:
 
     def attributes(self, operands: axes.Arrays) -> dict[str, Any]:
         """The attributes that every FFI call has."""
-        own = {"time_major": self.time_major, "peepholes": "peephole" in operands}
-        return own | self.cell.attributes()
+        layout = {"time_major": self.time_major, "peepholes": "peephole" in operands}
+        return layout | self.cell.attributes()
 
     def named(self, values: axes.Values) -> axes.Arrays:
         return axes.named(values, self.axes_of)
 
     def widened(self, operands: axes.Arrays) -> axes.Arrays:
         """The operands, with any 16-bit matrices in the call's type."""
-        matrices = {} if self.quantized else axes.select(operands, *MATRICES)
+        matrices = axes.select(operands, *(n for n in MATRICES if n not in self.int8_matrices))
         return operands | jax.tree.map(lambda matrix: matrix.astype(self.dtype), matrices)
 
     def with_flags_and_direction(self, operands: axes.Arrays) -> axes.Arrays:

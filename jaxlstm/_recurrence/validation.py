@@ -46,15 +46,17 @@ def check_container(weights: Any, container: Any, gates: int) -> Any:
         if value is None and name in container._field_defaults:
             return None
         if name in MATRICES and isinstance(value, int8.QuantizedMatrix):
-            return int8.check(f"weights.{name}", value, groups_of(name, gates))
+            return int8.check(f"weights.{name}", value, groups_of(name, gates), name == "kernel")
+        int8.check_restored(f"weights.{name}", value)
         return arguments.floats(f"weights.{name}", value)
 
     weights = container._make(checked(*field) for field in weights._asdict().items())
-    is_int8 = {n: isinstance(m, int8.QuantizedMatrix) for n, m in matrices_of(weights).items()}
-    if len(set(is_int8.values())) > 1:
+    is_quantized = {n: isinstance(m, int8.QuantizedMatrix) for n, m in matrices_of(weights).items()}
+    if len(set(is_quantized.values())) > 1:
+        names = " and ".join(filter(is_quantized.get, is_quantized))
         raise TypeError(
             "The matrices of `weights` must be all quantised or all floats, but only "
-            f"{' and '.join(filter(is_int8.get, is_int8))} went through `jaxlstm.quantize`."
+            f"{names} went through `jaxlstm.quantize`."
         )
     return weights
 
@@ -188,6 +190,9 @@ def prepare(
         checkpoint_every = arguments.count("checkpoint_every", checkpoint_every)
     reverse, x = _check_reverse(reverse), call.x
     masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+    given = matrices_of(call)
+    quantized = {name: m for name, m in given.items() if isinstance(m, int8.QuantizedMatrix)}
+    in_int8 = {name: matrix for name, matrix in quantized.items() if matrix.is_int8}
     options = Options(
         implementation=arguments.implementation(implementation),
         dtype=x.dtype,
@@ -200,17 +205,18 @@ def prepare(
         checkpoint_every=checkpoint_every,
         cuda_kernel=cuda.forced_kernel.get(),
         masking=tuple(name for name, value in masking.items() if value is not None),
-        quantized=isinstance(call.kernel, int8.QuantizedMatrix),
+        int8_matrices=tuple(in_int8),
         return_sequences=arguments.flag("return_sequences", return_sequences),
     )
-    matrices: dict[str, Any] = {}
-    types = {matrix.dtype for matrix in matrices_of(call).values()}
-    stay_narrow = x.dtype == jnp.float32 and types in _NARROW
-    for name, matrix in matrices_of(call).items():
-        if options.quantized:
-            matrices |= {name: matrix.values, f"{name}_scales": matrix.scales}
-        else:
-            matrices[name] = matrix if stay_narrow else matrix.astype(x.dtype)
+    floats = {
+        name: matrix.values if quantized else matrix
+        for name, matrix in given.items()
+        if name not in in_int8
+    }
+    stay_narrow = x.dtype == jnp.float32 and {m.dtype for m in floats.values()} in _NARROW
+    matrices = {name: m if stay_narrow else m.astype(x.dtype) for name, m in floats.items()}
+    for name, matrix in in_int8.items():
+        matrices |= {name: matrix.values, f"{name}_scales": matrix.scales}
     batch = _batch_shape(x, time_major)
     return options, call._replace(
         **matrices,

@@ -5,7 +5,7 @@ ffi/cpu/simd/in_place/int8.h is the kernels' version, and gives the same integer
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -19,11 +19,12 @@ STRIP, QUAD = 16, 4  # the columns and rows whose weights lie together
 MOST_ROWS = 1 << 17  # beyond which a sum might not fit 32 bits
 _SMALLEST_RANGE = 2.0**-100  # smaller entries are scaled as for this, so that no factor overflows
 
+_Static = tuple[tuple[int, int], str, bool]  # the fields of a QuantizedMatrix that are no arrays
 
-@jax.tree_util.register_dataclass
+
 @dataclasses.dataclass(frozen=True)
 class QuantizedMatrix:
-    """A matrix [K, N] in int8, as `quantize` makes it. Its leaves are `values` and `scales`.
+    """A matrix [K, N], as `quantize` makes it. In int8, its leaves are `values` and `scales`.
 
     The N columns are G groups of W, with a group for each gate. Row 4q + r of column 16s + c in
     group g is `values[g, s, q, c, r]` times that column's scale. The layout is the same everywhere.
@@ -33,18 +34,21 @@ class QuantizedMatrix:
         scales: float32 [N].
         shape: (K, N).
         dtype: The name of the type that the matrix had.
+        is_int8: False for a kernel that keeps its floats, because it reads a model's input. Then
+            `values` is the matrix itself and `scales` is None. The one leaf is called `floats`.
 
     Example:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
-        >>> matrix = jaxlstm.quantize(weights).kernel
+        >>> matrix = jaxlstm.quantize(weights).recurrent_kernel
         >>> print(matrix.values.dtype, matrix.dequantize().shape)
-        int8 (3, 32)
+        int8 (8, 32)
     """
 
     values: jax.Array
-    scales: jax.Array
-    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
-    dtype: str = dataclasses.field(metadata={"static": True})
+    scales: jax.Array | None
+    shape: tuple[int, int]
+    dtype: str
+    is_int8: bool = True
 
     @property
     def ndim(self) -> int:
@@ -52,14 +56,38 @@ class QuantizedMatrix:
 
     def dequantize(self) -> jax.Array:
         """The matrix that this stands for, in float32."""
+        if self.scales is None:
+            return jnp.asarray(self.values, jnp.float32)
         return unpack(self.values, *self.shape).astype(jnp.float32) * self.scales[None]
 
 
-def _read_static_fields(data: bytes) -> tuple[tuple[int, ...], str]:
-    shape, dtype = json.loads(data)
-    return tuple(shape), dtype
+def leaves(matrix: QuantizedMatrix) -> dict[str, Any]:
+    """By the names that a checkpoint has for them.
+
+    The two forms share no name, since Orbax would silently cast a leaf of one to the other's type.
+    """
+    if matrix.is_int8:
+        return {"values": matrix.values, "scales": matrix.scales}
+    return {"floats": matrix.values}
 
 
+def _flatten(matrix: QuantizedMatrix) -> tuple[list[tuple[Hashable, jax.Array]], _Static]:
+    keyed = leaves(matrix).items()
+    static = matrix.shape, matrix.dtype, matrix.is_int8
+    return [(jax.tree_util.GetAttrKey(name), leaf) for name, leaf in keyed], static
+
+
+def _unflatten(static: _Static, arrays: Iterable[jax.Array]) -> QuantizedMatrix:
+    values, *scales = arrays
+    return QuantizedMatrix(values, scales[0] if scales else None, *static)
+
+
+def _read_static_fields(data: bytes) -> _Static:
+    shape, dtype, *form = json.loads(data)
+    return tuple(shape), dtype, form != [False]  # an export of format 2 has only int8
+
+
+jax.tree_util.register_pytree_with_keys(QuantizedMatrix, _flatten, _unflatten)
 QuantizedMatrix.__module__ = "jaxlstm"  # pickles and exports know it by a name that never moves
 jax.export.register_pytree_node_serialization(
     QuantizedMatrix,
@@ -71,7 +99,7 @@ jax.export.register_pytree_node_serialization(
 
 def quantize(name: str, matrix: jax.Array, groups: int = 1) -> QuantizedMatrix:
     """From floats [..., K, N]. Leading axes are a stack of models, and stay on both leaves."""
-    shape = matrix.shape[-2:]
+    shape = matrix.shape[-2], matrix.shape[-1]
     if 0 in shape or shape[0] > MOST_ROWS:
         raise ValueError(
             f"`{name}` must have from 1 to {MOST_ROWS} rows and at least one column to be "
@@ -82,14 +110,35 @@ def quantize(name: str, matrix: jax.Array, groups: int = 1) -> QuantizedMatrix:
     return QuantizedMatrix(values, scales, shape, matrix.dtype.name)
 
 
+def keep_floats(name: str, matrix: jax.Array) -> QuantizedMatrix:
+    """From floats [..., K, N], as in `quantize`."""
+    check_finite(name, matrix)
+    # An infinity that could not be checked would only saturate a gate, where NaN shows.
+    values = jnp.where(jnp.isfinite(matrix), matrix, jnp.nan)
+    shape = matrix.shape[-2], matrix.shape[-1]
+    return QuantizedMatrix(values, None, shape, matrix.dtype.name, is_int8=False)
+
+
 def check_finite(name: str, weight: jax.Array) -> None:
     """A traced weight has no values to check. Its NaN then reaches the outputs instead."""
     if not isinstance(weight, jax.core.Tracer) and not np.isfinite(weight).all():
         raise ValueError(f"`{name}` must be finite to be quantised, but holds NaN or infinity.")
 
 
-def check(name: str, matrix: QuantizedMatrix, groups: int) -> QuantizedMatrix:
+def check(
+    name: str, matrix: QuantizedMatrix, groups: int, may_be_floats: bool = False
+) -> QuantizedMatrix:
     """Returns a user's matrix with JAX arrays for leaves, if those fit its shape."""
+    if not matrix.is_int8:
+        floats = jnp.asarray(matrix.values)
+        if not may_be_floats:
+            raise ValueError(f"`{name}` must be in int8. Only a layer's `kernel` may keep floats.")
+        if floats.shape != matrix.shape or not jnp.issubdtype(floats.dtype, jnp.floating):
+            raise ValueError(
+                f"`{name}` is a QuantizedMatrix that keeps its floats, which must have shape "
+                f"{matrix.shape}, but they are {floats.dtype}{floats.shape}."
+            )
+        return dataclasses.replace(matrix, values=floats)
     values, scales = jnp.asarray(matrix.values), jnp.asarray(matrix.scales)
     rows, columns = matrix.shape
     expected = f"int8{_layout(rows, groups, columns // groups)}", f"float32{(columns,)}"
@@ -100,6 +149,15 @@ def check(name: str, matrix: QuantizedMatrix, groups: int) -> QuantizedMatrix:
             f"be {' and '.join(expected)}, but they are {' and '.join(found)}."
         )
     return dataclasses.replace(matrix, values=values, scales=scales)
+
+
+def check_restored(name: str, weight: object) -> None:
+    """A checkpointer gives the leaves as a dict unless its target has a QuantizedMatrix there."""
+    if isinstance(weight, Mapping) and set(weight) in ({"values", "scales"}, {"floats"}):
+        raise TypeError(
+            f"`{name}` is a dict of a QuantizedMatrix's leaves, as when a checkpoint is restored "
+            "with no target. Give the checkpointer quantised variables of the same shapes."
+        )
 
 
 def unpack(values: jax.Array, rows: int, columns: int) -> jax.Array:

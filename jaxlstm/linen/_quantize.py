@@ -8,10 +8,10 @@ import jax
 from flax import linen as nn
 from flax import traverse_util
 
-from jaxlstm._cells.any_cell import quantize_fields, quantize_matrix
+from jaxlstm._cells.any_cell import quantize_matrix
 from jaxlstm._layers import quantized
 from jaxlstm._layers.stack import Stack
-from jaxlstm._runtime import int8
+from jaxlstm._runtime import arguments, int8
 from jaxlstm.linen._recurrent import Recurrent
 from jaxlstm.linen._softmax import SoftmaxOutput
 
@@ -24,7 +24,11 @@ _FRESH_TRACE, _TRACE_NUMBERS = jax.make_user_context(), itertools.count()
 
 
 def quantize(
-    module: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any
+    module: nn.Module,
+    variables: Mapping[str, Any],
+    *args: Any,
+    int8_input: bool = False,
+    **kwargs: Any,
 ) -> dict[str, Any]:
     """A model's variables, with int8 matrices for every `LSTM`, `GRU` and `SoftmaxOutput`.
 
@@ -36,13 +40,15 @@ def quantize(
         module: The model. It runs the result as it is.
         variables: Its trained variables.
         *args: Example arguments for `module.apply`, after the variables.
-        **kwargs: Likewise, such as `method`.
+        int8_input: As in `jaxlstm.nnx.quantize`.
+        **kwargs: Further arguments for `module.apply`, such as `method`.
 
     Example:
         >>> module, x = jaxlstm.linen.LSTM(8), jnp.ones((2, 10, 3))
         >>> served = jaxlstm.linen.quantize(module, module.init(jax.random.key(0), x), x)
         >>> y = module.apply(served, x)
     """
+    int8_input = arguments.flag("int8_input", int8_input)
     stacks: dict[Path, Stack] = {}  # the settings of each recurrent layer
     tables: dict[Path, Path | None] = {}  # each output layer's embedding, if it is tied
 
@@ -55,7 +61,8 @@ def quantize(
         return False
 
     def trace(variables: Mapping[str, Any]) -> None:
-        module.apply(variables, *args, **kwargs | {"capture_intermediates": note})
+        options: dict[str, Any] = kwargs | {"capture_intermediates": note}
+        module.apply(variables, *args, **options)
 
     with _FRESH_TRACE(next(_TRACE_NUMBERS)):
         jax.eval_shape(trace, variables)
@@ -63,19 +70,17 @@ def quantize(
         raise quantized.no_layer(module)
     params = traverse_util.flatten_dict(variables["params"])
     for path, stack in stacks.items():
-        params |= _of_recurrent(params, path, stack)
+        params |= _of_recurrent(params, path, stack, int8_input)
     for path, table in tables.items():
         params |= _of_output(params, path, table)
     return {**variables, "params": traverse_util.unflatten_dict(params)}
 
 
-def _of_recurrent(params: Params, layer: Path, stack: Stack) -> Params:
-    matrices: Params = {}
-    for direction in sorted({path[:-1] for path in params if path[:-2] == layer}):
-        fields = {path[-1]: nn.unbox(params[path]) for path in params if path[:-1] == direction}
-        found = quantize_fields(".".join(direction), stack.weights(fields))
-        matrices |= {(*direction, field): matrix for field, matrix in found.items()}
-    return matrices
+def _of_recurrent(params: Params, layer: Path, stack: Stack, int8_input: bool) -> Params:
+    inside = {path[-2:]: nn.unbox(value) for path, value in params.items() if path[:-2] == layer}
+    prefix = "".join(f"{key}." for key in layer)
+    found = quantized.of_stack(prefix, stack, traverse_util.unflatten_dict(inside), int8_input)
+    return {(*layer, *path): matrix for path, matrix in traverse_util.flatten_dict(found).items()}
 
 
 def _of_output(params: Params, layer: Path, table: Path | None) -> Params:

@@ -66,6 +66,7 @@ void Int8Recurrence(const ThreadPool& pool, RecurrenceShape s, RecurrenceInputs 
   Int8Matrix kernel(s.inputs, gates, s.units), recurrent(s.outputs, gates, s.units);
   Int8Matrix projection(s.units, s.projected, s.outputs);
   s.quantized = true;
+  const void* const floats = in.weights.kernel;
   in.weights = {kernel.values.data(),      recurrent.values.data(),   in.weights.bias,
                 in.weights.peephole,       projection.values.data(),  kernel.scales.floats(),
                 recurrent.scales.floats(), projection.scales.floats()};
@@ -73,6 +74,13 @@ void Int8Recurrence(const ThreadPool& pool, RecurrenceShape s, RecurrenceInputs 
   RunRecurrence(ActiveKernels(), pool, s,
                 {RecurrenceForward{in, nullptr, c.floats(), h.data(), {}}});
   // One CPU's last bit can round h to the next integer, which is as coarse as bfloat16.
+  c.Print(Type::kBF16);
+
+  s.float_kernel = true;
+  in.weights.kernel = floats;
+  in.weights.kernel_scales = nullptr;
+  RunRecurrence(ActiveKernels(), pool, s,
+                {RecurrenceForward{in, nullptr, c.floats(), h.data(), {}}});
   c.Print(Type::kBF16);
 
   Int8Matrix dense(s.inputs, 1, s.units);

@@ -219,7 +219,7 @@ class ForwardPass {
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
   const bool is_short =
       shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
-  const bool can_pack = !shape.quantized && shape.MatrixType() == shape.type;
+  const bool can_pack = !shape.HasInt8Kernel() && shape.MatrixType() == shape.type;
   return can_pack && !is_short;
 }
 
@@ -231,10 +231,10 @@ ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& sh
              RepaysPacking(shape, rows)),
       recurrent_kernel(kernels, shape.type,
                        {shape.outputs, columns, shape.kind().gates, threads, rows},
-                       RepaysPacking(shape, rows)),
+                       !shape.quantized && RepaysPacking(shape, rows)),
       projection(kernels, shape.type,
                  {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows},
-                 RepaysPacking(shape, rows)) {}
+                 !shape.quantized && RepaysPacking(shape, rows)) {}
 
 void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
   const auto load = [&](int thread) {

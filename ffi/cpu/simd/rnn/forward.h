@@ -9,7 +9,7 @@
 
 namespace jaxlstm::simd {
 
-// Whether `rows` rows use the weights often enough to repay packing them.
+// Whether `rows` rows use the matrices of floats often enough to repay packing them.
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows);
 
 struct ForwardWeights {

@@ -33,7 +33,8 @@ class Estimate {
         vector_lines_(gemm.lanes * sizeof(float) / kLineBytes),
         per_vector_(gemm.lanes * (shape.quantized ? 4 : gemm.PerWord(shape.type))),
         recurrent_(shape.outputs * (shape.gates() + shape.projected * shape.units) / per_vector_),
-        input_(shape.inputs * shape.gates() / per_vector_) {}
+        input_(shape.inputs * shape.gates() /
+               (1.0 * gemm.lanes * (shape.HasInt8Kernel() ? 4 : gemm.PerWord(shape.type)))) {}
 
   // One model's time when each of `threads` takes some of its rows.
   double ByRow(int64_t threads) const {
@@ -41,7 +42,7 @@ class Estimate {
     if (threads > 1 && all_gradients > kMostRowSplitBytes) return INFINITY;
     const double adding = is_backward_ * (threads - 1) * WeightLines() * kPackedLine;
     const double preparing =
-        packs_ ? WeightLines() * kPackedLine / threads : ReadingInputWeights(1);
+        packs_ ? PackedLines() * kPackedLine / threads : ReadingInputWeights(1);
     return preparing + adding / threads + Share(CeilDiv(rows_, threads), 1);
   }
 
@@ -55,12 +56,13 @@ class Estimate {
     const double fetching = rows * operand * vector_lines_ * (1 - part) * kSharedLine;
     const double meetings = (1 + shape_.projected) * std::log2(threads) * kMeeting;
     const double preparing =
-        packs_ ? WeightLines() * part * kPackedLine : ReadingInputWeights(part);
+        packs_ ? PackedLines() * part * kPackedLine : ReadingInputWeights(part);
     return preparing + Share(rows, part) + shape_.steps * (meetings + fetching);
   }
 
  private:
   double WeightLines() const { return (recurrent_ + input_) * vector_lines_; }
+  double PackedLines() const { return shape_.quantized ? input_ * vector_lines_ : WeightLines(); }
 
   // A call that does not pack has too few tokens to hide this behind its arithmetic.
   double ReadingInputWeights(double part) const {

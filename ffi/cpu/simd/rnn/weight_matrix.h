@@ -16,11 +16,11 @@ class WeightMatrix {
 
   bool packs() const { return packed_.has_value(); }
 
-  // Takes a model's values. If it packs, each of `threads` calls this, and otherwise just one.
+  // Takes a model's values. If it packs, each of `threads` must call this, and otherwise thread 0.
   void Load(const MatrixView& view, int threads, int thread) {
     if (packed_) {
       packed_->Pack(view.values, view.groups, view.width, Part(packed_->parts(), threads, thread));
-    } else {
+    } else if (thread == 0) {
       in_place_.emplace(kernels_, type_, layout_, view);
     }
   }
