@@ -69,10 +69,6 @@ def has_plain_derivatives(options: Options, call: Operands) -> bool:
     return options.implementation == "auto" and call.x.shape[options.time_axis] == 1
 
 
-def explain(options: Options, call: Operands, platform: str) -> Explanation:
-    return explain_operands(options, options.named(call.present()), platform)
-
-
 def explain_operands(options: Options, operands: Arrays, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
     choice = request(options).choose(platform, operands)
