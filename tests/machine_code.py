@@ -102,9 +102,11 @@ def fast_steps(module):
     """One step of each fast recurrent kernel, for sm_90."""
     pattern = re.compile(r"RecurFast<.*?(Forward|Backward)<(\w+), (\w+)<.*?\(Kernel\)(\d), (\d+)")
     return {
-        FastKernel(*own.group(1, 2, 3), module.kernels[int(own[4])], int(own[5])): one_step(code)
+        FastKernel(*found.group(1, 2, 3), module.kernels[int(found[4])], int(found[5])): one_step(
+            code
+        )
         for name, code in kernels(module.__file__).items()
-        if (own := pattern.search(name))
+        if (found := pattern.search(name))
     }
 
 
@@ -116,27 +118,33 @@ def one_step(code):
     addresses = [instruction.address for instruction in code]
 
     def successors(i):
-        own = code[i]
-        if own.opcode == "BRA.DIV":  # taken only by a warp that has diverged
+        instruction = code[i]
+        if instruction.opcode == "BRA.DIV":  # taken only by a warp that has diverged
             return [i + 1]
-        is_certain = not own.is_conditional and "," not in own.text
-        goes_on = not (own.name in ("BRA", "EXIT", "BPT") and is_certain) and i + 1 < len(code)
-        jumps = [] if own.target is None else [bisect.bisect_left(addresses, own.target)]
+        is_certain = not instruction.is_conditional and "," not in instruction.text
+        goes_on = not (instruction.name in ("BRA", "EXIT", "BPT") and is_certain) and i + 1 < len(
+            code
+        )
+        jumps = (
+            []
+            if instruction.target is None
+            else [bisect.bisect_left(addresses, instruction.target)]
+        )
         return [i + 1] * goes_on + jumps
 
     def reachable(first, is_allowed):
         seen, pending = set(), successors(first)
         while pending:
-            if (own := pending.pop()) not in seen and is_allowed(own):
-                seen.add(own)
-                pending += successors(own)
+            if (j := pending.pop()) not in seen and is_allowed(j):
+                seen.add(j)
+                pending += successors(j)
         return seen
 
-    tries = (i for i, own in enumerate(code) if own.opcode.startswith(TRIES))
+    tries = (i for i, instruction in enumerate(code) if instruction.opcode.startswith(TRIES))
     retries = {i for i in tries if i in reachable(i, lambda j: code[j].name != "BAR")}
 
     # Only the time loop prefetches. It does so on a condition, so cut it at a barrier instead.
-    prefetch = next(i for i, own in enumerate(code) if "PF2" in own.opcode)
+    prefetch = next(i for i, instruction in enumerate(code) if "PF2" in instruction.opcode)
     barriers = (i for i in reachable(prefetch, lambda _: True) if code[i].name == "BAR")
     start = min(i for i in barriers if prefetch in reachable(i, lambda _: True))
     before = collections.defaultdict(set)
@@ -145,9 +153,9 @@ def one_step(code):
             before[after].add(i)
     loop, pending = {start}, list(before[start])
     while pending:
-        if (own := pending.pop()) not in loop:
-            loop.add(own)
-            pending += before[own]
+        if (j := pending.pop()) not in loop:
+            loop.add(j)
+            pending += before[j]
 
     longest = {}
     for i in graphlib.TopologicalSorter({i: before[i] for i in loop - {start}}).static_order():
@@ -163,13 +171,15 @@ def cycles(step):
     """
     now, ready, ends = 0, [0] * SCOREBOARDS, []
     for _ in range(3):
-        for own in step:
-            awaited = (ready[k] for k in range(SCOREBOARDS) if own.schedule >> (11 + k) & 1)
+        for instruction in step:
+            awaited = (ready[k] for k in range(SCOREBOARDS) if instruction.schedule >> (11 + k) & 1)
             now = max([now, *awaited])
-            if (written := own.schedule >> 5 & 7) != NO_SCOREBOARD:
-                is_priced = own.name in LATENCIES and not own.opcode.startswith(TRIES)
-                latency = LATENCIES[own.name] if is_priced else OTHER_LATENCY
+            if (written := instruction.schedule >> 5 & 7) != NO_SCOREBOARD:
+                is_priced = instruction.name in LATENCIES and not instruction.opcode.startswith(
+                    TRIES
+                )
+                latency = LATENCIES[instruction.name] if is_priced else OTHER_LATENCY
                 ready[written] = max(ready[written], now + latency)
-            now += max(own.schedule & 15, 1)
+            now += max(instruction.schedule & 15, 1)
         ends.append(now)
     return ends[-1] - ends[-2]

@@ -365,7 +365,7 @@ def test_no_kernel_spills_registers():
 def code():
     """The sm_90 instructions of each kernel."""
     named = machine_code.kernels(MODULE.__file__)
-    found = {kernel: own for name, own in named.items() if (kernel := Kernel.named(name))}
+    found = {kernel: listing for name, listing in named.items() if (kernel := Kernel.named(name))}
     assert len(found) == KERNELS
     return found
 
@@ -399,10 +399,10 @@ def budget(kernel):
 @built
 def test_instructions_for_each_element(code):
     """These kernels have no loop, so no thread runs more instructions than its kernel has."""
-    held = {k: own for k, own in code.items() if k.layout in ("short", "block", "cluster")}
-    for kernel, own in held.items():
-        assert all(i.target is None or i.target >= i.address for i in own), kernel
-    counts = {kernel: len(own) / share(kernel) for kernel, own in held.items()}
+    held = {k: listing for k, listing in code.items() if k.layout in ("short", "block", "cluster")}
+    for kernel, listing in held.items():
+        assert all(i.target is None or i.target >= i.address for i in listing), kernel
+    counts = {kernel: len(listing) / share(kernel) for kernel, listing in held.items()}
     assert {kernel: n for kernel, n in counts.items() if n > budget(kernel)} == {}
 
 
@@ -410,12 +410,12 @@ def test_instructions_for_each_element(code):
 @pytest.mark.parametrize(("layout", "most"), [("streamed", 16), ("strided", 34)])
 def test_instructions_for_each_element_of_a_round(code, layout, most):
     """A round is one turn of a loop that loads. These have one type, and no mask."""
-    for kernel, own in code.items():
+    for kernel, listing in code.items():
         if kernel.layout != layout or is_masked(kernel) or len(set(kernel.types)) > 1:
             continue
         loops = [
-            [i for i in own if end.target <= i.address <= end.address]
-            for end in own
+            [i for i in listing if end.target <= i.address <= end.address]
+            for end in listing
             if end.target is not None
         ]
         rounds = [loop for loop in loops if any(i.name == "LDG" for i in loop)]
@@ -425,21 +425,25 @@ def test_instructions_for_each_element_of_a_round(code, layout, most):
 
 @built
 def test_nothing_branches_for_each_element_or_divides(code):
-    for kernel, own in code.items():
-        assert not any(i.name == "CALL" or i.opcode.startswith("I2F.U32.RP") for i in own), kernel
+    for kernel, listing in code.items():
+        assert not any(i.name == "CALL" or i.opcode.startswith("I2F.U32.RP") for i in listing), (
+            kernel
+        )
         # A block has a branch for each step of a merge, and none for its 32 or 64 elements.
         if kernel.layout in ("block", "cluster"):
-            assert sum(i.name == "BRA" for i in own) <= 16, kernel
+            assert sum(i.name == "BRA" for i in listing) <= 16, kernel
 
 
 @built
 def test_rows_move_once_and_in_vectors(code):
-    def moved(own, name):
+    def moved(listing, name):
         return sum(
-            int(m[1]) for i in own if i.name == name and (m := re.search(r"\.(64|128)", i.opcode))
+            int(m[1])
+            for i in listing
+            if i.name == name and (m := re.search(r"\.(64|128)", i.opcode))
         )
 
-    for kernel, own in code.items():
+    for kernel, listing in code.items():
         if kernel.layout in ("block", "cluster") and not is_masked(kernel):
             x, y = (jnp.finfo(kernel.types[i]).bits * share(kernel) for i in (0, -1))
             expected = {
@@ -448,18 +452,20 @@ def test_rows_move_once_and_in_vectors(code):
                 "CrossEntropy": (x, 0),
                 "CrossEntropyGradient": (x, x),
             }
-            assert (moved(own, "LDG"), moved(own, "STG")) == expected[kernel.operation], kernel
+            assert (moved(listing, "LDG"), moved(listing, "STG")) == expected[kernel.operation], (
+                kernel
+            )
 
 
 @built
 def test_a_share_is_in_flight_all_at_once(code):
     """No instruction waits for one of a thread's vectors until it has asked for the last."""
-    for kernel, own in code.items():
+    for kernel, listing in code.items():
         if kernel.layout not in ("block", "cluster") or is_masked(kernel):
             continue
-        loads = [n for n, i in enumerate(own) if re.match(r"LDG\S*\.(64|128)", i.opcode)]
+        loads = [n for n, i in enumerate(listing) if re.match(r"LDG\S*\.(64|128)", i.opcode)]
         pending = 0  # a bit for each scoreboard that a vector will signal
         for n in range(loads[0], loads[-1] + 1):
-            assert not own[n].schedule >> 11 & pending, (kernel, own[n].text)
+            assert not listing[n].schedule >> 11 & pending, (kernel, listing[n].text)
             if n in loads:
-                pending |= 1 << (own[n].schedule >> 5 & 7) & 63
+                pending |= 1 << (listing[n].schedule >> 5 & 7) & 63

@@ -42,20 +42,21 @@ template <int kDepth, float (*kAt)(const uint32_t*, int)>
 void Mma(void* const (&lanes)[32]) {
   float a[16][kDepth], b[kDepth][8];
   for (int lane = 0; lane < 32; ++lane) {
-    const Fragments& own = *static_cast<Fragments*>(lanes[lane]);
+    const Fragments& of_lane = *static_cast<Fragments*>(lanes[lane]);
     const int group = lane >> 2, in_group = lane % 4;
     if constexpr (kDepth == 16) {
       for (int i = 0; i < 8; ++i) {
         const int row = i < 2 || (i >= 4 && i < 6) ? group : group + 8;
-        a[row][in_group * 2 + (i & 1) + (i < 4 ? 0 : 8)] = kAt(own.a, i);
+        a[row][in_group * 2 + (i & 1) + (i < 4 ? 0 : 8)] = kAt(of_lane.a, i);
       }
       for (int i = 0; i < 4; ++i)
-        b[in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = kAt(own.b, i);
+        b[in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = kAt(of_lane.b, i);
     } else {
       for (int i = 0; i < 4; ++i) {
-        a[i == 0 || i == 2 ? group : group + 8][i < 2 ? in_group : in_group + 4] = kAt(own.a, i);
+        a[i == 0 || i == 2 ? group : group + 8][i < 2 ? in_group : in_group + 4] =
+            kAt(of_lane.a, i);
       }
-      for (int i = 0; i < 2; ++i) b[i == 0 ? in_group : in_group + 4][group] = kAt(own.b, i);
+      for (int i = 0; i < 2; ++i) b[i == 0 ? in_group : in_group + 4][group] = kAt(of_lane.b, i);
     }
   }
   for (int lane = 0; lane < 32; ++lane) {
@@ -74,14 +75,14 @@ float ShuffleXor(float value, int distance) {
   struct Exchange {
     float given, received;
     int distance;
-  } own{value, 0, distance};
-  MeetWarp(&own, [](void* const(&lanes)[32]) {
+  } offer{value, 0, distance};
+  MeetWarp(&offer, [](void* const(&lanes)[32]) {
     for (int lane = 0; lane < 32; ++lane) {
       Exchange& exchange = *static_cast<Exchange*>(lanes[lane]);
       exchange.received = static_cast<Exchange*>(lanes[lane ^ exchange.distance])->given;
     }
   });
-  return own.received;
+  return offer.received;
 }
 
 float FromF16(uint16_t bits) {
@@ -138,18 +139,18 @@ float RoughTanh(float x) {
 }
 
 void MmaF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  Fragments own{c, a, b};
-  MeetWarp(&own, Mma<16, F16At>);
+  Fragments fragments{c, a, b};
+  MeetWarp(&fragments, Mma<16, F16At>);
 }
 
 void MmaBF16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  Fragments own{c, a, b};
-  MeetWarp(&own, Mma<16, BF16At>);
+  Fragments fragments{c, a, b};
+  MeetWarp(&fragments, Mma<16, BF16At>);
 }
 
 void MmaTF32(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  Fragments own{c, a, b};
-  MeetWarp(&own, Mma<8, TF32At>);
+  Fragments fragments{c, a, b};
+  MeetWarp(&fragments, Mma<8, TF32At>);
 }
 
 }  // namespace jaxlstm::cuda

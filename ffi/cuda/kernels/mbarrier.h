@@ -36,9 +36,9 @@ __device__ inline bool PhaseHasEnded(uint64_t* mbarrier, uint32_t parity) {
 }
 
 __device__ inline ClusterAddress AddressInBlock(const void* shared, int rank) {
-  const auto own = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  const auto local = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   ClusterAddress address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(own), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local), "r"(rank));
   return address;
 }
 

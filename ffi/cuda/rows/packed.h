@@ -74,13 +74,13 @@ struct Packed {
   __device__ __forceinline__ void RaiseTo(const Packed& other) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      uint32_t& own = words.at[i];
+      uint32_t& word = words.at[i];
       if constexpr (std::is_same_v<Math, F32>) {
-        own = __float_as_uint(fmaxf((*this)[i], other[i]));
+        word = __float_as_uint(fmaxf((*this)[i], other[i]));
       } else if constexpr (std::is_same_v<Math, BF16>) {
-        own = LargerBF16(own, other.words.at[i]);
+        word = LargerBF16(word, other.words.at[i]);
       } else {
-        own = LargerF16(own, other.words.at[i]);
+        word = LargerF16(word, other.words.at[i]);
       }
     }
   }

@@ -43,8 +43,8 @@ class Team {
     const int peer = kHasColumns ? threadIdx.x >> tiling_.column_bits : threadIdx.x;
     WaitForCluster();
     if (peer < Blocks()) {
-      Sum* const own = of_blocks + block_ * columns_ + (lane & (columns_ - 1));
-      *reinterpret_cast<Sum*>(InBlock(reinterpret_cast<char*>(own), peer)) = sum;
+      Sum* const slot = of_blocks + block_ * columns_ + (lane & (columns_ - 1));
+      *reinterpret_cast<Sum*>(InBlock(reinterpret_cast<char*>(slot), peer)) = sum;
     }
     SyncCluster();
     Gather(sum, of_blocks, Blocks(), context...);

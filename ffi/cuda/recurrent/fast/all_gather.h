@@ -73,13 +73,13 @@ class AllGather {
     } else {
       Weights::Load(operand, operand_ + link.SlotOffset(message));
     }
-    typename Weights::Sums own;
-    weights_.Multiply(own, operand);
+    typename Weights::Sums warp_sums;
+    weights_.Multiply(warp_sums, operand);
 
     if (kInCluster) buffer_ ^= sizeof(Shared::sums[0]);
 #pragma unroll
     for (int i = 0; i < Shape::kWarpTiles; ++i) {
-      *PlusBytes(fragment_, buffer_ + i * Shape::kAcross * kSumsTileBytes) = own[i];
+      *PlusBytes(fragment_, buffer_ + i * Shape::kAcross * kSumsTileBytes) = warp_sums[i];
     }
     __syncthreads();
     if (!Shape::HasUnits()) return;
@@ -119,12 +119,12 @@ class AllGather {
 
   // Each warp has its own chunks, so the block reads the message once. No block writes the depth
   // that lies past the last one's units.
-  __device__ void LoadStaged(typename Weights::Operand& operand, const char* own) const {
+  __device__ void LoadStaged(typename Weights::Operand& operand, const char* lane_start) const {
 #pragma unroll
     for (int i = 0; i < Shape::kWarpChunks; ++i) {
       const uint32_t depth = (Shape::Chunk(i) * 4 + Shape::Lane() % 4) * kInVector;
       operand[i] = {};
-      if (depth < group_units_) LoadFromL2(operand[i].at, own + i * kOperandChunkBytes);
+      if (depth < group_units_) LoadFromL2(operand[i].at, lane_start + i * kOperandChunkBytes);
     }
   }
 

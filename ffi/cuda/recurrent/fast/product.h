@@ -71,13 +71,13 @@ class WarpWeights {
   using Sums = Vector<float>[Shape::kWarpTiles];
 
   __device__ __forceinline__ explicit WarpWeights(const char* slice) {
-    const Words* const own = reinterpret_cast<const Words*>(slice) + Shape::Lane();
+    const Words* const lane_words = reinterpret_cast<const Words*>(slice) + Shape::Lane();
 #pragma unroll
     for (int tile = 0; tile < Shape::kWarpTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < 2 * Shape::kWarpChunks; ++i) {
         fragments_[tile][i] =
-            own[((Shape::Tile(tile) * Shape::kChunks + Shape::Chunk(0)) * 2 + i) * 32];
+            lane_words[((Shape::Tile(tile) * Shape::kChunks + Shape::Chunk(0)) * 2 + i) * 32];
       }
     }
   }
@@ -87,10 +87,10 @@ class WarpWeights {
     return Shape::Chunk(0) * kOperandChunkBytes + Shape::Lane() * 16;
   }
 
-  static __device__ void Load(Operand& operand, const char* own) {
+  static __device__ void Load(Operand& operand, const char* lane_start) {
 #pragma unroll
     for (int i = 0; i < Shape::kWarpChunks; ++i) {
-      operand[i] = LoadVector<uint32_t>(own + i * kOperandChunkBytes);
+      operand[i] = LoadVector<uint32_t>(lane_start + i * kOperandChunkBytes);
     }
   }
 

@@ -30,12 +30,12 @@ class Streams {
     const int index = Shape::Lane() % 8,
               second = Shape::kThreadUnits > 1 && Shape::Lane() % 16 >= 8;
     const bool takes_flags = index >= CellPass::kLoads;
-    const Stream own =
+    const Stream stream =
         takes_flags ? Stream{call.flags, 0, 0, 0} : CellPass::StreamOf(arrays, index);
-    prefetch_pitch_ = Pinned(takes_flags ? 1 : Pitch(own));
+    prefetch_pitch_ = Pinned(takes_flags ? 1 : Pitch(stream));
 #pragma unroll
     for (int i = 0; i < kPrefetches; ++i) {
-      prefetched_[i] = start(own, first_unit + 32 * (2 * i + second));
+      prefetched_[i] = start(stream, first_unit + 32 * (2 * i + second));
     }
   }
 

@@ -67,7 +67,7 @@ class Worker {
       }
       // Otherwise each unit would keep an address in every array through the product.
 #pragma unroll
-      for (OwnUnit& own : units) Forget(own.row), Forget(own.unit);
+      for (OwnUnit& held : units) Forget(held.row), Forget(held.unit);
       Forget(group_), Forget(model_), Forget(tile_);
       Outputs outputs[kUnitsPerThread];
 #pragma unroll
@@ -120,12 +120,12 @@ class Worker {
   }
   __device__ int64_t BatchRow(int row) const { return int64_t{tile_} * plan_.rows + row; }
   __device__ int Unit(int in_block) const { return rank_ * plan_.units + in_block; }
-  __device__ Place PlaceAt(int64_t position, const OwnUnit& own) const {
-    return {static_cast<uint64_t>(position), static_cast<uint32_t>(Unit(own.unit)),
+  __device__ Place PlaceAt(int64_t position, const OwnUnit& held) const {
+    return {static_cast<uint64_t>(position), static_cast<uint32_t>(Unit(held.unit)),
             static_cast<uint32_t>(units_)};
   }
-  __device__ Place RowPlace(const OwnUnit& own) const {
-    return PlaceAt(model_ * job_.call.sizes.batch + BatchRow(own.row), own);
+  __device__ Place RowPlace(const OwnUnit& held) const {
+    return PlaceAt(model_ * job_.call.sizes.batch + BatchRow(held.row), held);
   }
 
   __device__ char* PackedWeights() const {
@@ -158,12 +158,12 @@ class Worker {
     return phase != (kIsForward ? 0 : job_.call.sizes.steps);
   }
 
-  __device__ Place StepPlace(const OwnUnit& own, int64_t phase) const {
+  __device__ Place StepPlace(const OwnUnit& held, int64_t phase) const {
     const int64_t steps = job_.call.sizes.steps, batch = job_.call.sizes.batch;
-    const int64_t done = kIsForward ? phase - 1 : phase, row = BatchRow(own.row);
+    const int64_t done = kIsForward ? phase - 1 : phase, row = BatchRow(held.row);
     const int64_t t = reverse_ == kIsForward ? steps - 1 - done : done;
     const int64_t position = job_.call.time_major ? t * batch + row : row * steps + t;
-    return PlaceAt(model_ * steps * batch + position, own);
+    return PlaceAt(model_ * steps * batch + position, held);
   }
 
   __device__ auto Addresses(Place place) const {
@@ -191,44 +191,44 @@ class Worker {
   }
 
   // Neighbouring threads take neighbouring units, so their global accesses coalesce.
-  __device__ void Begin(OwnUnit& own, int i) const {
+  __device__ void Begin(OwnUnit& held, int i) const {
     const int index = i * kThreads + threadIdx.x;
-    own = {};
-    own.row = index / plan_.units;
-    own.unit = index % plan_.units;
-    own.exists = own.row < plan_.rows && BatchRow(own.row) < job_.call.sizes.batch &&
-                 Unit(own.unit) < units_;
-    if (!own.exists) return;
+    held = {};
+    held.row = index / plan_.units;
+    held.unit = index % plan_.units;
+    held.exists = held.row < plan_.rows && BatchRow(held.row) < job_.call.sizes.batch &&
+                  Unit(held.unit) < units_;
+    if (!held.exists) return;
     const bool is_first = kPersistent || job_.first_phase == 0;
-    own.state = is_first ? CellPass::Start(job_.arrays, RowPlace(own)) : *Parked(i);
-    Fetch(own, job_.first_phase);
+    held.state = is_first ? CellPass::Start(job_.arrays, RowPlace(held)) : *Parked(i);
+    Fetch(held, job_.first_phase);
   }
 
-  __device__ void Fetch(OwnUnit& own, int64_t phase) const {
+  __device__ void Fetch(OwnUnit& held, int64_t phase) const {
     if (!HasStep(phase)) return;
-    const Place place = StepPlace(own, phase);
-    own.flags = job_.call.flags[place.position];
-    own.inputs = CellPass::Fetch(Addresses(place));
+    const Place place = StepPlace(held, phase);
+    held.flags = job_.call.flags[place.position];
+    held.inputs = CellPass::Fetch(Addresses(place));
   }
 
-  __device__ Outputs Advance(OwnUnit& own, int64_t phase) const {
-    const auto weights = CellPass::LoadWeights(job_.call, job_.arrays, PlaceAt(model_, own));
+  __device__ Outputs Advance(OwnUnit& held, int64_t phase) const {
+    const auto weights = CellPass::LoadWeights(job_.call, job_.arrays, PlaceAt(model_, held));
     float products[CellPass::kProducts] = {};
 #pragma unroll
     for (int i = 0; i < CellPass::kProducts; ++i) {
-      if (phase > 0) products[i] = Total(layout_, Sums(), own.row, i * plan_.units + own.unit);
+      if (phase > 0) products[i] = Total(layout_, Sums(), held.row, i * plan_.units + held.unit);
     }
     const CellOptions& options = job_.call.options;
-    const Outputs outputs = HasStep(phase)
-                                ? CellPass::Advance(options, own.flags & kLive, own.flags & kReset,
-                                                    CellPass::Prepare(options, weights, own.inputs),
-                                                    products, own.state)
-                                : CellPass::Idle(products, own.state);
+    const Outputs outputs =
+        HasStep(phase) ? CellPass::Advance(options, held.flags & kLive, held.flags & kReset,
+                                           CellPass::Prepare(options, weights, held.inputs),
+                                           products, held.state)
+                       : CellPass::Idle(products, held.state);
     if (phase == job_.call.sizes.steps) return outputs;
 #pragma unroll
     for (int i = 0; i < CellPass::kPublished; ++i) {
-      Publish(Operand(phase) + own.row * layout_.pitch +
-                  (i * units_ + Unit(own.unit)) * sizeof(Element),
+      Publish(Operand(phase) + held.row * layout_.pitch +
+                  (i * units_ + Unit(held.unit)) * sizeof(Element),
               Math::Factor(outputs.published[i]));
     }
     return outputs;
@@ -244,13 +244,13 @@ class Worker {
     }
   }
 
-  __device__ void Store(const OwnUnit& own, int64_t phase, const Outputs& outputs) const {
-    CellPass::Store(Addresses(StepPlace(own, phase)), outputs, job_.arrays.saved.old_c != nullptr);
+  __device__ void Store(const OwnUnit& held, int64_t phase, const Outputs& outputs) const {
+    CellPass::Store(Addresses(StepPlace(held, phase)), outputs, job_.arrays.saved.old_c != nullptr);
     if constexpr (!kIsForward) {
       // No other thread adds to these, so their sums have a fixed order.
 #pragma unroll
       for (int i = 0; i < CellPass::kBlocks; ++i) {
-        float* const sum = job_.arrays.row_dbias + RowPlace(own).Index(i, CellPass::kBlocks);
+        float* const sum = job_.arrays.row_dbias + RowPlace(held).Index(i, CellPass::kBlocks);
         if (phase == 0) {
           *sum = outputs.dsums[i];
         } else {

@@ -65,10 +65,10 @@ __device__ void Multiply(const Layout& layout, const char* weights, const char* 
   if (split >= layout.splits) return;
   const int rows = layout.plan.rows, pitch = layout.pitch, tiles = (rows - row) / kMmaRows;
   for (int output = first_output; output < layout.packing.outputs; output += layout.output_stride) {
-    float own[kMmasPerLoad][4] = {};
+    float lane_sums[kMmasPerLoad][4] = {};
 #pragma unroll 2
     for (int chunk = split; chunk < layout.chunks; chunk += layout.splits) {
-      MultiplyChunk<Math>(own, weights + output * pitch + chunk * kChunkBytes,
+      MultiplyChunk<Math>(lane_sums, weights + output * pitch + chunk * kChunkBytes,
                           operand + row * pitch + chunk * kChunkBytes, pitch, tiles);
     }
     const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
@@ -78,7 +78,7 @@ __device__ void Multiply(const Layout& layout, const char* weights, const char* 
       if (tile >= tiles) break;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        out[(tile * kMmaRows + i % 2) * layout.sums_pitch + i / 2 * 8] = own[tile][i];
+        out[(tile * kMmaRows + i % 2) * layout.sums_pitch + i / 2 * 8] = lane_sums[tile][i];
       }
     }
   }
