@@ -26,17 +26,26 @@ if(NOT EXISTS "${jaxlib_dir}/include/xla/ffi/api/ffi.h")
   message(FATAL_ERROR "The XLA FFI headers are missing: install jaxlib for ${Python_EXECUTABLE}.")
 endif()
 
+# Compiles `file` with `macro` defined as a digest of the files that follow.
+function(define_digest file macro)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  set(digest "")
+  foreach(source IN LISTS ARGN)
+    file(SHA256 "${source}" of_source)
+    string(SHA256 digest "${digest}${of_source}")
+  endforeach()
+  string(SUBSTRING "${digest}" 0 16 digest)
+  set_source_files_properties("${file}" PROPERTIES COMPILE_DEFINITIONS "${macro}=\"${digest}\"")
+endfunction()
+
 # The digest that tells this build's programs from those of any other: see ffi/xla/build.h.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${ffi}/*.h" "${ffi}/*.cc" "${ffi}/*.cu")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
-set(build "")
-foreach(source IN LISTS sources)
-  file(SHA256 "${source}" digest)
-  string(SHA256 build "${build}${digest}")
-endforeach()
-string(SUBSTRING "${build}" 0 16 build)
-set_source_files_properties("${ffi}/xla/build.cc" PROPERTIES
-  COMPILE_DEFINITIONS "JAXLSTM_BUILD=\"${build}\"")
+define_digest("${ffi}/xla/build.cc" JAXLSTM_BUILD ${sources})
+
+# A table of verdicts names the CUDA kernels by a narrower one. It takes a card to make a table, so
+# a change to the CPU's code must not outdate it.
+list(FILTER sources INCLUDE REGEX "/ffi/(cuda/|core/cells/|core/(recurrence|softmax|types)[.]h)")
+define_digest("${ffi}/cuda/module.cc" JAXLSTM_SOURCE_DIGEST ${sources})
 
 add_library(jaxlstm_xla STATIC "${ffi}/xla/buffers.cc" "${ffi}/xla/build.cc"
   "${ffi}/xla/recurrence_buffers.cc" "${ffi}/xla/softmax_buffers.cc")
@@ -54,7 +63,7 @@ endfunction()
 
 # The parts of the CUDA module that are plain C++.
 set(cuda_host_sources module.cc recurrence_handlers.cc softmax_handlers.cc recurrent/plan.cc
-  recurrent/fast/layout.cc recurrent/general/layout.cc rows/tiling.cc)
+  recurrent/model.cc recurrent/fast/layout.cc recurrent/general/layout.cc rows/tiling.cc)
 list(TRANSFORM cuda_host_sources PREPEND "${ffi}/cuda/")
 
 # The kernels of the softmax family.

@@ -2,9 +2,11 @@
 
 import collections
 import re
+import subprocess
 import types
 
 import backends
+import builds
 import h100
 import jax
 import jax.numpy as jnp
@@ -59,7 +61,7 @@ def test_no_kernel_spills_registers():
     """A spilled register goes to the stack."""
     for code in machine_code.resource_reports(MODULE.__file__):
         assert code.count("5RecurI") == 2 * 4 * 4 * 4  # passes, cells, kernels, kinds of arithmetic
-        assert code.count("9RecurFastI") == 2 * 2 * (2 * 7 + 3)  # passes, cells, types and widths
+        assert code.count("9RecurFastI") == 2 * 2 * (2 * 7 + 4)  # passes, cells, types and widths
         assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", code)) == {"0"}
 
 
@@ -67,9 +69,9 @@ def test_products_use_the_tensor_cores():
     ptx = machine_code.dump(MODULE.__file__, "-ptx")
     engines = [part for part in ptx.split("Fatbin") if re.search("5RecurI|9RecurFastI", part)]
     assert len(engines) == 4 + 2  # the general one has every cell, and the fast one two
-    for own in engines:
-        assert all(f".f32.{t}.{t}.f32" in own for t in ("f16", "bf16", "tf32"))
-        assert "ld.global.nc.v4" not in own, "operands must not come through the read-only cache"
+    for engine in engines:
+        assert all(f".f32.{t}.{t}.f32" in engine for t in ("f16", "bf16", "tf32"))
+        assert "ld.global.nc.v4" not in engine, "operands must not come through the read-only cache"
 
 
 def test_a_step_at_512_units_is_within_its_budget():
@@ -84,6 +86,38 @@ def test_a_step_at_512_units_is_within_its_budget():
         assert 1 <= counts["STAS"] <= 4, kernel  # stores to other blocks
 
 
+def test_the_model_has_the_cycles_of_this_machine_code():
+    """If this fails, put the cycles that it gives in ffi/cuda/recurrent/model.cc."""
+    built, modelled = {}, {}
+    for kernel, step in machine_code.fast_steps(MODULE).items():
+        if kernel.cell == "Lstm" and kernel.arithmetic != "F16":
+            itemsize = 4 if kernel.arithmetic == "TF32" else 2
+            index = MODULE.kernels.index(kernel.kernel)
+            plan = MODULE.plan(1, 8, 32, kernel.width, 4, itemsize, True, cards.h100(MODULE), index)
+            built[kernel] = machine_code.cycles(step)
+            modelled[kernel] = plan.cycles(is_backward=kernel.direction == "Backward")
+    assert len(built) == 2 * (7 + 4)
+    assert built == pytest.approx(modelled, rel=0.25)  # which leaves room for another nvcc
+
+
+def test_a_lack_of_memory_is_told_from_other_errors_of_cuda(tmp_path):
+    """Handlers report `std::bad_alloc` as RESOURCE_EXHAUSTED, as test_trials.py shows."""
+    (tmp_path / "main.cu").write_text("""
+        #include "cuda/kernels/device.h"
+        int Caught(cudaError_t error) {
+          try { jaxlstm::cuda::Check(error); return 0; }
+          catch (const std::bad_alloc&) { return 1; }
+          catch (const std::runtime_error&) { return 2; }
+        }
+        int main() {
+          return 10 * Caught(cudaErrorMemoryAllocation) + Caught(cudaErrorLaunchFailure);
+        }
+    """)
+    command = ["nvcc", "-std=c++17", "-arch=sm_90", f"-I{builds.ROOT / 'ffi'}", "main.cu"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert subprocess.run(tmp_path / "a.out").returncode == 12
+
+
 def test_no_fast_step_divides_and_only_the_staged_one_has_a_fence():
     for kernel, step in machine_code.fast_steps(MODULE).items():
         counts = collections.Counter(instruction.name for instruction in step)
@@ -91,10 +125,10 @@ def test_no_fast_step_divides_and_only_the_staged_one_has_a_fence():
         assert counts["I2F"] + counts["F2I"] + counts["CALL"] == 0, kernel  # as a division has
 
 
-def test_a_build_with_no_code_for_the_card_is_refused_with_the_cause(monkeypatch):
+def fail_to_measure_the_card(monkeypatch, error):
     def measure_card(ordinal):
         assert ordinal == 3
-        raise RuntimeError("CUDA: no kernel image is available for execution on the device")
+        raise error
 
     card = MODULE.Device(120, 170, 99 << 10, 8, True)
     found = types.SimpleNamespace(devices=[card], error="", driver_too_old=False)
@@ -104,6 +138,16 @@ def test_a_build_with_no_code_for_the_card_is_refused_with_the_cause(monkeypatch
     monkeypatch.setattr(
         jax, "local_devices", lambda backend: [types.SimpleNamespace(local_hardware_id=3)]
     )
+
+
+def test_a_full_card_is_not_taken_for_a_wrong_build(monkeypatch):
+    fail_to_measure_the_card(monkeypatch, MemoryError())
+    assert cards.too_old(MODULE) is None
+    assert cards.planning_device(MODULE)[0] == "an sm_120 GPU"
+
+
+def test_a_build_with_no_code_for_the_card_is_refused_with_the_cause(monkeypatch):
+    fail_to_measure_the_card(monkeypatch, RuntimeError("CUDA: no kernel image is available"))
     x, weights, _ = problem(2, 3, 4, 5).args
     explanation = jaxlstm.explain(x, weights, platform="cuda")
     assert explanation.implementation == "xla"

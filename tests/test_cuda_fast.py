@@ -36,6 +36,8 @@ WIDTHS = [
     ("cluster", 512, F16, "lstm"),
     ("cluster", 333, BF16, "gru"),
     ("staged", 256, F32, "gru"),
+    ("staged", 512, F32, "lstm"),
+    ("staged", 391, F32, "gru"),
     ("staged", 512, BF16, "lstm"),
     ("staged", 713, F16, "gru"),
     ("staged", 777, F16, "gru"),
@@ -90,6 +92,7 @@ def test_two_tiles_in_turn(kernel, cell, batch, dtype, time_major, monkeypatch):
         (129, F16, "default", "fast-cluster"),
         (513, BF16, "default", "fast-staged"),
         (256, F32, "default", "fast-cluster"),
+        (512, F32, "default", "fast-staged"),
         (256, F32, "highest", "cluster"),
     ],
 )

@@ -15,6 +15,8 @@ struct Device {
   bool cooperative;     // whether a cooperative launch may be used
   // For each size of cluster, how many are on the card at once.
   std::array<int, kLargestCluster + 1> clusters{};
+  // Why the driver would not count clusters of some size, which are then taken not to fit.
+  const char* cluster_error = "";
 };
 
 // For a card that cannot be asked. A cluster stays within one part of the card, and the parts are

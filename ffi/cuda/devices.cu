@@ -25,8 +25,8 @@ Device Describe(int ordinal) {
        get(cudaDevAttrCooperativeLaunch) != 0});
 }
 
-// How many clusters of this size fit on the card at once.
-int CountClusters(const Device& device, unsigned size) {
+// Finds how many clusters of this size fit on the card at once.
+void CountClusters(Device& device, unsigned size) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
   attribute.val.clusterDim = {size, 1, 1};
@@ -37,9 +37,12 @@ int CountClusters(const Device& device, unsigned size) {
   config.attrs = &attribute;
   config.numAttrs = 1;
   int count = 0;
-  // A driver that refuses one size must not cost the kernels that have no use for it.
   const cudaError_t error = cudaOccupancyMaxActiveClusters(&count, WholeMultiprocessor, &config);
-  return error == cudaSuccess ? count : 0;
+  // A lack of memory passes, so it must not be remembered as a limit of the card.
+  if (error == cudaErrorMemoryAllocation) Check(error);
+  // A driver that refuses one size must not cost the kernels that have no use for it.
+  if (error != cudaSuccess) device.cluster_error = cudaGetErrorString(error);
+  device.clusters[size] = error == cudaSuccess ? count : 0;
 }
 
 // A partitioned card holds smaller clusters than its architecture allows.
@@ -60,7 +63,7 @@ Device WithOccupancy(Device device) {
   }
   device.clusters = {};
   for (int size = 2, largest = std::exchange(device.cluster_blocks, 1); size <= largest; ++size) {
-    device.clusters[size] = CountClusters(device, size);
+    CountClusters(device, size);
     if (device.clusters[size] > 0) device.cluster_blocks = size;
   }
   return device;

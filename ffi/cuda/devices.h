@@ -19,7 +19,7 @@ Cards FindCards();
 
 // The card of the calling thread's context, with its limits checked against the kernels' needs.
 // Throws std::runtime_error if CUDA fails, as it does when the build has no code that the card and
-// its driver can run.
+// its driver can run, and std::bad_alloc if the card is out of memory.
 Device CurrentDevice();
 
 // What CurrentDevice will say on that card. It creates the card's context if there is none yet.

@@ -30,7 +30,8 @@ class Reader : public BufferReader {
     sizes.units = SizesOf(1, "recurrent_kernel", 3)[1];
     sizes.gates = kind.gates;
     sizes.type = TypeOf(1, "recurrent_kernel");
-    sizes.may_be_fast = kind.memory_gate >= 0 && (sizes.type != Type::kF32 || common.tf32);
+    sizes.is_exact = sizes.type == Type::kF32 && !common.tf32;
+    sizes.may_be_fast = kind.memory_gate >= 0 && !sizes.is_exact;
     if (sizes.steps == 0) throw std::invalid_argument("T must not be 0");
     const int64_t units = common.sizes.units;
     type = ToXla(common.sizes.type);

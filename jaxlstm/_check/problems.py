@@ -66,10 +66,14 @@ def _recurrence(
     precision = "highest" if "highest" in case.traits else "default"
 
     def function(implementation: str, inputs: Arrays, constants: Arrays) -> Arrays:
+        kernel = case.kernel
+        if implementation == "xla":  # the kernels have to beat what `auto` would run in their place
+            implementation, kernel = "auto", cuda.LEAN_LOOP
+
         def one_model(inputs: Arrays, constants: Arrays) -> Arrays:
             return layer(**inputs, **constants, precision=precision, implementation=implementation)
 
-        with cuda.force(case.kernel) if case.kernel else contextlib.nullcontext():
+        with cuda.force(kernel) if kernel else contextlib.nullcontext():
             return jax.vmap(one_model)(inputs, constants)
 
     return Problem(function, inputs, constants)

@@ -6,7 +6,7 @@ gradient.py says what each takes and returns, and ffi/cuda/recurrence_handlers.c
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxlstm._recurrence import products
 from jaxlstm._recurrence.types import Options
 from jaxlstm._runtime import axes, cards, extension
 from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
-from jaxlstm._runtime.dispatch import is_symbolic
+from jaxlstm._runtime.dispatch import TYPICAL_SIZE, is_symbolic
 
 _COOPERATIVE = "cooperative", "fast-staged"  # the kernels that need a cooperative launch
 
@@ -45,15 +45,25 @@ def describe(options: Options, operands: Arrays) -> str:
     if (plan := call.plan()) is None:
         return "a kernel that is chosen when the batch's size is known"
     return (
-        f"the {plan.kernel} kernel, with {plan.blocks} block(s) for each {plan.rows} rows, "
-        f"planned for {cards.planning_device(_module())[0]}"
+        f"the {plan.kernel} kernel, with {plan.blocks} block(s) for each {plan.rows} rows and "
+        f"{plan.launches} launch(es), planned for {cards.planning_device(_module())[0]}"
     )
 
 
-def planned_kernel(options: Options, operands: Arrays) -> str | None:
-    """The name of the kernel that a call would run, or None if that depends on a symbolic size."""
-    plan = _Call(options, operands).plan()
-    return None if plan is None else plan.kernel
+class Plan(Protocol):
+    """ffi/cuda/recurrent/plan.h explains the sizes, and model.h the times."""
+
+    kernel: str
+    blocks: int
+    rows: int
+    launches: int
+    microseconds: float
+    lean_loop_microseconds: float
+
+
+def plan_of(options: Options, operands: Arrays) -> Plan | None:
+    """How a call would run, or None if that depends on a symbolic size."""
+    return _Call(options, operands).plan()
 
 
 def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
@@ -85,7 +95,7 @@ def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
 def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     stored, call, gates = _StoredTypes.of(options), _Call(options, operands), operands["gates"]
     blocks = [
-        NamedArray(own, (*gates.axes[:-1], "units")) for own in options.cell.split(gates.value)
+        NamedArray(block, (*gates.axes[:-1], "units")) for block in options.cell.split(gates.value)
     ]
     pairs = zip([*blocks, operands["old_c"]], [*stored.gates, stored.old_c], strict=True)
     arguments = [call.merged("old_c", {"old_c": array}).astype(dtype) for array, dtype in pairs]
@@ -108,9 +118,11 @@ class _StoredTypes(NamedTuple):
     @classmethod
     def of(cls, options: Options) -> "_StoredTypes":
         cell, wide = options.cell, jnp.dtype(jnp.float32)
-        own = wide if cell.memory_gate is None else options.dtype
-        gates: list[DTypeLike] = [wide if i == cell.memory_gate else own for i in range(cell.sums)]
-        return cls(own, gates, own if own == jnp.bfloat16 else wide)
+        narrow = wide if cell.memory_gate is None else options.dtype
+        gates: list[DTypeLike] = [
+            wide if i == cell.memory_gate else narrow for i in range(cell.sums)
+        ]
+        return cls(narrow, gates, narrow if narrow == jnp.bfloat16 else wide)
 
 
 class _Call:
@@ -145,8 +157,8 @@ class _Call:
 
     def result_type(self, name: str, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:
         shape = axes.merged_shape(self._groups(name), self.sizes)
-        own = self.options.type_of(name, ()).dtype
-        return jax.ShapeDtypeStruct(shape, own if dtype is None else dtype)
+        usual = self.options.type_of(name, ()).dtype
+        return jax.ShapeDtypeStruct(shape, usual if dtype is None else dtype)
 
     def run(
         self, name: str, arguments: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
@@ -157,7 +169,7 @@ class _Call:
         if plan is None or plan.kernel in _COOPERATIVE:
             target += "_cooperative"  # which may launch any of the kernels
         *values, _ = extension.ffi_call(target, [*results, self._workspace(name == "backward")])(
-            *(self.merged(own, self.operands) for own in ("flags", *self.weights)),
+            *(self.merged(operand, self.operands) for operand in ("flags", *self.weights)),
             *arguments,
             tf32=self.tf32,
             kernel=np.int32(_forced_index(options)),
@@ -165,14 +177,18 @@ class _Call:
         )
         return values
 
-    def plan(self) -> Any:
+    def plan(self) -> Plan | None:
         """The kernel and its tiles, or None if that depends on a symbolic size."""
         models, batch, steps = self.model_count, self.row_count, self.sizes["time"]
         if is_symbolic(models, batch):
             return None
         card, device = cards.planning_device(_module())
-        steps = 1 if is_symbolic(steps) else steps  # only a billion of them change a plan
-        plan = _module().plan(models, batch, steps, device=device, **self._kind())
+        # The handler plans again with the true number, among the kernels that its target allows.
+        steps = TYPICAL_SIZE if is_symbolic(steps) else steps
+        is_exact = self.options.dtype.itemsize == 4 and not self.tf32
+        plan = _module().plan(
+            models, batch, steps, device=device, is_exact=is_exact, **self._kind()
+        )
         if plan is None:
             raise ValueError(
                 f"The {self.options.cuda_kernel} kernel does not fit this cell and precision, with "

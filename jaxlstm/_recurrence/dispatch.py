@@ -1,5 +1,6 @@
 """What each implementation of a recurrent layer lacks, and where plain JAX is faster."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -23,9 +24,15 @@ _LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time th
 # XLA is much quicker in float32 than in 16-bit types, so there it stays ahead up to this.
 _MOST_PLAIN_FLOAT32_WORK = 1 << 20
 
-# A trial runs the most of these steps that the call has and that its memory allows.
+# The model is rough, so it settles the choice only if a kernel would take this many times as long
+# as the lean loop.
+_CLEAR_MODELLED_LOSS = 2
+
+# A trial runs the most of these steps that the call has. With fewer, it would time the launches and
+# the loading of the weights. So it has fewer models and rows than a call that exceeds these sizes.
 _STEPS_IN_A_TRIAL = 2, 8, 32
-_MOST_OUTPUTS_IN_A_TRIAL = 1 << 23  # elements of y
+_MOST_OUTPUTS_IN_A_TRIAL = 1 << 24  # elements of y
+_MOST_WEIGHTS_IN_A_TRIAL = 1 << 25  # elements of the recurrent kernels
 
 
 def request(options: Options) -> Request:
@@ -86,30 +93,45 @@ def cuda_case(options: Options, operands: Arrays) -> Case | str:
     steps = min(sizes["time"], options.checkpoint_every or sizes["time"])
     if steps == 1:
         return _ONE_STEP
-    if (kernel := cuda.planned_kernel(options, operands)) is None:
+    if (plan := cuda.plan_of(options, operands)) is None:
         return "the kernel depends on a symbolic size"
     per_model = axes.select(operands, "recurrent_kernel", "reverse", "peephole")
     models = axes.count(axes.mapped_axes(per_model.values()), sizes)
     rows = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes) // models
-    room = _MOST_OUTPUTS_IN_A_TRIAL // (models * sizes["units"])  # for rows times steps
-    fitting = (n for n in _STEPS_IN_A_TRIAL if n <= steps and n * rows <= room)
-    steps = max(fitting, default=_STEPS_IN_A_TRIAL[0])
     is_exact = options.dtype.itemsize == 4 and jax.lax.Precision.HIGHEST in options.precision
     has_trait = {
         "masked": "flags" in operands,
         "peepholes": "peephole" in operands,
         "highest": is_exact,
     }
-    return Case(
+    whole = Case(
         str(options.cell.name),
         options.dtype.name,
-        rows=min(rows, max(room // steps, 1)),
+        rows,
         width=sizes["units"],
-        steps=steps,
+        steps=max(n for n in _STEPS_IN_A_TRIAL if n <= steps),
         models=models,
         traits=tuple(filter(has_trait.get, has_trait)),
-        kernel=kernel,
+        kernel=plan.kernel,
     )
+    case = _within_a_trials_memory(whole, options.cell.gates)
+    # A smaller trial flatters the kernel, since the lean loop's launches weigh more in it. So there
+    # the model need only say that the kernel loses.
+    margin = _CLEAR_MODELLED_LOSS if case == whole else 1
+    if plan.microseconds >= margin * plan.lean_loop_microseconds:
+        return (
+            f"by a model, a step takes {plan.lean_loop_microseconds:.0f} µs in plain JAX and "
+            f"{plan.microseconds:.0f} µs on the {plan.kernel} kernel"
+        )
+    return case
+
+
+def _within_a_trials_memory(whole: Case, gates: int) -> Case:
+    room = max(_MOST_OUTPUTS_IN_A_TRIAL // (whole.steps * whole.width), 2)  # for models times rows
+    most_models = min(room // whole.rows, _MOST_WEIGHTS_IN_A_TRIAL // (gates * whole.width**2))
+    # Two models stay, since a call with several takes other code than a call with one.
+    models = min(whole.models, max(most_models, 2))
+    return dataclasses.replace(whole, models=models, rows=min(whole.rows, room // models))
 
 
 def _is_training(operands: Arrays, results: Types) -> bool:
@@ -124,7 +146,7 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
     steps, units = sizes["time"], sizes["units"]
     weights = sum(
-        axes.count(own.axes[-2:], sizes) for own in axes.select(operands, *MATRICES).values()
+        axes.count(matrix.axes[-2:], sizes) for matrix in axes.select(operands, *MATRICES).values()
     )
     if steps == 1 and rows * weights < _LEAST_WORK:
         return f"{_ONE_STEP} at this size"
@@ -146,7 +168,9 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
 
 def _plain_float32_step_wins(operands: Arrays, rows: int, weights: int) -> bool:
     """`rows` counts those of all the mapped models, which share the cost of one call."""
-    if any(own.value.dtype != "float32" for own in axes.select(operands, "x", *MATRICES).values()):
+    if any(
+        array.value.dtype != "float32" for array in axes.select(operands, "x", *MATRICES).values()
+    ):
         return False
     # XLA compiles the product of one row into the program, and reads the weights as fast.
     return rows == 1 or rows * weights <= _MOST_PLAIN_FLOAT32_WORK

@@ -40,12 +40,15 @@ def _find(module: ModuleType) -> Any:
 def _measure(module: ModuleType) -> Any:
     """The limits of this process's first card, as its handlers will find them.
 
-    It is None if JAX is not using a card, and a string if the build has no code that runs on it.
+    It is a string if the build has no code that runs on the card. It is None if JAX is not using a
+    card, or if the card is too full to be asked, which says nothing about the build.
     """
     if not _find(module).devices or (card := _first_card()) is None:
         return None
     try:
         return module.measure_card(card.local_hardware_id)
+    except MemoryError:
+        return None
     except RuntimeError as error:
         return f"this build has no code that the GPU and its driver can run ({error})"
 
@@ -81,11 +84,14 @@ def planning_device(module: ModuleType) -> tuple[str, Any]:
         measured = _measure(module)
         device = measured if isinstance(measured, module.Device) else devices[0]
         return f"an sm_{device.capability} GPU", device
-    h100 = module.Device(
+    return "an H100, as no GPU is present", h100(module)
+
+
+def h100(module: ModuleType) -> Any:
+    return module.Device(
         capability=90,
         multiprocessors=132,
         shared_bytes=227 << 10,
         cluster_blocks=16,
         cooperative=True,
     )
-    return "an H100, as no GPU is present", h100

@@ -15,7 +15,7 @@ FASTEST = {"cpu": "simd", "cuda": "cuda"}
 """The native implementation that `auto` considers on each platform."""
 
 # What to take a symbolic size of `jax.export` for, when only the speed depends on it.
-_TYPICAL_SIZE = 32
+TYPICAL_SIZE = 32
 
 # A GPU passes over fewer elements than this in less time than it takes to launch a kernel.
 _FEWEST_ELEMENTS_FOR_CUDA = 1 << 21
@@ -129,7 +129,7 @@ def is_symbolic(*sizes: Any) -> bool:
 def typical_sizes(operands: axes.Arrays) -> dict[str, int]:
     """The sizes from which to judge speed."""
     sizes = axes.sizes(operands).items()
-    return {axis: _TYPICAL_SIZE if is_symbolic(size) else size for axis, size in sizes}
+    return {axis: TYPICAL_SIZE if is_symbolic(size) else size for axis, size in sizes}
 
 
 def rows_are_too_small(operands: axes.Arrays, axis: str) -> str | None:

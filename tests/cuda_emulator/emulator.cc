@@ -17,6 +17,7 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -52,7 +53,8 @@ const std::map<std::string, Fault> kFaults = {{"", Fault::kNone},
                                               {"parity", Fault::kParity},
                                               {"byte-count", Fault::kByteCount},
                                               {"lost-store", Fault::kLostStore},
-                                              {"overrun", Fault::kOverrun}};
+                                              {"overrun", Fault::kOverrun},
+                                              {"memory", Fault::kMemory}};
 
 std::vector<std::unique_ptr<Fiber>> fibers;
 const std::function<void()>* body;
@@ -201,6 +203,7 @@ void Emulate(const Grid& grid, const std::function<void()>& thread) {
   const std::lock_guard<std::mutex> lock(one_at_a_time);
   const int order = std::stoi(Setting("EMULATOR_ORDER", "0"));
   const Fault fault = kFaults.at(Setting("EMULATOR_FAULT", ""));
+  if (fault == Fault::kMemory) throw std::bad_alloc();
   body = &thread;
   for (int64_t done = 0; done < grid.blocks; done += together) {
     Residents run{};

@@ -25,6 +25,7 @@ enum class Fault {
   kByteCount,       // an mbarrier expects one store too few
   kLostStore,       // one thread never sends its asynchronous stores
   kOverrun,         // a block asks for too little shared memory
+  kMemory,          // the card has no memory left for a launch, which is no mistake of a kernel
 };
 
 struct Fiber;

@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -219,7 +220,9 @@ JAXLSTM_DEFINE_MMA(MmaBF16, "m16n8k16", "bf16")
 JAXLSTM_DEFINE_MMA(MmaTF32, "m16n8k8", "tf32")
 #undef JAXLSTM_DEFINE_MMA
 
+// A lack of memory is no fault of a kernel, so it reaches XLA as RESOURCE_EXHAUSTED.
 inline void Check(cudaError_t error) {
+  if (error == cudaErrorMemoryAllocation) throw std::bad_alloc();
   if (error != cudaSuccess)
     throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }

@@ -6,6 +6,7 @@
 
 #include "cuda/recurrent/fast/layout.h"
 #include "cuda/recurrent/general/layout.h"
+#include "cuda/recurrent/model.h"
 
 namespace jaxlstm::cuda {
 namespace {
@@ -19,15 +20,27 @@ void CheckUnits(int64_t units) {
 
 constexpr Kernel kFastKernels[] = {Kernel::kFastBlock, Kernel::kFastCluster, Kernel::kFastStaged};
 
+std::optional<Plan> PlanFor(Kernel kernel, const Sizes& sizes, const Device& device) {
+  return (IsFast(kernel) ? fast::PlanFor : general::PlanFor)(kernel, sizes, device);
+}
+
 }  // namespace
 
 std::optional<Plan> Choose(const Sizes& sizes, const Device& device, std::optional<Kernel> forced) {
   CheckUnits(sizes.units);
-  if (forced) return (IsFast(*forced) ? fast::PlanFor : general::PlanFor)(*forced, sizes, device);
-  for (const Kernel kernel : kFastKernels) {
-    if (const auto plan = fast::PlanFor(kernel, sizes, device)) return plan;
+  if (forced) return PlanFor(*forced, sizes, device);
+  std::optional<Plan> best;
+  double least_time = 0;
+  for (int index = 0; const auto kernel = KernelAt(index); ++index) {
+    const auto plan = PlanFor(*kernel, sizes, device);
+    if (!plan) continue;
+    const double time = model::KernelTime(sizes, *plan, device);
+    if (!best || time < least_time) best = plan, least_time = time;
+    // The wider fast kernels only add an exchange to this one, so the workspace has no room for
+    // them.
+    if (*kernel == Kernel::kFastBlock) break;
   }
-  return general::BestPlan(sizes, device);
+  return best;
 }
 
 Workspace::Workspace(int64_t units, int gates, Type type, bool may_be_fast, Pass pass,

@@ -45,7 +45,8 @@ struct Sizes {
   int64_t models, batch, steps, units;
   int gates;  // of the cell
   Type type;
-  bool may_be_fast;  // the cell has a kMemoryGate, and the products may use the tensor cores
+  bool may_be_fast;       // the cell has a kMemoryGate, and the products may use the tensor cores
+  bool is_exact = false;  // the products are float32, and may not use them
 };
 
 struct Plan {
@@ -61,7 +62,7 @@ struct Plan {
   }
 };
 
-// The best kernel that fits, or `forced` if that fits.
+// Of the kernels that fit, the one with the least time by model.h; or `forced` if that fits.
 std::optional<Plan> Choose(const Sizes& sizes, const Device& device,
                            std::optional<Kernel> forced = {});
 

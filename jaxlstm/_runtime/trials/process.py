@@ -8,6 +8,7 @@ kernels' fault. Its last line is `VERDICT` and the verdict in JSON, or `ERROR` a
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,11 @@ ERROR = "jaxlstm trial: error "
 
 TOTAL_SECONDS = 240  # most of which are for compiling on a busy machine
 KERNEL_SECONDS = 60  # of those, from `KERNELS_START` on; the driver may have PTX to assemble
+
+# XLA passes on some failures of CUDA and cuBLAS to allocate as INTERNAL, with these names inside.
+_OUT_OF_MEMORY = re.compile(
+    "RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED|MemoryError|bad_alloc", re.IGNORECASE
+)
 
 # By default the parent holds three quarters of the card's memory.
 _ENVIRONMENT = {
@@ -73,11 +79,12 @@ def _verdict(child: subprocess.CompletedProcess[bytes]) -> Verdict:
     output = child.stdout.decode(errors="replace")
     if verdict := _line_after(VERDICT, output):
         return Verdict.from_json(json.loads(verdict))
-    cause = _line_after(ERROR, output)[:300] or _cause_of_death(child)
+    error = _line_after(ERROR, output)
+    cause = error[:300] or _cause_of_death(child)
     if KERNELS_START not in output:
         raise NoVerdict(f"it failed before the kernels ran ({cause})")
-    if "RESOURCE_EXHAUSTED" in cause:
-        raise NoVerdict(f"the card had too little free memory ({cause})")
+    if _OUT_OF_MEMORY.search(error or cause):
+        raise NoVerdict(f"there was too little free memory ({cause})")
     if -child.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
         raise NoVerdict(f"it was stopped from outside ({cause})")
     if -child.returncode == signal.SIGALRM:

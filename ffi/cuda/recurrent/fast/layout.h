@@ -27,11 +27,11 @@ struct Variant {
   int width;  // the largest H; each thread holds up to 128 registers of weights
 };
 
-constexpr Variant kVariants[] = {{Kernel::kFastBlock, 2, 64},    {Kernel::kFastBlock, 2, 128},
-                                 {Kernel::kFastCluster, 2, 256}, {Kernel::kFastCluster, 2, 512},
-                                 {Kernel::kFastStaged, 2, 512},  {Kernel::kFastStaged, 2, 768},
-                                 {Kernel::kFastStaged, 2, 1024}, {Kernel::kFastBlock, 4, 64},
-                                 {Kernel::kFastCluster, 4, 256}, {Kernel::kFastStaged, 4, 256}};
+constexpr Variant kVariants[] = {
+    {Kernel::kFastBlock, 2, 64},    {Kernel::kFastBlock, 2, 128},  {Kernel::kFastCluster, 2, 256},
+    {Kernel::kFastCluster, 2, 512}, {Kernel::kFastStaged, 2, 512}, {Kernel::kFastStaged, 2, 768},
+    {Kernel::kFastStaged, 2, 1024}, {Kernel::kFastBlock, 4, 64},   {Kernel::kFastCluster, 4, 256},
+    {Kernel::kFastStaged, 4, 256},  {Kernel::kFastStaged, 4, 512}};
 
 constexpr int UnitsOfBlock(Kernel kernel, int width) {
   return kernel == Kernel::kFastBlock ? width : kernel == Kernel::kFastCluster ? 32 : 16;

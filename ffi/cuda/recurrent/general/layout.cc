@@ -8,10 +8,6 @@ namespace {
 constexpr int kMostRowUnits = kThreads * kUnitsPerThread;
 constexpr int kPortableCluster = 8;  // larger ones leave multiprocessors idle
 
-// Clusters that do not all fit on the card at once take turns. Past this many turns, a cooperative
-// launch with taller tiles is expected to win.
-constexpr int kMostClusterWaves = 2;
-
 bool Fits(const Sizes& sizes, const Plan& plan, const Device& device) {
   return plan.units * plan.rows <= kMostRowUnits &&
          Layout(sizes, plan, Pass::kForward).shared_bytes <= device.shared_bytes &&
@@ -69,14 +65,6 @@ std::optional<Plan> Step(const Sizes& sizes, const Device&) {
 std::optional<Plan> PlanFor(Kernel kernel, const Sizes& sizes, const Device& device) {
   constexpr decltype(&Step) kByKernel[] = {Step, Block, Cluster, Cooperative};
   return kByKernel[static_cast<int>(kernel)](sizes, device);
-}
-
-Plan BestPlan(const Sizes& sizes, const Device& device) {
-  if (const auto block = Block(sizes, device)) return *block;
-  const auto cluster = Cluster(sizes, device), cooperative = Cooperative(sizes, device);
-  const bool crowded = cluster && cluster->Groups(sizes) > kMostClusterWaves * cluster->groups;
-  if (cluster && !(crowded && cooperative)) return *cluster;
-  return cooperative ? *cooperative : *Step(sizes, device);
 }
 
 int64_t MostWeightBytes(const Sizes& sizes, Pass pass) {

@@ -13,7 +13,6 @@ constexpr int kBandRows = kMmaRows * kMmasPerLoad;
 constexpr int kMostRows = kThreads * kUnitsPerThread / kMmaOutputs;
 
 std::optional<Plan> PlanFor(Kernel kernel, const Sizes& sizes, const Device& device);
-Plan BestPlan(const Sizes& sizes, const Device& device);
 
 // The most that one model's packed weights take, under any plan.
 int64_t MostWeightBytes(const Sizes& sizes, Pass pass);
