@@ -1,7 +1,6 @@
 """`auto` on a GPU, end to end: real trials in child processes, with the emulator for a card."""
 
 import dataclasses
-import json
 import os
 import re
 import subprocess
@@ -19,9 +18,10 @@ from oracle import assert_close, problem
 from processes import python
 
 import jaxlstm
-from jaxlstm._check import calls
+from jaxlstm._check import calls, problems
 from jaxlstm._check.trial import Trial
-from jaxlstm._runtime.trials import cache, choice, machine, process, table
+from jaxlstm._runtime import cache_key
+from jaxlstm._runtime.trials import cache, choice, machine, process
 from jaxlstm._runtime.trials.types import MODES, Case, Lowering, NoVerdict, Times, Verdict
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="needs the emulator")
@@ -176,12 +176,27 @@ def test_a_trial_that_cannot_be_made_leaves_no_verdict(monkeypatch, owner, name,
     assert not cache.read_all(own_setup())
 
 
+def test_a_launch_without_memory_is_not_kept_as_a_crash(monkeypatch):
+    monkeypatch.setenv("EMULATOR_FAULT", "memory")
+    ran, (warning,) = use_auto()
+    assert not ran
+    assert re.search("too little free memory.*RESOURCE_EXHAUSTED", warning)
+    assert not cache.read_all(own_setup())
+
+
 @pytest.mark.parametrize(
-    ("status", "last_line"), [(-9, ""), (1, process.ERROR + "JaxRuntimeError: RESOURCE_EXHAUSTED")]
+    "error",
+    [
+        "",  # the system killed it
+        "JaxRuntimeError: INTERNAL: " + "Failed to launch. " * 20 + "CUDA_ERROR_OUT_OF_MEMORY",
+        "JaxRuntimeError: INTERNAL: CUBLAS_STATUS_ALLOC_FAILED",
+        "MemoryError:",
+    ],
+    ids=["killed", "CUDA", "cuBLAS", "host"],
 )
-def test_the_kernels_are_not_blamed_for_a_lack_of_memory(monkeypatch, status, last_line):
-    output = f"{process.KERNELS_START}\n{last_line}\n".encode()
-    child = subprocess.CompletedProcess([], status, output, b"")
+def test_the_kernels_are_not_blamed_for_a_lack_of_memory(monkeypatch, error):
+    output = f"{process.KERNELS_START}\n{process.ERROR}{error}\n".encode()
+    child = subprocess.CompletedProcess([], 1 if error else -9, output, b"")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: child)
     with pytest.raises(NoVerdict, match=r"stopped from outside|too little free memory"):
         process.run(CALL, own_setup(), 0)
@@ -225,13 +240,13 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(trials, tmp_path):
     assert trials.call_count == 1
 
 
-@pytest.mark.parametrize("own", [WIN, Verdict(fault="they crashed")], ids=["win", "fault"])
-def test_the_first_verdict_to_be_written_stands_unless_a_fault_follows(trials, own):
+@pytest.mark.parametrize("ours", [WIN, Verdict(fault="they crashed")], ids=["win", "fault"])
+def test_the_first_verdict_to_be_written_stands_unless_a_fault_follows(trials, ours):
     theirs = Verdict(times=dict.fromkeys(MODES, Times(cuda=2.0, xla=1.0)))
-    trials.side_effect = lambda case, setup, _: cache.write(setup, case.name, theirs) or own
+    trials.side_effect = lambda case, setup, _: cache.write(setup, case.name, theirs) or ours
     verdict = choice.make_trial(CALL, jax.devices()[0]).verdict
-    assert verdict == cache.read(own_setup(), CALL.name) == (own if own.fault else theirs)
-    assert choice.make_trial(CALL, jax.devices()[0], overrule=True).verdict == own
+    assert verdict == cache.read(own_setup(), CALL.name) == (ours if ours.fault else theirs)
+    assert choice.make_trial(CALL, jax.devices()[0], overrule=True).verdict == ours
 
 
 @pytest.mark.parametrize("field", ["card", "driver", "build", "jaxlib"])
@@ -258,28 +273,6 @@ def test_the_variable_turns_trials_off(trials, monkeypatch):
         explain()
 
 
-def test_export_and_jobs_of_several_processes_go_by_the_table(trials, monkeypatch, tmp_path):
-    def exported():
-        allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jaxlstm_{t}") for t in EVERY_PASS]
-        function = jax.jit(lambda *args: infer_and_train(*args))
-        export = jax.export.export(function, disabled_checks=allowed)
-        return set(backends.targets(export(PROBLEM.args, PROBLEM.cotangents).mlir_module()))
-
-    name = calls.case_for(CALL).name
-    cache.write(own_setup(), name, WIN)  # which another process might lack
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert (exported(), use_auto()) == (set(), (set(), []))
-    monkeypatch.setattr(table, "PATH", tmp_path / "table.json")
-    table.PATH.write_text("{}")
-    table.add(table.PATH, own_setup(), {name: WIN})
-    assert use_auto() == (EVERY_PASS, [])
-    assert "the table of measured results says" in explain().reason
-    monkeypatch.setattr(jax, "process_count", lambda: 1)
-    monkeypatch.setattr(cache, "read", pytest.fail)
-    assert exported() == EVERY_PASS
-    assert not trials.called
-
-
 def test_compiling_for_a_card_that_is_not_here_makes_no_trial(trials, monkeypatch):
     topology = mock.Mock(**{"devices.return_value": [mock.Mock(device_kind="Card X")]})
     finding = choice.find(CALL, Lowering(topology, for_export=False))
@@ -291,30 +284,67 @@ def test_compiling_for_a_card_that_is_not_here_makes_no_trial(trials, monkeypatc
     assert not trials.called
 
 
-def test_the_shipped_table_holds_only_what_cards_measured():
-    for card, entry in json.loads(table.PATH.read_bytes()).items():
-        assert card.startswith("NVIDIA")
-        assert card == entry["setup"]["card"]
-        assert all(table.read(card, name) for name in entry["verdicts"])
-    assert table.read(own_setup().card, calls.case_for(CALL).name) is None
-
-
-def test_the_table_drops_what_another_build_measured(tmp_path):
-    path, setup = tmp_path / "table.json", own_setup()
-    path.write_text("{}")
-    table.add(path, setup._replace(card="another"), {"a": WIN})
-    table.add(path, setup._replace(build="older"), {"b": WIN})
-    table.add(path, setup._replace(driver="older"), {"c": WIN})
-    table.add(path, setup, {"d": WIN})
-    names = {card: list(own["verdicts"]) for card, own in json.loads(path.read_text()).items()}
-    assert names == {"another": ["a"], setup.card: ["c", "d"]}
-
-
 def test_rules_come_before_trials(trials):
     assert not kernels(jaxlstm.lstm, PROBLEM.x[:, :1], PROBLEM.weights)
     assert not kernels(jaxlstm.lstm, PROBLEM.x[:0], PROBLEM.weights)
     assert not kernels(jaxlstm.softmax, np.zeros((64, 1000), np.float32))
     assert not trials.called
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (Case("lstm", "bfloat16", 64, 512, 128), (32, 1, 64)),
+        (Case("lstm", "bfloat16", 1024, 256, 128, models=8), (32, 2, 1024)),
+        (Case("gru", "bfloat16", 8192, 256, 128), (32, 1, 2048)),
+        (Case("lstm", "bfloat16", 8, 1024, 20, models=100), (8, 8, 8)),  # for the weights' sake
+    ],
+    ids=["whole", "seeds", "rows", "ensemble"],
+)
+def test_a_trial_cuts_models_and_rows_and_not_steps(call, expected):
+    case = calls.case_for(call)
+    assert (case.steps, case.models, case.rows) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "units", "is_tried"),
+    [
+        ("bfloat16", 4096, 1024, False),  # the kernel would take 128 launches
+        ("float32", 8192, 512, False),  # likewise, and a trial of fewer rows would flatter it
+        ("bfloat16", 256, 1024, True),  # the model's margin is too small to go by
+        ("bfloat16", 4096, 256, True),
+    ],
+)
+@pytest.mark.every_combination
+def test_the_model_spares_a_trial_that_the_kernel_would_lose(trials, dtype, batch, units, is_tried):
+    x, kernel = (jax.ShapeDtypeStruct(s, dtype) for s in [(batch, 128, units), (units, 4 * units)])
+    explanation = jaxlstm.explain(x, jaxlstm.LSTMWeights(kernel, kernel), precision="default")
+    assert trials.called == is_tried
+    assert str(explanation).startswith("cuda: in a trial" if is_tried else "xla: by a model")
+
+
+def test_the_kernels_race_the_lean_loop():
+    function, *args = problems.make(Case("lstm", "float32", 2, 8, 8), np.random.default_rng(0))
+    lowered = jax.jit(lambda *args: function("xla", *args)).lower(*args)
+    assert "vmap(lean_loop)" in lowered.as_text(debug_info=True)
+    assert not backends.targets(lowered.as_text())
+
+
+def test_the_key_of_a_sharded_program_covers_the_verdicts(monkeypatch):
+    def key():
+        start_again()
+        return cache_key.digest("a call")
+
+    keys = [key()]
+    for verdict in WIN, Verdict(fault="they crashed"):
+        cache.write(own_setup(), CALL.name, verdict)
+        keys.append(key())
+    monkeypatch.setenv("JAXLSTM_TRIALS", "0")
+    assert len({*keys, key()}) == 4
+    monkeypatch.setattr(jax, "process_count", lambda: 2)  # whose folders may differ
+    in_a_job = key()
+    cache.write(own_setup(), "another case", WIN)
+    assert key() == in_a_job
 
 
 def test_a_trial_is_of_one_devices_rows(trials):

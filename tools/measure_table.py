@@ -5,7 +5,6 @@ They all run in this process, which is many times faster than a process each.
 
 import argparse
 import concurrent.futures
-import hashlib
 import itertools
 import pathlib
 import shutil
@@ -41,12 +40,6 @@ def grid(dtype: str) -> list[Case]:
     ]
 
 
-def digest_of_sources() -> str:
-    """Stands for the build, since two builds of the same kernels need not give the same file."""
-    paths = sorted(path for part in ("core", "cuda") for path in ROOT.glob(f"ffi/{part}/**/*.*"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", choices=("grid", "tiny"))
@@ -54,9 +47,11 @@ def main() -> None:
     parser.add_argument("copy", type=pathlib.Path, help="where to write the new table as well")
     args = parser.parse_args()
     shutil.copy(SHIPPED, args.copy)
-    setup = machine.setup(jax.devices()[0])._replace(build=digest_of_sources())
+    setup = machine.setup(jax.devices()[0])
     tiny = [Case(cell, args.dtype, rows=2, width=8, steps=3) for cell in ("lstm", "gru")]
-    cases = [calls.case_for(call) for call in (tiny if args.shapes == "tiny" else grid(args.dtype))]
+    found = map(calls.case_for, tiny if args.shapes == "tiny" else grid(args.dtype))
+    # Large calls share a class, and the model settles some without a trial.
+    cases = list({case.name: case for case in found if isinstance(case, Case)}.values())
     faults = 0
     for start in range(0, len(cases), AT_ONCE):
         group = cases[start : start + AT_ONCE]

@@ -1,12 +1,14 @@
 """`python -m jaxlstm check` makes trials ahead of time, and reports every verdict for this GPU."""
 
 import argparse
+import pathlib
 import platform
-from typing import Any
+
+import jax
 
 from jaxlstm._check import calls
 from jaxlstm._runtime import cards, extension
-from jaxlstm._runtime.trials import cache, choice, machine
+from jaxlstm._runtime.trials import cache, choice, machine, table
 from jaxlstm._runtime.trials.types import Case
 
 _LAYERS = "lstm", "gru"
@@ -41,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bidirectional", action="store_true", help="layers run in both directions")
     add("--highest", action="store_true", help='layers have precision="highest"')
     add("--again", action="store_true", help="repeat trials whose verdicts are already kept")
+    add(
+        "--save",
+        metavar="FILE",
+        type=pathlib.Path,
+        help="add every verdict to a table, which JAXLSTM_TABLE gives to jobs and exports",
+    )
 
 
 def size(text: str) -> int:
@@ -54,6 +62,8 @@ def run(args: argparse.Namespace) -> str | None:
     """Prints the report. Returns what went wrong, if anything did."""
     if reason := _why_not():
         return f"No trial can be made, as {reason}."
+    if args.save and (reason := _why_not_saved_to(args.save)):  # before the trials' long wait
+        return f"No table can be saved to {args.save}, as {reason}."
     device = machine.devices()[0]
     setup = machine.setup(device)
     print(f"\nPython {platform.python_version()} on {platform.platform()}")
@@ -66,14 +76,30 @@ def run(args: argparse.Namespace) -> str | None:
             print(f"{call.name}\n  It runs on xla without a trial, as {case}.")
         else:
             cases[case.name] = case
-    all_passed = True
-    for case in cases.values():
-        all_passed &= _report(case, device, args.again)
+    findings = {name: _report(case, device, args.again) for name, case in cases.items()}
+    verdicts = {name: finding.verdict for name, finding in findings.items() if finding.verdict}
     for name, verdict in sorted(cache.read_all(setup).items()):
         if name not in cases:
             print(f"{name}\n  In an earlier trial, {verdict}.")
-            all_passed &= verdict.fault is None
-    return None if all_passed else "Not every trial passed. Please send us this report."
+            verdicts[name] = verdict
+    if args.save:
+        try:
+            table.add(args.save, setup, verdicts)
+        except OSError as error:
+            return f"No table can be saved to {args.save}, as {error}."
+        print(f"\nSaved {len(verdicts)} verdict(s). Set JAXLSTM_TABLE={args.save.absolute()}")
+    has_trouble = any(finding.trouble for finding in findings.values())
+    if has_trouble or any(verdict.fault is not None for verdict in verdicts.values()):
+        return "Not every trial passed. Please send us this report."
+    return None
+
+
+def _why_not_saved_to(path: pathlib.Path) -> str | None:
+    try:
+        table.load_or_start(path)
+    except (OSError, ValueError) as error:
+        return f"what is there is not a table, and would be lost: {error}"
+    return None if path.parent.is_dir() else "its folder does not exist"
 
 
 def _why_not() -> str | None:
@@ -98,12 +124,11 @@ def _calls(args: argparse.Namespace) -> list[Case]:
     return [call(name, shape) for name, shapes in (named or _SAMPLE).items() for shape in shapes]
 
 
-def _report(case: Case, device: Any, again: bool) -> bool:
-    """Returns whether the kernels were right, however slow, and the verdict was kept."""
+def _report(case: Case, device: jax.Device, again: bool) -> choice.Finding:
     print(case.name, flush=True)
     if not again and (finding := choice.kept(case, device)):
         print(f"  In an earlier trial, {finding.verdict}.", flush=True)
     else:
         finding = choice.make_trial(case, device, overrule=again)
         print(f"  {finding.trouble or f'In a new trial, {finding.verdict}.'}", flush=True)
-    return finding.verdict is not None and finding.verdict.fault is None and not finding.trouble
+    return finding

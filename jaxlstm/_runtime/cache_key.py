@@ -13,6 +13,7 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxlstm._runtime import extension
+from jaxlstm._runtime.trials import choice
 
 # The settings of JAX that change what a given function computes from arrays of given types.
 _SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision")
@@ -35,7 +36,15 @@ def digest(call: object) -> str:
     modules = (extension.load(name).module for name in extension.PLATFORMS)
     builds = [module and module.build for module in modules]
     settings = [jax.config.values[name] for name in _SETTINGS]
-    facts = call, _PACKAGE, builds, jax.__version__, settings, jax.default_backend()
+    facts = (
+        call,
+        _PACKAGE,
+        builds,
+        jax.__version__,
+        settings,
+        jax.default_backend(),
+        choice.grounds(),
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

@@ -157,7 +157,7 @@ class _Packing:
         for members, pack in zip(self._packs, packs, strict=True):
             ends = list(itertools.accumulate(self._types[i].shape[-1] for i in members[:-1]))
             leaves.update(zip(members, jnp.split(pack, ends, -1) if ends else [pack], strict=True))
-        return self._structure.unflatten(leaves[index] for index in sorted(leaves))
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
 
     def empty(self) -> list[jax.Array]:
         """A pack of each kind, not yet written."""

@@ -33,9 +33,15 @@ def write(setup: Setup, name: str, verdict: Verdict) -> None:
     path = _path(setup, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     record = {"setup": setup._asdict(), "case": name, "verdict": verdict.to_json()}
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    write_json(path, record)
+
+
+def write_json(path: pathlib.Path, value: object) -> None:
+    """The file appears whole or not at all."""
+    path = path.resolve()  # so that a link stays one
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(json.dumps(record, indent=1) + "\n", "utf-8")
+        draft.write_text(json.dumps(value, indent=1, sort_keys=True) + "\n", "utf-8")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

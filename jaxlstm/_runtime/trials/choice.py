@@ -4,12 +4,13 @@ import logging
 import os
 import threading
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
+from jaxlstm._runtime import extension
 from jaxlstm._runtime.trials import cache, machine, process, table
-from jaxlstm._runtime.trials.types import Case, Lowering, NoVerdict, Setup, Verdict
+from jaxlstm._runtime.trials.types import MODES, Case, Lowering, NoVerdict, Setup, Verdict
 
 # What a program is taken to be for when there is no card, as in `cards.planning_device`.
 _ASSUMED_CARD = "NVIDIA H100 80GB HBM3"
@@ -58,14 +59,25 @@ def find(case: Case, lowering: Lowering | None = None) -> Finding:
     return kept(case, devices[0]) or _from_table(case, card, "JAXLSTM_TRIALS is 0")
 
 
-def kept(case: Case, device: Any) -> Finding | None:
+def grounds() -> object:
+    """All that `find` goes by besides the case and the code, for the key of a compiled program.
+
+    Its `repr` is the same in every process of a job.
+    """
+    devices = machine.devices()
+    if not devices or extension.load("cuda").module is None or jax.process_count() > 1:
+        return table.contents()
+    return table.contents(), _trials_are_on(), _TRIALS.earlier_choices(devices[0])
+
+
+def kept(case: Case, device: jax.Device) -> Finding | None:
     """The verdict of an earlier trial, if there is one on disk."""
     setup = machine.setup(device)
     verdict = cache.read(setup, case.name)
     return None if verdict is None else _from_trial(case, setup, verdict)
 
 
-def make_trial(case: Case, device: Any, overrule: bool = False) -> Finding:
+def make_trial(case: Case, device: jax.Device, overrule: bool = False) -> Finding:
     """Makes a trial, and keeps its verdict on disk.
 
     If another process has finished the same trial meanwhile, both go by that one's verdict, unless
@@ -103,8 +115,16 @@ class _Trials:
         self._lock = threading.Lock()
         self._findings: dict[str, Finding] = {}
         self._has_warned = False
+        self._earlier_choices: list[tuple[str, ...]] | None = None
 
-    def find(self, case: Case, device: Any) -> Finding:
+    def earlier_choices(self, device: jax.Device) -> list[tuple[str, ...]]:
+        """What the verdicts on disk say. They are read once, so that a process keeps one key."""
+        if self._earlier_choices is None:
+            verdicts = sorted(cache.read_all(machine.setup(device)).items())
+            self._earlier_choices = [(name, *map(v.implementation, MODES)) for name, v in verdicts]
+        return self._earlier_choices
+
+    def find(self, case: Case, device: jax.Device) -> Finding:
         with self._lock:
             if case.name not in self._findings:
                 finding = kept(case, device) or self._try(case, device)
@@ -115,7 +135,7 @@ class _Trials:
                     warnings.warn(finding.trouble, RuntimeWarning, stacklevel=2)
             return self._findings[case.name]
 
-    def _try(self, case: Case, device: Any) -> Finding:
+    def _try(self, case: Case, device: jax.Device) -> Finding:
         if sum(finding.verdict is None for finding in self._findings.values()) >= _MOST_FAILURES:
             return Finding(None, f"no trial is made, since {_MOST_FAILURES} have given no verdict")
         return make_trial(case, device)
@@ -129,10 +149,12 @@ def _from_trial(case: Case, setup: Setup, verdict: Verdict) -> Finding:
 
 
 def _from_table(case: Case, card: str, why: str) -> Finding:
-    start = f"no trial is made, since {why}, and the table of measured results"
-    if verdict := table.read(card, case.name):
-        return Finding(verdict, f"{start} says of [{case.name}] on {card} that {verdict}")
-    return Finding(None, f"{start} lacks [{case.name}] on {card}")
+    verdict = table.read(card, case.name)
+    known = f"[{case.name}] on {card}"
+    outcome = f"says of {known} that {verdict}" if verdict else f"lacks {known}"
+    reason = f"no trial is made, since {why}, and the table of measured results {outcome}"
+    _log.info("For `auto`: %s.", reason)
+    return Finding(verdict, reason)
 
 
 def _trials_are_on() -> bool:

@@ -36,6 +36,13 @@ def setup(device: Any) -> Setup:
     return Setup(device.device_kind, _driver(device), _digest(module.__file__), jaxlib.__version__)
 
 
+def kernels() -> str:
+    """A digest of the kernels' source, which unlike `Setup.build` is the same for every build."""
+    module = extension.load("cuda").module
+    assert module is not None
+    return module.source_digest
+
+
 def _driver(device: Any) -> str:
     """JAX knows only the version of CUDA, which has to do where Linux does not tell, as in WSL."""
     text = _DRIVER_VERSION.read_text("utf-8") if _DRIVER_VERSION.exists() else ""

@@ -1,6 +1,8 @@
 """What a trial runs, where it runs, and what it finds."""
 
 import dataclasses
+import reprlib
+import sys
 from typing import Any, NamedTuple
 
 MODES = ("inference", "training")
@@ -117,7 +119,7 @@ class Verdict:
                 return cls(fault=fault)
             case {"inference": inference, "training": training}:
                 return cls(times={"inference": _times(inference), "training": _times(training)})
-        raise ValueError(f"{value!r} is not a verdict.")
+        raise ValueError(f"{reprlib.repr(value)} is not a verdict")
 
 
 class NoVerdict(Exception):
@@ -138,9 +140,11 @@ class Lowering(NamedTuple):
 
 def _times(value: Any) -> Times:
     match value:
-        case {"cuda": float(cuda), "xla": float(xla)} if cuda > 0 and xla > 0:
-            return Times(cuda, xla)
-    raise ValueError(f"{value!r} is not a pair of times.")
+        # A tool that rewrites JSON may turn 2.0 into 2.
+        case {"cuda": float(cuda) | int(cuda), "xla": float(xla) | int(xla)}:
+            if all(0 < time < sys.float_info.max for time in (cuda, xla)):
+                return Times(float(cuda), float(xla))
+    raise ValueError(f"{reprlib.repr(value)} is not a pair of times")
 
 
 def _next_power_of_two(size: int) -> int:
