@@ -23,7 +23,8 @@ import jaxlstm
 from jaxlstm._recurrence import cuda
 from jaxlstm._runtime import extension
 
-Runner = Callable[[], Iterable[Any]]
+# Those that can run on a GPU may be given a number of calls, which they queue before they wait.
+Runner = Callable[..., Iterable[Any]]
 
 GATES = {"lstm": 4, "gru": 3, "projected": 4}  # the last is an LSTM with P = H / 2
 
@@ -104,7 +105,7 @@ def ours(implementation: str, work: Work) -> Runner | None:
 
 def our_cuda_kernel(kernel: str, work: Work) -> Runner | None:
     with cuda.force(kernel):
-        if run := ours("cuda", work):
+        if run := ours("auto" if kernel == cuda.LEAN_LOOP else "cuda", work):
             run()  # traced while the kernel is forced
         return run
 
@@ -176,7 +177,8 @@ def jax_cudnn(work: Work) -> Runner | None:
             kernel, recurrent, bias, _ = jnp.split(flat, np.cumsum([p.size for p in parts[:-1]]))
             yield from (kernel.reshape(-1, inputs).T, recurrent.reshape(-1, units).T, bias)
 
-    return lambda: as_the_others(*run())  # a generator, so it does nothing until it is checked
+    # A generator, so it does nothing until it is checked.
+    return lambda calls=1: as_the_others(*run(calls))
 
 
 def pytorch(work: Work) -> Runner | None:
@@ -207,7 +209,7 @@ def pytorch(work: Work) -> Runner | None:
     layer.load_state_dict(dict(zip(layer.state_dict(), map(tensor, values), strict=True)))
     x, dy = tensor(work.x).requires_grad_(work.training), tensor(work.dy)
 
-    def run() -> Sequence[torch.Tensor]:
+    def queue() -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(work.training):
             y = layer(x)[0]
         results = [y]
@@ -215,6 +217,11 @@ def pytorch(work: Work) -> Runner | None:
             gradients = torch.autograd.grad(y, [x, *layer.parameters()], dy)
             dx, dkernel, drecurrent, dbias, _, *dprojection = gradients
             results = [dx, dkernel.T, drecurrent.T, dbias, *(d.T for d in dprojection)]
+        return results
+
+    def run(calls: int = 1) -> Sequence[torch.Tensor]:
+        for _ in range(calls):
+            results = queue()
         wait()
         return results
 

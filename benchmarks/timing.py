@@ -45,9 +45,16 @@ class Table:
         print("| " + " | ".join([*labels, *map(str, times.values()), *ratios]) + " |", flush=True)
 
 
-def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+def jitted(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """A function that queues some calls, one by default, and waits for the last one's results."""
     compiled, on_device = jax.jit(function), jax.device_put(args)
-    return lambda: jax.block_until_ready(compiled(*on_device))
+
+    def run(calls: int = 1) -> Any:
+        for _ in range(calls):
+            results = compiled(*on_device)
+        return jax.block_until_ready(results)
+
+    return run
 
 
 def relative_error(actual: Any, expected: Any) -> float:

@@ -8,7 +8,6 @@ import argparse
 import concurrent.futures
 import contextlib
 import json
-import math
 import os
 import pathlib
 import shlex
@@ -17,8 +16,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 import stages
@@ -26,6 +26,7 @@ import stages
 # A rehearsal builds the emulator and runs on it, perhaps with few cores.
 REHEARSAL_SLOWDOWN = 10
 LINES_OF_A_FAILURE = 25
+FINDING = "* "  # starts a line of a log that is printed even if its stage passes
 
 PASSED, FAILED, TIMED_OUT = "passed", "failed", "timed out"
 
@@ -81,10 +82,10 @@ def run_in_parallel(
     """The log gets each command's output in one piece, and ends with those that did not pass."""
 
     def run(command: stages.Command) -> tuple[str, str]:
-        with tempfile.TemporaryFile("w+", errors="replace") as own:
-            result = run_command(command, environment, own, deadline)
-            own.seek(0)
-            return result, own.read()
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            result = run_command(command, environment, output, deadline)
+            output.seek(0)
+            return result, output.read()
 
     pool = concurrent.futures.ThreadPoolExecutor(stages.WORKERS)
     try:
@@ -97,6 +98,26 @@ def run_in_parallel(
     return outcomes[-1][0]
 
 
+@contextlib.contextmanager
+def printing(log_path: pathlib.Path) -> Iterator[None]:
+    """Prints a log while it is written, so that a run that is cut short has shown what it found."""
+    has_ended = threading.Event()
+
+    def follow() -> None:
+        with log_path.open(errors="replace") as log:
+            while not has_ended.wait(0.2):
+                print(log.read(), end="", flush=True)
+            print(log.read(), end="", flush=True)
+
+    thread = threading.Thread(target=follow)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+
+
 def run_stage(
     stage: stages.Stage, environment: dict[str, str], log_path: pathlib.Path, seconds: float
 ) -> str:
@@ -105,6 +126,9 @@ def run_stage(
         if stage.is_parallel:
             return run_in_parallel(stage.commands, environment, log, deadline)
         results = (run_command(command, environment, log, deadline) for command in stage.commands)
+        if stage.is_report:  # each of whose commands stands alone
+            with printing(log_path):
+                results = iter(list(results))
         return next((result for result in results if result != PASSED), PASSED)
 
 
@@ -122,10 +146,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--output", type=pathlib.Path, default=stages.ROOT / "runs" / "gpu-check")
     add("--rehearse", action="store_true", help="use the CPU and the emulator")
     args = parser.parse_args()
-    if unknown := set(args.stages) - {*stages.GROUPS, *known}:
+    if unknown := set(args.stages) - {"quick", *known}:
         parser.error(f"the stages are quick, {', '.join(known)}; there is no {', '.join(unknown)}")
-    args.seconds = stages.QUICK_SECONDS if args.stages == ["quick"] else math.inf
-    named = (own for name in args.stages for own in stages.GROUPS.get(name, [name]))
+    args.is_quick = args.stages == ["quick"]
+    named = (
+        stage for name in args.stages for stage in (stages.QUICK if name == "quick" else [name])
+    )
     args.stages = list(dict.fromkeys(["build", *(named if args.stages else known)]))
     args.output = args.output.resolve()
     return args
@@ -138,16 +164,21 @@ def main() -> None:
     known = stages.stages([], args.output, args.rehearse)
     summary_path = args.output / "summary.json"
     summary = json.loads(summary_path.read_text()) if summary_path.exists() else {}
-    end = time.monotonic() + args.seconds * slowdown
+    first_start = time.monotonic()
     for name in args.stages:
         stage, log_path, start = known[name], args.output / f"{name}.log", time.monotonic()
-        result = run_stage(stage, environment, log_path, min(stage.seconds * slowdown, end - start))
+        limit = stage.seconds * slowdown
+        if args.is_quick:
+            limit = first_start + stages.QUICK[name] * slowdown - start
+        result = run_stage(stage, environment, log_path, limit)
         seconds = round(time.monotonic() - start)
         summary[name] = {"result": result, "seconds": seconds, "rehearsal": args.rehearse}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
-        if stage.is_report or result != PASSED:
+        if not stage.is_report:
             lines = log_path.read_text(errors="replace").splitlines()
-            print(*lines[0 if stage.is_report else -LINES_OF_A_FAILURE :], sep="\n")
+            findings = [line for line in lines if line.startswith(FINDING)]
+            for line in findings + lines[-LINES_OF_A_FAILURE:] * (result != PASSED):
+                print(line)
         print(f"{name}: {result} in {seconds} s" + " (rehearsal)" * args.rehearse, flush=True)
         if name == "build":
             if result != PASSED:

@@ -17,15 +17,9 @@ PYTHON = sys.executable, "-P"
 WORKERS = min(12, os.cpu_count() or 1)
 DTYPES = "bfloat16", "float16", "float32"
 
-# Other names that the command line takes, each for one or more stages.
-GROUPS = {
-    "quick": ["build", "kernels", "memcheck", "headline"],
-    "graphs": ["test-graphs"],
-    "transforms": ["test-transforms"],
-    "benchmark-softmax": ["time-rows"],
-    **{f"benchmark-{dtype}": [f"time-{dtype}"] for dtype in DTYPES},
-}
-QUICK_SECONDS = 480  # for its stages together
+# The stages of `quick`, each with the second at which it is stopped. So time that one leaves goes
+# to the next, and the headline's times are there within five minutes.
+QUICK = {"build": 240, "headline": 300, "kernels": 390, "memcheck": 480}
 
 _IS_FRESH = """
 import sys, jaxlstm._cuda as module
@@ -43,10 +37,10 @@ class Stage:
 
     Attributes:
         seconds: The limit.
-        commands: They run in order until one fails, unless the stage is parallel.
+        commands: They run in order until one fails, unless the stage is parallel or a report.
         environment: The stage's own variables.
         is_parallel: Whether the commands run side by side, so that one's crash hides no other.
-        is_report: Whether the log is worth printing when the stage passes.
+        is_report: Whether the log is printed as it is written.
     """
 
     seconds: int
@@ -71,11 +65,11 @@ def stages(kernels: Sequence[str], output: pathlib.Path, rehearse: bool) -> dict
     checks = [tool("check_kernels", name) for name in (*kernels, "rows")]
     return {
         "build": _build(rehearse),
-        "kernels": Stage(120, checks, {"XLA_FLAGS": _UNTUNED}, is_parallel=True),
-        "memcheck": _sanitizer("memcheck", 150, checks, rehearse),
         "headline": report(
-            180, tool("time_layers", headline, "float16"), tool("time_rows", headline, "bfloat16")
+            240, tool("time_layers", headline, "float16"), tool("time_rows", headline, "bfloat16")
         ),
+        "kernels": Stage(180, checks, {"XLA_FLAGS": _UNTUNED}, is_parallel=True),
+        "memcheck": _sanitizer("memcheck", 300, checks, rehearse),
         "trials": report(
             300,
             tool("check_auto"),
@@ -132,7 +126,9 @@ def _sanitizer(tool: str, seconds: int, commands: Sequence[Command], rehearse: b
         "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
         "XLA_FLAGS": f"{_UNTUNED} --xla_gpu_enable_command_buffer=",
     }
-    return Stage(seconds, [[*prefix, *own] for own in commands], environment, is_parallel=True)
+    return Stage(
+        seconds, [[*prefix, *command] for command in commands], environment, is_parallel=True
+    )
 
 
 def _pytest(only: str, files: Sequence[str], xla_flags: str = "") -> Stage:

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,9 +30,9 @@ class Trial:
             return function(name, inputs, constants)
 
         def training(name: str, inputs: Arrays, constants: Arrays, cotangents: Arrays) -> Arrays:
-            results, pull_back = jax.vjp(lambda own: function(name, own, constants), inputs)
+            results, pull_back = jax.vjp(lambda given: function(name, given, constants), inputs)
             (gradients,) = pull_back(cotangents)
-            return results | {f"the gradient of {key}": own for key, own in gradients.items()}
+            return results | {f"the gradient of {key}": array for key, array in gradients.items()}
 
         types = jax.eval_shape(functools.partial(function, "xla"), inputs, constants)
         cotangents = {key: problems.normal(rng, a.shape, a.dtype) for key, a in types.items()}
@@ -72,19 +73,31 @@ class Trial:
         """The best of several turns each, since other work on the card can only slow a turn."""
         turns: dict[str, list[float]] = {"cuda": [], "xla": []}
         for _ in range(_ROUNDS):
-            for name, own in turns.items():
-                own.append(milliseconds(self._programs[name, mode], self._args))
+            for name, times in turns.items():
+                times.append(milliseconds(self._programs[name, mode], self._args))
         return Times(cuda=min(turns["cuda"]), xla=min(turns["xla"]))
 
 
 def milliseconds(program: Any, args: Any) -> float:
-    """The time of one call, in a burst that keeps the card's queue full."""
+    """The time of one call of a compiled program."""
 
-    def burst(calls: int) -> float:
-        start = time.perf_counter()
+    def run(calls: int) -> None:
         for _ in range(calls):
             results = program(*args)
         jax.block_until_ready(results)
+
+    return milliseconds_in_a_burst(run)
+
+
+def milliseconds_in_a_burst(run: Callable[[int], object]) -> float:
+    """The time of one call, in a burst that keeps the card's queue full.
+
+    `run` queues so many calls, and then waits for the last.
+    """
+
+    def burst(calls: int) -> float:
+        start = time.perf_counter()
+        run(calls)
         return (time.perf_counter() - start) / calls
 
     return 1e3 * burst(min(math.ceil(_BURST_SECONDS / burst(1)), _LONGEST_BURST))
