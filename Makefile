@@ -15,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -n auto --dist worksteal
 
 stress: $(VENV)/.test
-	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py
+	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py tests/test_convert_properties.py
 	JAXLSTM_PROGRAMS=100 $(BIN)/pytest -n auto tests/test_programs.py
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto --dist worksteal
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest tests/stress

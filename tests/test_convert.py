@@ -5,6 +5,7 @@ import subprocess
 import sys
 import types
 
+import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,8 +62,8 @@ def test_torch_both_ways(settings):
     model = torch_lstm(**settings)
     expected, state_dict = run_torch(model), model.state_dict()
     for layer in (
-        jaxlstm.nnx.LSTM.from_torch(state_dict),
-        bound(jaxlstm.linen.LSTM.from_torch(state_dict)),
+        jaxlstm.nnx.LSTM.from_torch(state_dict, time_major=False),
+        bound(jaxlstm.linen.LSTM.from_torch(state_dict, time_major=False)),
     ):
         assert_close(run(layer), expected)
         other = torch.nn.ModuleDict({"rnn": torch.nn.LSTM(3, 5, batch_first=True, **settings)})
@@ -83,7 +84,8 @@ def test_prefix_and_safetensors(tmp_path):
     model = torch.nn.ModuleDict(parts | {"rnn2": torch.nn.GRU(3, 5)})
     safetensors.torch.save_file(model.state_dict(), tmp_path / "model")
     arrays = safetensors.numpy.load_file(tmp_path / "model")
-    assert_close(run(jaxlstm.nnx.LSTM.from_torch(arrays, "rnn.")), run_torch(model.rnn))
+    layer = jaxlstm.nnx.LSTM.from_torch(arrays, "rnn.", time_major=False)
+    assert_close(run(layer), run_torch(model.rnn))
     for prefix in ("", "rnn", "head."):
         with pytest.raises(ValueError, match=re.escape("would match: ['rnn.', 'rnn2.']")):
             convert.from_torch(arrays, prefix)
@@ -94,10 +96,10 @@ def test_torch_types(dtype):
     """From the parameters themselves, which require gradients."""
     model = torch_lstm().to(getattr(torch, dtype))
     converted = convert.from_torch(dict(model.named_parameters()))
-    layer = jaxlstm.nnx.LSTM.from_converted(converted)
+    layer = jaxlstm.nnx.LSTM.from_converted(converted, time_major=False)
     stored = jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
     assert {a.dtype for a in jax.tree.leaves(params_of(layer))} == {stored}
-    wide = jaxlstm.nnx.LSTM.from_converted(converted, param_dtype=jnp.float32)
+    wide = jaxlstm.nnx.LSTM.from_converted(converted, param_dtype=jnp.float32, time_major=False)
     assert_close(run(wide), run_torch(model.float()))
     back = torch.from_numpy(convert.to_torch(layer)["weight_hh_l0"])
     assert torch.equal(back.float(), model.weight_hh_l0)
@@ -113,7 +115,8 @@ def test_nothing_is_shared_with_the_source():
 
 
 def test_a_converted_layer_is_like_any_other():
-    state_dict, settings = torch_lstm(num_layers=2).state_dict(), {"dropout_rate": 0.5}
+    state_dict = torch_lstm(num_layers=2).state_dict()
+    settings = {"dropout_rate": 0.5, "time_major": False}
     layer = jaxlstm.nnx.LSTM.from_torch(state_dict, **settings, rngs=nnx.Rngs(0))
     fresh = jaxlstm.nnx.LSTM(3, 5, num_layers=2, **settings, rngs=nnx.Rngs(0))
     assert nnx.graphdef(layer) == nnx.graphdef(fresh)
@@ -131,7 +134,7 @@ def test_settings_must_fit_the_weights(kind):
         ({"use_bias": False}, "layer_0"),
     ]:
         with pytest.raises(ValueError, match=f"do not fit the weights.*`{name}` would be"):
-            layer.from_torch(state_dict, **settings)
+            layer.from_torch(state_dict, **settings, time_major=False)
     with pytest.raises(TypeError, match="`converted` must come from a reader"):
         layer.from_converted(state_dict)
 
@@ -198,7 +201,7 @@ def test_gluon():
         parameter = types.SimpleNamespace(list_data=lambda array=array: [array])
         params[name] = [value.numpy(), array, parameter][len(params) % 3]
     assert {"lstm0_l0_i2h_weight", "lstm0_r1_h2h_bias", "lstm0_l1_h2r_weight"} < params.keys()
-    layer = jaxlstm.nnx.LSTM.from_converted(convert.from_gluon(params, "lstm0_"))
+    layer = jaxlstm.nnx.LSTM.from_converted(convert.from_gluon(params, "lstm0_"), time_major=False)
     assert_close(run(layer), run_torch(model))
 
     cell = {key[9:]: value for key, value in params.items() if key.startswith("lstm0_l0_")}
@@ -264,12 +267,16 @@ def test_keras_errors(keras, lenient):
         ),
         (first + weights(layers.LSTM(4, **quick), 6), {}, r"`weights\[3\]` reads 6 features"),
         ([*first[:2], np.tile(first[2], 2)], {}, "8H entries.* CuDNNLSTM.*`load_weights`"),
-        (first * 2 + square * 2, {}, r"merged unit by unit, as in \[1 summed bidirectional"),
+        (first * 2 + square, {}, r"unit by unit.*=\(True, False\), merge=.sum"),
         (first + weights(layers.Dense(2), 5), {}, r"`weights\[4\]` must be a matrix"),
         (first + square[:2], {}, r"no bias after `weights\[4\]`"),
         ([*first[:2], first[2][1:]], {}, r"`weights\[2\]` must have shape \(20,\)"),
         (first, {"bidirectional": True}, "two directions for each bidirectional layer"),
-        (square * 2, {}, "Pass `bidirectional=True` or"),
+        (square * 2, {}, r"several models(.|\n)*=\(False, False\)(.|\n)*=\(True,\)"),
+        (square * 4, {}, r'several models(.|\n)*=\(True, True\), merge="sum"'),
+        (first + square * 2, {}, r"several models(.|\n)*=\(False, True\)"),
+        (first + square * 2, {"bidirectional": (True, True)}, "but holds 3"),
+        (first, {"bidirectional": ()}, "but holds 1"),
         (first * 2, {"merge": "ave"}, "`merge`.* 'ave'"),
         (layers.LSTM(5).get_weights(), {}, "`weights` is empty"),
     ]:
@@ -279,10 +286,8 @@ def test_keras_errors(keras, lenient):
         convert.from_keras("model.keras")
     assert list(convert.from_keras(square * 2, bidirectional=False).params)[1] == "layer_1"
     assert list(convert.from_keras(square * 2, bidirectional=True).params)[1] == "layer_0_reverse"
-    with pytest.warns(UserWarning, match=r"read as \[4 plain\].*1 summed bidirectional, then 1 bi"):
-        assert convert.from_keras(square * 4).settings["num_layers"] == 4
-    with pytest.warns(UserWarning, match=r"as \[3 plain\].* \[1 plain, then 1 bidirectional\]"):
-        convert.from_keras(first + square * 2)
+    mixed = convert.from_keras(first + square * 2, bidirectional=[False, True])
+    assert list(mixed.params) == ["layer_0", "layer_1", "layer_1_reverse"]
 
 
 def run_gru(layer):
@@ -305,8 +310,8 @@ def test_torch_gru_both_ways(settings):
     model = torch.nn.GRU(3, 5, batch_first=True, **settings)
     state_dict = model.state_dict()
     for layer in (
-        jaxlstm.nnx.GRU.from_torch(state_dict),
-        bound(jaxlstm.linen.GRU.from_torch(state_dict)),
+        jaxlstm.nnx.GRU.from_torch(state_dict, time_major=False),
+        bound(jaxlstm.linen.GRU.from_torch(state_dict, time_major=False)),
     ):
         assert_close(run_gru(layer), run_torch_gru(model))
         assert_equal(convert.to_torch(layer), {key: a.numpy() for key, a in state_dict.items()})
@@ -346,7 +351,10 @@ def test_keras_gru(keras, lenient, bidirectional, settings):
     gru = keras.layers.GRU(5, return_sequences=True, return_state=True, **inits, **settings)
     theirs = keras.layers.Bidirectional(gru) if bidirectional else gru
     y, *states = theirs(X, mask=VALID)
-    layer = jaxlstm.nnx.GRU.from_converted(convert.from_keras(theirs.get_weights()))
+    converted = convert.from_keras(theirs.get_weights())
+    unset = dict.fromkeys(converted.unset, True)
+    assert list(unset) == ["reset_after"] * ("use_bias" in settings)
+    layer = jaxlstm.nnx.GRU.from_converted(converted, **unset)
     assert_close(run_gru(layer), (np.stack(states), np.where(VALID[..., None], y, 0)))
     if "reset_after" in settings:
         with pytest.raises(ValueError, match="PyTorch's GRU has nothing like `reset_after=False`"):
@@ -354,14 +362,50 @@ def test_keras_gru(keras, lenient, bidirectional, settings):
 
 
 def test_a_keras_gru_s_bias_is_told_from_a_kernel_of_two_rows():
-    def read(*shapes):
-        settings = convert.from_keras([np.ones(shape, np.float32) for shape in shapes]).settings
+    def read(*shapes, **options):
+        arrays = [np.ones(shape, np.float32) for shape in shapes]
+        settings = convert.from_keras(arrays, **options).settings
         return settings["use_bias"], settings["bidirectional"], settings["num_layers"]
 
     assert read(*[(2, 15), (5, 15)] * 2) == (False, True, 1)
     assert read(*[(2, 15), (5, 15), (2, 15)] * 2) == (True, True, 1)
-    with pytest.warns(UserWarning, match="2 GRUs with biases.* 3 without"):
-        assert read((3, 6), *[(2, 6)] * 5) == (True, False, 2)
+    either = (3, 6), *[(2, 6)] * 5
+    with pytest.raises(ValueError, match=r"layers with biases(.|\n)*layers without biases"):
+        read(*either, bidirectional=False)
+    assert read(*either, bidirectional=[False] * 2) == (True, False, 2)
+    assert read(*either, bidirectional=[False] * 3) == (False, False, 3)
+
+
+@pytest.mark.parametrize("backward_units", backends.sample([4, 2], 2))
+def test_the_arrays_of_a_keras_gru_without_biases_need_reset_after(keras, lenient, backward_units):
+    def gru(units, **settings):
+        older = {"use_bias": False, "reset_after": False, "recurrent_initializer": "glorot_uniform"}
+        return keras.layers.GRU(units, return_sequences=True, **older, **settings)
+
+    backward = gru(backward_units, go_backwards=True)
+    theirs = keras.layers.Bidirectional(gru(4), backward_layer=backward)
+    expected, converted = theirs(X), convert.from_keras(theirs.get_weights(), bidirectional=True)
+    for use in jaxlstm.nnx.GRU.from_converted, convert.to_torch, convert.to_onnx:
+        with pytest.raises(ValueError, match="does not record `reset_after`"):
+            use(converted)
+    assert_close(jaxlstm.nnx.GRU.from_converted(converted, reset_after=False)(X), expected)
+
+
+def test_arrays_do_not_record_their_layout():
+    rnn = torch.nn.LSTM(3, 5)
+    gluon = {"l0_i2h_weight": np.ones((20, 3)), "l0_h2h_weight": np.ones((20, 5))}
+    haiku = {"lstm/linear": {"w": np.ones((8, 20)), "b": np.ones(20)}}
+    converted = convert.from_torch(rnn.state_dict())
+    for source in converted, convert.from_gluon(gluon), convert.from_haiku(haiku):
+        for use in (
+            jaxlstm.nnx.LSTM.from_converted,
+            jaxlstm.linen.LSTM.from_converted,
+            convert.to_onnx,
+        ):
+            with pytest.raises(ValueError, match="does not record `time_major`"):
+                use(source)
+    layer = jaxlstm.nnx.LSTM.from_converted(converted, time_major=True)
+    assert_close(layer(X), rnn(torch.from_numpy(X))[0].detach().numpy())
 
 
 def test_no_framework_is_imported():

@@ -13,33 +13,20 @@ from flax import linen as nn
 from flax import nnx
 from onnx_models import run_runtime
 from oracle import assert_close, assert_equal
+from sources import QuickLayers, X, layer_of, random_like, run, run_torch, sequential
 from torch.nn.utils import parametrizations, prune
 
 import jaxlstm
 from jaxlstm import convert
 
-X = np.random.default_rng(0).normal(size=(4, 6, 3)).astype(np.float32)
 NORMAL = jax.nn.initializers.normal(0.5)
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
 
-def layer_of(converted, **settings):
-    return getattr(jaxlstm.nnx, converted.cell.upper()).from_converted(converted, **settings)
-
-
-def run(converted, x=X, **options):
-    layer = layer_of(converted)
-    return jax.jit(lambda x: layer(x, **options))(x)
-
-
-def run_torch(module):
-    return module(torch.from_numpy(X))[0].detach().numpy()
-
-
-def random_like(tree):
-    rng = np.random.default_rng(1)
-    return jax.tree.map(lambda a: rng.normal(0, 0.5, a.shape).astype(np.float32), tree)
+@pytest.fixture
+def layers(keras):
+    return QuickLayers(keras)
 
 
 @pytest.mark.parametrize("batch_first", backends.sample([False, True], False))
@@ -80,7 +67,7 @@ def test_parametrised_torch_weights(kind):
         with pytest.raises(ValueError, match=r"parametrised weight.* pass the module"):
             convert.from_torch(checkpoint, "rnn.")
     else:
-        assert_close(jaxlstm.nnx.LSTM.from_torch(checkpoint, "rnn.")(X), y)
+        assert_close(jaxlstm.nnx.LSTM.from_torch(checkpoint, "rnn.", time_major=False)(X), y)
 
 
 def test_torch_modules_that_need_a_word():
@@ -97,9 +84,6 @@ def test_torch_modules_that_need_a_word():
             convert.from_torch(source)
     with pytest.raises(TypeError, match="Doubled with a `forward` of its own"):
         convert.from_torch(Doubled(3, 5))
-    two.a.register_forward_hook(lambda module, inputs, outputs: None)
-    with pytest.warns(UserWarning, match="hooks are not converted"):
-        convert.from_torch(two, "a.")
 
 
 def test_states_go_to_and_from_torch():
@@ -119,28 +103,6 @@ def test_states_go_to_and_from_torch():
         convert.to_carry(layer, h, c[0])
     with pytest.raises(ValueError, match="`carry` must be this layer's"):
         convert.from_carry(layer, carry[0])
-
-
-@pytest.fixture
-def layers(keras):
-    """Keras's layers. The recurrent ones return sequences, and have no initialiser to compile."""
-
-    class Layers:
-        def __getattr__(self, name):
-            kind, settings = getattr(keras.layers, name), {}
-            if name.startswith(("LSTM", "GRU")):
-                settings = dict.fromkeys(["kernel_initializer", "recurrent_initializer"], "zeros")
-            if name in ("LSTM", "GRU", "RNN"):
-                settings["return_sequences"] = True
-            return lambda *args, **own: kind(*args, **settings | own)
-
-    return Layers()
-
-
-def sequential(keras, stack, width=3):
-    model = keras.Sequential([keras.Input((None, width)), *stack])
-    model.set_weights(random_like(model.get_weights()))
-    return model
 
 
 STACKS = {
@@ -254,11 +216,6 @@ def test_keras_models_that_need_a_word(keras, layers):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             convert.from_keras(source)
-    masked = sequential(keras, [layers.Masking(), layers.LSTM(4)])
-    with pytest.warns(UserWarning, match="Pass `mask`"):
-        convert.from_keras(masked)
-    with pytest.warns(UserWarning, match="initial state of .* comes from"):
-        convert.from_keras(functional(lambda x: layers.GRU(3)(x, initial_state=x[:, 0])))
 
 
 CELLS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell"]
@@ -320,11 +277,11 @@ def test_haiku(kind):
 
     params = random_like(jax.eval_shape(model.init, jax.random.key(0), X))
     before, names = jax.tree.map(np.copy, params), [kind.lower(), f"{kind.lower()}_1"]
-    layer = layer_of(convert.from_haiku(params, names))
+    layer = layer_of(convert.from_haiku(params, names), time_major=False)
     carry, y = jax.jit(lambda x: layer(x, return_carry=True))(X)
     expected, states = jax.jit(model.apply)(before, X)
     if kind == "LSTM":
-        states = [own.hidden for own in states], [own.cell for own in states]
+        states = [state.hidden for state in states], [state.cell for state in states]
     assert_close((y, convert.from_carry(layer, carry)), (expected, states))
     assert_equal(params, before)
     with pytest.raises(ValueError, match=f"name='{names[1]}': an? {kind} from 5 features to 2"):

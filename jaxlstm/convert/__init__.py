@@ -1,7 +1,8 @@
 """Reads the LSTMs and GRUs of other frameworks, and writes ours for PyTorch and ONNX.
 
-No framework is imported, except that ONNX needs the `onnx` package. The `from_converted` of `LSTM`
-and `GRU`, in `jaxlstm.nnx` and `jaxlstm.linen`, makes a layer from what the readers return.
+A framework is imported only to read its own modules, so arrays need none. ONNX needs the `onnx`
+package. The `from_converted` of `LSTM` and `GRU`, in `jaxlstm.nnx` and `jaxlstm.linen`, makes a
+layer from what the readers return.
 """
 
 from typing import Any
@@ -32,6 +33,8 @@ __all__ = [
 
 def from_flax(source: Any, variables: Any = None) -> Converted:
     """Reads an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell` of NNX or Linen.
+
+    A module is run, and refused unless it computes what the converted layer does.
 
     Args:
         source: The cell, or an `RNN` or `Bidirectional` around it. Or a parameter tree that holds

@@ -66,8 +66,8 @@ def sizes(direction: Direction, transposed: bool) -> Sizes:
         return Sizes("lstm", width, units, outputs)
     name, recurrent = direction.recurrent_kernel
     units, gates = recurrent.shape[order]
-    for cell, own in GATES.items():
-        if gates == len(own) * units:
+    for cell, letters in GATES.items():
+        if gates == len(letters) * units:
             return Sizes(cell, width, units, units)
     lstm, gru = (f"[{n}H, H]" if transposed else f"[H, {n}H]" for n in (4, 3))
     raise ValueError(
@@ -127,22 +127,22 @@ def assemble(
                 f"The layers must have one kind of cell, but `{basis}` is that of {NAMES[cell]} "
                 f"and `{direction.recurrent_kernel.name}` that of {NAMES[other]}."
             )
-        own = {
+        fields = {
             "recurrent_kernel": in_order(checked(direction.recurrent_kernel, outputs, columns)),
             "kernel": in_order(checked(direction.kernel, width, columns, why=why)),
         }
         biases = [checked(bias, columns) for bias in direction.biases]
         if biases and keeps_both_biases:
-            own["bias"], own["recurrent_bias"] = map(in_order, biases)
+            fields["bias"], fields["recurrent_bias"] = map(in_order, biases)
         elif biases:
             wide = np.promote_types(biases[0].dtype, np.float32) if biases[1:] else biases[0].dtype
-            own["bias"] = in_order(np.sum([bias.astype(wide) for bias in biases], 0, wide))
+            fields["bias"] = in_order(np.sum([bias.astype(wide) for bias in biases], 0, wide))
         if direction.peephole:
             flat = checked(direction.peephole, 3 * units)
-            own["peephole"] = reorder(flat, gates.replace("g", ""), "ifo").reshape(3, units)
+            fields["peephole"] = reorder(flat, gates.replace("g", ""), "ifo").reshape(3, units)
         if direction.projection:
-            own["projection"] = checked(direction.projection, units, outputs).copy()
-        return own
+            fields["projection"] = checked(direction.projection, units, outputs).copy()
+        return fields
 
     params, width, why = {}, in_features, f"to match `{basis}` and the input's width"
     for k, directions in enumerate(layers):
@@ -150,7 +150,7 @@ def assemble(
             params[f"layer_{k}{suffix}"] = convert(direction, width, why)
         width = outputs * len(directions)
         why = f"to match `{basis}` and the layer before"
-    dtypes = {a.dtype for own in params.values() for name, a in own.items() if "bias" not in name}
+    dtypes = {a.dtype for p in params.values() for name, a in p.items() if "bias" not in name}
     with jax.numpy_dtype_promotion("standard"):
         param_dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
     inferred = {

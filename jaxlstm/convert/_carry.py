@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlstm._layers import carries
+from jaxlstm._layers.stack import Stack
 from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import tensor
 
@@ -23,7 +25,15 @@ def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
         >>> h, c = torch.zeros(2, 5, 8), torch.ones(2, 5, 8)
         >>> y = layer(jnp.ones((5, 10, 3)), convert.to_carry(layer, h, c))
     """
-    template, is_lstm = _template(layer)
+    stack, template = _template(layer)
+    is_lstm = stack.cell == "lstm"
+    for name, state in ("h", h), ("c", c):
+        if fields := getattr(state, "_fields", None):
+            raise TypeError(
+                f"`{name}` must be one part of the state, but is a {type(state).__name__} with the "
+                f"fields {fields}. Pass them apart, as in `to_carry(layer, [state.hidden], "
+                "[state.cell])` for Haiku."
+            )
     if is_lstm and c is None:
         raise TypeError("An LSTM's state has both `h` and `c`, but `c` is missing.")
     if not is_lstm and c is not None:
@@ -33,8 +43,8 @@ def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
     for i, (name, state) in enumerate(given.items()):
         widths = [leaf.shape[0] for leaf in leaves[i :: len(given)]]
         is_list = isinstance(state, list | tuple)
-        arrays: Any = [_floats(name, own) for own in state] if is_list else _floats(name, state)
-        shapes = [own.shape for own in arrays] if is_list or jnp.ndim(arrays) else []
+        arrays: Any = [_floats(name, part) for part in state] if is_list else _floats(name, state)
+        shapes = [array.shape for array in arrays] if is_list or jnp.ndim(arrays) else []
         if [shape[-1:] for shape in shapes] != [(width,) for width in widths]:
             raise ValueError(
                 f"`{name}` must have an entry for each layer and direction, with {widths} units, "
@@ -59,7 +69,7 @@ def from_carry(layer: Any, carry: Any) -> Any:
         >>> h.shape
         (2, 5, 8)
     """
-    template, is_lstm = _template(layer)
+    stack, template = _template(layer)
     leaves = jax.tree.leaves(carry)
     widths = [leaf.shape for leaf in jax.tree.leaves(template)]
     if [jnp.shape(leaf)[-1:] for leaf in leaves] != widths:
@@ -68,21 +78,25 @@ def from_carry(layer: Any, carry: Any) -> Any:
             f"{jax.tree.map(jnp.shape, carry)}."
         )
 
+    carries.split(stack, carry, "carry")  # which refuses another library's order of the arrays
+
     def stacked(arrays: list[jax.Array]) -> Any:
-        return jnp.stack(arrays) if len({own.shape for own in arrays}) == 1 else arrays
+        return jnp.stack(arrays) if len({array.shape for array in arrays}) == 1 else arrays
 
-    return (stacked(leaves[1::2]), stacked(leaves[::2])) if is_lstm else stacked(leaves)
+    if stack.cell == "lstm":
+        return stacked(leaves[1::2]), stacked(leaves[::2])
+    return stacked(leaves)
 
 
-def _template(layer: Any) -> tuple[Any, bool]:
-    """The shapes of the layer's carry for one sequence, and whether it is an LSTM's."""
+def _template(layer: Any) -> tuple[Stack, Any]:
+    """The layer's settings, and the shapes of its carry for one sequence."""
     if not hasattr(layer, "_as_converted"):
         raise TypeError(
             "`layer` must be an LSTM or GRU of jaxlstm.nnx or jaxlstm.linen, but is a "
             f"{type(layer).__name__}."
         )
     stack = layer._settings() if callable(layer._settings) else layer._settings  # Linen's, or NNX's
-    return jax.eval_shape(lambda: stack.initialize_carry((), None)), stack.cell == "lstm"
+    return stack, jax.eval_shape(lambda: stack.initialize_carry((), None))
 
 
 def _floats(name: str, value: Any) -> jax.Array:

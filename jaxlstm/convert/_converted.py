@@ -11,6 +11,7 @@ import numpy as np
 from jaxlstm._cells import gru, lstm
 from jaxlstm._layers import structure
 from jaxlstm._layers.stack import Params, Stack
+from jaxlstm._runtime import arguments
 from jaxlstm._runtime.int8 import QuantizedMatrix
 
 NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
@@ -53,7 +54,7 @@ def _check_set(converted: Converted, given: Collection[str], remedy: str) -> Non
     if missing := {name: why for name, why in converted.unset.items() if name not in given}:
         names = " or ".join(f"`{name}`" for name in missing)
         raise ValueError(
-            f"The source does not record {names}. {remedy} {' '.join(missing.values())}"
+            f"The source does not record {names}. {' '.join(missing.values())} {remedy}"
         )
 
 
@@ -71,20 +72,35 @@ def layer_settings(
             f"These are the weights of {NAMES[converted.cell]}, and this layer is "
             f"{NAMES[layer.cell]}. Use `{theirs}` in place of `{ours}`."
         )
-    if "_structure" in converted.settings and (fixed := overrides.keys() & _STRUCTURAL):
+    _check_set(converted, overrides, "Pass it to `from_converted` or `from_torch`.")
+    settings = {**converted.settings, **overrides}
+    if "_structure" not in converted.settings:
+        return settings
+    if fixed := (overrides.keys() & _STRUCTURAL) - converted.unset.keys():
         raise TypeError(
             f"{sorted(fixed)} cannot be set, because this model's layers have settings that the "
             "constructor cannot express."
         )
-    _check_set(converted, overrides, "Pass it as a keyword argument when you make the layer.")
-    return {**converted.settings, **overrides}
+    if "reset_after" in converted.unset:
+        settings["_structure"] = _with_reset(settings["_structure"], settings.pop("reset_after"))
+    return settings
+
+
+def _with_reset(model: structure.Structure, reset_after: bool) -> structure.Structure:
+    arguments.flag("reset_after", reset_after)
+
+    def changed(layer: structure.Layer) -> structure.Layer:
+        directions = (direction._replace(reset_after=reset_after) for direction in layer.directions)
+        return layer._replace(directions=tuple(directions))
+
+    return model._replace(layers=tuple(map(changed, model.layers)))
 
 
 def layer_params(converted: Converted, stack: Stack) -> dict[str, dict[str, jax.Array]]:
     """The parameters for a layer with these settings, which must leave their shapes alone."""
     initializers, key = stack.parameters(converted.in_features), jax.random.key(0)
     expected = jax.tree.map(lambda init: jax.eval_shape(init, key).shape, initializers)
-    params = {name: dict(own) for name, own in converted.params.items()}
+    params = {name: dict(fields) for name, fields in converted.params.items()}
     for name in params.keys() & expected.keys():  # a state that is still to be learned starts at 0
         for field in expected[name].keys() & {"initial_c", "initial_h"}:
             params[name].setdefault(field, np.zeros(expected[name][field], np.float32))
@@ -133,7 +149,7 @@ def of_any(layer: Any, *, unused: Collection[str] = ()) -> Converted:
 def of_layer(stack: Stack, params: Params) -> Converted:
     if isinstance(params["layer_0"]["kernel"], QuantizedMatrix):
         raise ValueError("This layer is quantised. Convert the float layer that it was made from.")
-    arrays = {name: jax.tree.map(np.asarray, dict(own)) for name, own in params.items()}
+    arrays = {name: jax.tree.map(np.asarray, dict(fields)) for name, fields in params.items()}
     settings = {name: getattr(stack, name) for name in ("time_major", *stack.model_settings)}
     if stack.requires:
         settings["requires"] = stack.requires

@@ -1,37 +1,39 @@
 """Reads Flax's cells, `RNN` and `Bidirectional`, from NNX or Linen. Importing it imports Flax."""
 
+import inspect
 import operator
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import nnx
-from flax.nnx.nn.recurrent import Bidirectional as NNXBidirectional
 
 from jaxlstm._layers import drop_in, flax_cells
-from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Tensor, tensor
+from jaxlstm.convert import _flax_tree, _join, _proof
 from jaxlstm.convert._converted import Converted
 
-# The layers of each kind of cell: those on the input and those on h, in the order of our gates.
-_LAYOUTS = [
-    (("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho")),
-    (("ir", "iz", "in"), ("hr", "hz", "hn")),
-    *dict.fromkeys(flax_cells.NNX_LINEARS.values()),
-]
+Bidirectional = nn.Bidirectional | nnx.Bidirectional
+RNN = nn.RNN | nnx.RNN
+LinenCell = nn.LSTMCell | nn.OptimizedLSTMCell | nn.GRUCell
+Cell = LinenCell | nnx.LSTMCell | nnx.OptimizedLSTMCell | nnx.GRUCell
+Module = Bidirectional | RNN | Cell
+
 _MERGES = {
     nn.Bidirectional.merge_fn: "concat",
-    nnx.nn.recurrent._concatenate: "concat",
+    inspect.signature(nnx.Bidirectional.__init__).parameters["merge_fn"].default: "concat",
     **dict.fromkeys([jnp.add, operator.add], "sum"),
     **dict.fromkeys([jnp.multiply, operator.mul], "mul"),
 }
+_REMEDY = "To read the weights alone, pass its parameters."
 
 
-def read(source: Any, variables: Any) -> Converted:
-    sources = source if isinstance(source, list | tuple) else [source]
+def read(source: object, variables: Mapping[str, Mapping[str, object]] | None) -> Converted:
+    sources = cast(
+        Sequence[Module | _flax_tree.Tree], source if isinstance(source, list | tuple) else [source]
+    )  # which `_cells` checks
     if not sources:
         raise ValueError("`source` is an empty list.")
     if variables is not None:
@@ -39,128 +41,117 @@ def read(source: Any, variables: Any) -> Converted:
             raise TypeError(
                 "`variables` is for one Linen module. In a list, `bind` each to its own."
             )
-        sources = [source.bind(variables)]
-    layouts = {own.time_major for own in sources if hasattr(own, "time_major")}
-    if len(layouts) > 1:
-        raise ValueError("The layers of a stack must agree in `time_major`.")
-    dtypes = {cell.dtype for own in sources for cell in _cells(own)}
+        sources = [cast(Module, source.bind(variables))]
+    modules = [given for given in sources if not isinstance(given, Mapping)]
+    dtypes = {cell.dtype for module in modules for cell in _cells(module)}
     if len(dtypes) > 1:
         raise ValueError(f"The cells must agree in `dtype`, but have {dtypes}.")
-    layers = [_layer(own) for own in sources]
-    return _join.join(layers, time_major=True in layouts, dtype=next(iter(dtypes), None))
+    layouts = {module.time_major for module in modules if not isinstance(module, Cell)}
+    if len(layouts) > 1:
+        raise ValueError("The layers of a stack must agree in `time_major`.")
+    layers = [_flax_tree.layer(s) if isinstance(s, Mapping) else _layer(s) for s in sources]
+    converted = _join.join(layers, time_major=True in layouts, dtype=next(iter(dtypes), None))
+    for given, layer in zip(sources, layers, strict=True):
+        if not isinstance(given, Mapping):
+            _prove(given, layer)
+    return converted
 
 
-def _cells(source: Any) -> list[Any]:
-    """A module's cell for each direction. A tree of parameters has none."""
-    if isinstance(source, Mapping):
-        return []
-    if isinstance(source, nn.Bidirectional | NNXBidirectional):
-        return _cells(source.forward_rnn) + _cells(source.backward_rnn)
-    if isinstance(source, nn.RNN | nnx.RNN):
-        source = source.cell
-    if isinstance(source, nn.RNNCellBase):
-        drop_in.check_cell(source, flax_cells.LINEN_CELLS)
-    elif isinstance(source, nnx.RNNCellBase):
-        flax_cells.nnx_linears(source)
+def _cells(module: object) -> list[Cell]:
+    """A module's cell for each direction, once it is known to have no code of the user's."""
+    if isinstance(module, Bidirectional | RNN):
+        # Flax's own subclasses, as from `nn.remat`, and our drop-ins are left to the check.
+        for kind in type(module).__mro__:
+            if "__call__" in vars(kind) and not kind.__module__.startswith(("flax.", "jaxlstm.")):
+                raise TypeError(
+                    f"`source` is or holds a {kind.__name__} with a `__call__` of its own, which "
+                    f"may compute anything. {_REMEDY}"
+                )
+    if isinstance(module, Bidirectional):
+        return _cells(module.forward_rnn) + _cells(module.backward_rnn)
+    cell = module.cell if isinstance(module, RNN) else module
+    if isinstance(cell, nn.RNNCellBase):
+        drop_in.check_cell(cell, flax_cells.LINEN_CELLS)
+    elif isinstance(cell, nnx.RNNCellBase):
+        flax_cells.nnx_linears(cell)
     else:
         raise TypeError(
             "`source` must be a Flax cell, `RNN` or `Bidirectional`, the parameters of one, or a "
-            f"list of those, but is or holds a {type(source).__name__}."
+            f"list of those, but is or holds a {type(cell).__name__}."
         )
-    return [source]
+    return [cast(Cell, cell)]
 
 
-def _layer(source: Any) -> _join.Layer:
-    if isinstance(source, Mapping):
-        return _layer_in_tree(nnx.to_pure_dict(source) if isinstance(source, nnx.State) else source)
-    if isinstance(source, nn.Bidirectional | NNXBidirectional):
-        if source.merge_fn not in _MERGES:
+def _layer(module: Module) -> _join.Layer:
+    if isinstance(module, Bidirectional):
+        if module.merge_fn not in _MERGES:
             raise ValueError(
-                f"`merge_fn` must be the default, jnp.add or jnp.multiply, not {source.merge_fn}."
+                f"`merge_fn` must be the default, jnp.add or jnp.multiply, not {module.merge_fn}."
             )
-        return _join.Layer(
-            [*map(_cell_part, _cells(source), (False, True))], _MERGES[source.merge_fn]
-        )
-    reverse = getattr(source, "reverse", False)
-    if reverse and not source.keep_order:
+        return _join.Layer([*map(_part, _cells(module), (False, True))], _MERGES[module.merge_fn])
+    reverse = isinstance(module, RNN) and module.reverse
+    if isinstance(module, RNN) and reverse and not module.keep_order:
         raise ValueError(
             "With `reverse=True`, our layers leave y in input order, so the RNN must have "
             "`keep_order=True`. The drop-ins for `RNN` take either."
         )
-    return _join.Layer([_cell_part(_cells(source)[0], reverse)])
+    return _join.Layer([_part(_cells(module)[0], reverse)])
 
 
-def _cell_part(cell: Any, reverse: bool) -> _join.Part:
+def _part(cell: Cell, reverse: bool) -> _join.Part:
     kinds = [*flax_cells.LINEN_CELLS, *flax_cells.NNX_LINEARS]
     base = next(kind for kind in kinds if isinstance(cell, kind))
     is_zero = cell.carry_init in (None, jax.nn.initializers.zeros)
-    if not is_zero or drop_in.overrides(cell, base, "initialize_carry"):
+    is_patched = "initialize_carry" in vars(cell)
+    if not is_zero or is_patched or drop_in.overrides(cell, base, "initialize_carry"):
         raise ValueError(
             "The cell has an initial carry of its own, and our layers start from zero. Pass its "
             "parameters instead, and its carry as `initial_carry` in each call."
         )
     if isinstance(cell, nnx.Module):
+        # A frozen weight is no `Param`, so each is read as its layer reads it.
+        names = [
+            name for side in flax_cells.NNX_LINEARS[flax_cells.nnx_base(cell)] for name in side
+        ]
+        linears = {name: getattr(cell, name) for name in names}
         params = nnx.to_pure_dict(nnx.state(cell, nnx.Param))
-    elif cell.scope is None or not (params := cell.variables.get("params")):
+        for name, linear in linears.items():
+            fields = ["kernel", "bias"][: 1 + linear.use_bias]
+            params.setdefault(name, {}).update({f: getattr(linear, f)[...] for f in fields})
+    elif cell.scope is None or not (params := dict(cell.variables.get("params", {}))):
         raise ValueError(
             "The Linen cell has no parameters. Pass `variables`, or the part of the parameter tree "
             "that is the cell's."
         )
     gate, squash = drop_in.activations(cell)
-    is_gru = isinstance(cell, nn.GRUCell | nnx.GRUCell)
-    activations = (gate, squash) if is_gru else (gate, squash, squash)
-    return _part(type(cell).__name__, params, reverse=reverse, activations=activations)
+    activations = (gate, squash) if _is_gru(cell) else (gate, squash, squash)
+    return _flax_tree.part(type(cell).__name__, params, reverse=reverse, activations=activations)
 
 
-def _layer_in_tree(tree: Mapping[Any, Any]) -> _join.Layer:
-    """The only cell or `Bidirectional` in a tree of parameters, with Flax's default settings."""
-    found = dict(_cells_in_tree(tree, "source"))
-    paths = sorted(found, reverse=True)
-    is_pair = len(paths) == 2 and paths[0].replace("'forward_rnn'", "'backward_rnn'") == paths[1]
-    if len(paths) == 1 or is_pair:
-        return _join.Layer([_part(p, found[p], reverse=bool(i)) for i, p in enumerate(paths)])
-    if not paths:
-        raise ValueError(f"`source` has no parameters of an LSTM or GRU cell under {list(tree)}.")
-    parts = {path: _part(path, own) for path, own in found.items()}
-    lines = (f"\n  {path}: {p.describe()}" for path, p in parts.items())
-    raise ValueError(
-        f"`source` has several cells. Pass one, or a list of them to stack:{''.join(lines)}"
-    )
+def _is_gru(cell: Cell) -> bool:
+    return isinstance(cell, nn.GRUCell | nnx.GRUCell)
 
 
-def _layout(params: Mapping[Any, Any]) -> Any:
-    return next((own for own in _LAYOUTS if {*own[0], *own[1]} <= params.keys()), None)
+def _prove(module: Module, layer: _join.Layer) -> None:
+    cell = _cells(module)[0]
+    converted = _join.join([layer], time_major=getattr(module, "time_major", False))
+    stored = converted.settings["param_dtype"]
 
+    def run(probe: _proof.Probe) -> _proof.Results:
+        # An NNX module counts the keys that it draws, so a copy is called.
+        call: Callable[..., Any] = nnx.clone(module) if isinstance(module, nnx.Module) else module
+        wide = jnp.result_type(stored, cell.dtype or stored, jnp.float32)  # as the carry will be
+        x, h, c = jax.tree.map(lambda a: jnp.asarray(a, wide), (probe.x, probe.h, probe.c))
+        carries = h if _is_gru(cell) else list(zip(c, h, strict=True))
+        carry = tuple(carries) if isinstance(module, Bidirectional) else carries[0]
+        if isinstance(module, Bidirectional | RNN):
+            results = call(x, initial_carry=carry)
+            return _proof.Results(np.asarray(results[1] if module.return_carry else results, float))
+        outputs = []
+        for x_t in jnp.unstack(x, axis=1):
+            carry, y_t = call(carry, x_t)
+            outputs.append(np.asarray(y_t, float))
+        return _proof.Results(np.stack(outputs, axis=1))
 
-def _cells_in_tree(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, Mapping) and _layout(tree):
-        yield path, tree
-    elif isinstance(tree, Mapping):
-        for key, value in tree.items():
-            yield from _cells_in_tree(value, f"{path}[{key!r}]")
-
-
-def _part(path: str, params: Mapping[str, Any], **settings: Any) -> _join.Part:
-    params = nn.unbox(params)
-    if (layout := _layout(params)) is None:
-        raise ValueError(f"`{path}` lacks some of a cell's layers, and has only {list(params)}.")
-    names = [*layout[0], *layout[1]]
-    if others := [key for key in params if key not in (*names, "rngs")] + [
-        f"{name}/{key}" for name in names for key in params[name] if key not in ("kernel", "bias")
-    ]:
-        raise ValueError(f"`{path}` has parameters that are no part of an LSTM or GRU: {others}.")
-
-    def joined(layers: tuple[str, ...], field: str) -> Tensor:
-        def block(name: str) -> np.ndarray:
-            if "kernel" not in (own := params[name]):
-                raise ValueError(f"`{path}` has no `{name}/kernel`.")
-            if own.get(field) is None:  # each cell has a bias on only some of its layers
-                return np.zeros_like(own["kernel"][0])
-            return tensor(f"{path}/{name}/{field}", own[field]).value
-
-        label = f"{path}/{'+'.join(layers)}/{field}"
-        return Tensor(label, np.concatenate([block(name) for name in layers], -1))
-
-    kernel, recurrent = (joined(layers, "kernel") for layers in layout)
-    biases = [joined(layers, "bias") for layers in layout]
-    return _join.part(Direction(kernel, recurrent, biases), transposed=False, **settings)
+    name = f"The {type(module).__name__}"
+    _proof.check(converted, run, name=name, remedy=_REMEDY, dtypes=[stored, cell.dtype or stored])

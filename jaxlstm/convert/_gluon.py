@@ -12,11 +12,14 @@ _NAMING = _named.Naming(
     biases=("i2h_bias", "h2h_bias"),
     projection="h2r_weight",
     templates=("l{layer}_{field}", "r{layer}_{field}"),
+    layout='It is True for Gluon\'s default layout, "TNC", and False for "NTC".',
 )
 
 
 def from_gluon(params: Mapping[str, Any], prefix: str = "") -> Converted:
-    """Reads a Gluon `LSTM`, `GRU` or cell of either, and infers all its settings.
+    """Reads a Gluon `LSTM`, `GRU` or cell of either.
+
+    The parameters do not record a layer's layout, so `from_converted` needs `time_major`.
 
     Args:
         params: Names such as `l0_i2h_weight`, with Gluon parameters, MXNet arrays or NumPy arrays.

@@ -54,18 +54,20 @@ def join(layers: Sequence[Layer], *, flip_output: bool = False, **settings: Any)
     """`settings` are those that all the layers share, such as `time_major`."""
     _check(layers)
     parts = {
-        name: own
+        name: direction
         for index, layer in enumerate(layers)
-        for name, own in zip(structure.names(index), layer.parts, strict=False)
+        for name, direction in zip(structure.names(index), layer.parts, strict=False)
     }
     params, cell = _with_the_same_fields(parts), parts["layer_0"].cell
-    dtypes = {own[name].dtype for own in params.values() for name in ("kernel", "recurrent_kernel")}
+    dtypes = {p[name].dtype for p in params.values() for name in ("kernel", "recurrent_kernel")}
     with jax.numpy_dtype_promotion("standard"):
         settings["param_dtype"] = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
     if cell == "lstm":
         settings |= {"use_peepholes": "peephole" in params["layer_0"], "projection_features": None}
-    own = [structure.Layer(tuple(p.direction for p in both), merge) for both, merge in layers]
-    return _converted.of_structure(cell, structure.of_layers(own, flip_output), params, **settings)
+    model = [structure.Layer(tuple(p.direction for p in both), merge) for both, merge in layers]
+    return _converted.of_structure(
+        cell, structure.of_layers(model, flip_output), params, **settings
+    )
 
 
 def _with_the_same_fields(parts: Mapping[str, Part]) -> dict[str, dict[str, np.ndarray]]:
@@ -94,18 +96,18 @@ def _check(layers: Sequence[Layer]) -> None:
     first = layers[0].parts[0]
     width = len(first.params["kernel"])
     for parts, merge in layers:
-        for own in parts:
-            if own.cell != first.cell:
+        for other in parts:
+            if other.cell != first.cell:
                 raise ValueError(
                     f"The layers must have one kind of cell, but `{first.name}` is that of "
-                    f"{NAMES[first.cell]} and `{own.name}` that of {NAMES[own.cell]}. Convert "
+                    f"{NAMES[first.cell]} and `{other.name}` that of {NAMES[other.cell]}. Convert "
                     "each by itself."
                 )
-            if (inputs := len(own.params["kernel"])) != width:
+            if (inputs := len(other.params["kernel"])) != width:
                 raise ValueError(
-                    f"`{own.name}` reads {inputs} features, but the input of its layer has {width}."
+                    f"`{other.name}` reads {inputs} features, but its layer's input has {width}."
                 )
-        units = [own.direction.hidden_features for own in parts]
+        units = [side.direction.hidden_features for side in parts]
         is_side_by_side = merge in ("concat", "separate")
         if not is_side_by_side and len(set(units)) > 1:
             raise ValueError(f"Directions with {units} units cannot be merged by {merge!r}.")

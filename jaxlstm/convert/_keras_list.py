@@ -1,10 +1,11 @@
-"""Keras's weight lists, whose layers have to be told from their shapes."""
+"""Keras's weight lists, which do not record where one layer ends and the next begins."""
 
+import dataclasses
 import functools
-import itertools
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
+
+from jax.typing import ArrayLike
 
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _join
@@ -13,40 +14,64 @@ from jaxlstm.convert._converted import Converted
 
 ORDERS = {"lstm": "ifgo", "gru": "zrn"}
 
-# A way to read a list: for each layer its merge, or None if it has one direction.
-_Reading = tuple[str | None, ...]
+_RESET_AFTER = (
+    "Only a bias shows a GRU's `reset_after`. Keras 3's default is True, and that of Keras before "
+    "TensorFlow 2 was False."
+)
+
+_Merges = tuple[str | None, ...]  # for each layer its merge, or None if it has one direction
 
 
-def read(weights: Sequence[Any], bidirectional: bool | None, merge: str) -> Converted:
+class _Reading(NamedTuple):
+    directions: list[Direction]
+    merges: _Merges
+
+    def as_arguments(self) -> str:
+        """What selects this reading."""
+        if "sum" in self.merges and "concat" in self.merges[:-1]:
+            return "layers that differ in their merge, which only the model itself can give"
+        merge = ', merge="sum"' if "sum" in self.merges else ""
+        text = f"bidirectional={tuple(map(bool, self.merges))}{merge}"
+        return f"{text}, for layers with{'out' * (not self.directions[0].biases)} biases"
+
+
+def read(
+    weights: Sequence[ArrayLike], bidirectional: bool | Sequence[bool] | None, merge: str
+) -> Converted:
     if merge not in ("concat", "sum", "separate"):
         raise ValueError(
             f"`merge` must be 'concat', 'sum' or 'separate', but is {merge!r}. For Keras's other "
             "merges, pass the layer or the model itself."
         )
-    directions = _directions(weights)
+    if not weights:
+        raise ValueError("`weights` is empty. Keras makes a layer's weights when it is built.")
+    tensors = [tensor(f"weights[{i}]", value) for i, value in enumerate(weights)]
+    groupings = [_directions(tensors, has_biases) for has_biases in _bias_options(tensors)]
     if bidirectional is None and merge == "concat":
-        reading = _infer([sizes(own, transposed=False) for own in directions])
-    elif bidirectional is None or arguments.flag("bidirectional", bidirectional):
-        if len(directions) % 2:
-            raise ValueError(
-                "`weights` must hold two directions for each bidirectional layer, "
-                f"but holds {len(directions)}."
-            )
-        reading = (merge,) * (len(directions) // 2)
-    elif merge == "concat":
-        reading = (None,) * len(directions)
+        readings = _by_shapes(groupings)
     else:
-        raise ValueError(f"`merge={merge!r}` needs `bidirectional=True`.")
+        readings = _as_told(groupings, True if bidirectional is None else bidirectional, merge)
+    if len(readings) > 1:
+        lines = dict.fromkeys(f"\n  {reading.as_arguments()}" for reading in readings)
+        raise ValueError(
+            "The shapes in `weights` fit several models. Pass the Keras model itself, or say "
+            f"which of its layers are bidirectional, as in one of these:{''.join(lines)}"
+        )
+    ((directions, merges),) = readings
     remaining, layers = iter(directions), []
-    for own in reading:
-        parts = [_part(next(remaining), reverse) for reverse in (False, True)[: 1 + bool(own)]]
-        layers.append(_join.Layer(parts, own or "concat"))
-    return _join.join(layers)
+    for joined_by in merges:
+        parts = [_part(next(remaining), back) for back in (False, True)[: 1 + bool(joined_by)]]
+        layers.append(_join.Layer(parts, joined_by or "concat"))
+    converted = _join.join(layers)
+    if converted.cell == "gru" and not directions[0].biases:
+        converted.settings.pop("reset_after", None)
+        return dataclasses.replace(converted, unset={"reset_after": _RESET_AFTER})
+    return converted
 
 
-def direction(own: Sequence[Tensor]) -> Direction:
+def direction(arrays: Sequence[Tensor]) -> Direction:
     """From a cell's kernel, its recurrent kernel and any bias."""
-    kernel, recurrent, *biases = own
+    kernel, recurrent, *biases = arrays
     cell, _, units, _ = sizes(Direction(kernel, recurrent), transposed=False)
     columns = len(ORDERS[cell]) * units
     if biases and biases[0].value.shape == (2 * columns,):
@@ -63,103 +88,99 @@ def direction(own: Sequence[Tensor]) -> Direction:
     return Direction(kernel, recurrent, biases)
 
 
-def _part(own: Direction, reverse: bool) -> _join.Part:
-    reset_after = sizes(own, transposed=False).cell == "lstm" or len(own.biases) != 1
+def _part(arrays: Direction, reverse: bool) -> _join.Part:
+    reset_after = sizes(arrays, transposed=False).cell == "lstm" or len(arrays.biases) != 1
     return _join.part(
-        own, transposed=False, orders=ORDERS, reverse=reverse, reset_after=reset_after
+        arrays, transposed=False, orders=ORDERS, reverse=reverse, reset_after=reset_after
     )
 
 
-def _directions(weights: Sequence[Any]) -> list[Direction]:
-    if not weights:
-        raise ValueError("`weights` is empty. Keras makes a layer's weights when it is built.")
-    tensors = [tensor(f"weights[{i}]", value) for i, value in enumerate(weights)]
-    fields = ["kernel", "recurrent_kernel"]
-    if _has_biases([own.value.shape for own in tensors]):
-        fields.append("bias")
-    directions = []
-    for start in range(0, len(tensors), len(fields)):
-        own = tensors[start : start + len(fields)]
-        if len(own) > 1:
-            # Another kind of layer is a likelier fault than a short list.
-            directions.append(direction(own))
-        if len(own) < len(fields):
-            raise ValueError(
-                f"`weights` must hold {', '.join(fields)} for each layer, but has no "
-                f"{fields[len(own)]} after `{own[-1].name}`."
-            )
-    return directions
-
-
-def _has_biases(shapes: Sequence[tuple[int, ...]]) -> bool:
+def _bias_options(tensors: Sequence[Tensor]) -> list[bool]:
     """Whether every third array is a bias. That of a GRU may be [2, 3H], and so may a kernel."""
+    shapes = [array.shape for _, array in tensors]
     if len(shapes) < 3 or len(shapes[2]) != 2:
-        return len(shapes) > 2 and len(shapes[2]) == 1
+        return [len(shapes) > 2 and len(shapes[2]) == 1]
     recurrent = shapes[1]
     if len(recurrent) != 2 or shapes[2] != (2, 3 * recurrent[0]):
-        return False
+        return [False]
     if len(shapes) % 2 or set(shapes[1::2]) != {recurrent}:  # they are no pairs of kernels
-        return True
+        return [True]
     fits_biases = (
         len(shapes) % 3 == 0
         and set(shapes[2::3]) == {shapes[2]}
         and set(shapes[1::3]) == {recurrent}
     )
-    if fits_biases:
-        warnings.warn(
-            f"`weights` is read as {len(shapes) // 3} GRUs with biases. With H = 2 it also fits "
-            f"{len(shapes) // 2} without. If it is those, convert each layer by itself.",
-            stacklevel=5,
-        )
-    return fits_biases
+    return [True, False] if fits_biases else [False]
 
 
-def _infer(shapes: Sequence[Sizes]) -> _Reading:
-    """The reading that fits the shapes. If several do, it has the fewest bidirectional layers."""
-    fitting = _readings(shapes, ["concat"])
-    if fitting == [(None, None), ("concat",)]:
+def _directions(tensors: Sequence[Tensor], has_biases: bool) -> list[Direction]:
+    fields, directions = ["kernel", "recurrent_kernel", "bias"][: 2 + has_biases], []
+    for start in range(0, len(tensors), len(fields)):
+        arrays = tensors[start : start + len(fields)]
+        if len(arrays) > 1:
+            # Another kind of layer is a likelier fault than a short list.
+            directions.append(direction(arrays))
+        if len(arrays) < len(fields):
+            raise ValueError(
+                f"`weights` must hold {', '.join(fields)} for each layer, but has no "
+                f"{fields[len(arrays)]} after `{arrays[-1].name}`."
+            )
+    return directions
+
+
+def _as_told(
+    groupings: Sequence[list[Direction]], bidirectional: bool | Sequence[bool], merge: str
+) -> list[_Reading]:
+    """The readings that have as many directions as `bidirectional` implies."""
+    is_each = isinstance(bidirectional, Sequence)
+    given = bidirectional if isinstance(bidirectional, Sequence) else [bidirectional]
+    flags = [arguments.flag("bidirectional", flag) for flag in given]
+    if merge != "concat" and not any(flags):
+        raise ValueError(f"`merge={merge!r}` needs `bidirectional=True`.")
+    readings, count = [], len(flags) + sum(flags)
+    for directions in groupings:
+        repeats = 1 if is_each else len(directions) // count
+        if repeats * count == len(directions):
+            merges = tuple(merge if flag else None for flag in flags * repeats)
+            readings.append(_Reading(directions, merges))
+    if not readings:
         raise ValueError(
-            "`weights` fits both one bidirectional layer and a stack of two, since the input is as "
-            "wide as h. Pass `bidirectional=True` or `bidirectional=False`."
+            "`weights` must hold two directions for each bidirectional layer and one for each "
+            f"other, but holds {len(groupings[0])}, and `bidirectional` is {bidirectional!r}."
         )
-    every = _readings(shapes, ["concat", "sum"])
-    if every and not fitting:
+    return readings
+
+
+def _by_shapes(groupings: Sequence[list[Direction]]) -> list[_Reading]:
+    """The readings in which each layer is as wide as the output of the one before."""
+    readings = [
+        _Reading(directions, merges)
+        for directions in groupings
+        for merges in _fitting([sizes(arrays, transposed=False) for arrays in directions])
+    ]
+    if len(readings) == 1 and "sum" in readings[0].merges:  # or "mul", or "ave"
         raise ValueError(
-            f"`weights` fits only if directions are merged unit by unit, as in {_spell(every[0])}. "
-            "Pass the Keras model itself, or `merge='sum'`."
+            "`weights` fits only if directions are merged unit by unit. Pass the Keras model "
+            f"itself, or say so. It fits {readings[0].as_arguments()}."
         )
-    if not fitting:
-        return (None,) * len(shapes)  # joining these names the array that does not fit
-    if others := [reading for reading in every if reading != fitting[0]]:
-        warnings.warn(
-            f"`weights` is read as {_spell(fitting[0])}, but it also fits "
-            f"{' and '.join(map(_spell, others))}. Pass the Keras model itself, or say which with "
-            "`bidirectional` and `merge`.",
-            stacklevel=4,
-        )
-    return fitting[0]
+    # If none fits, joining plain layers names the array that is at fault.
+    return readings or [_Reading(groupings[0], (None,) * len(groupings[0]))]
 
 
-def _readings(shapes: Sequence[Sizes], merges: Sequence[str], most: int = 6) -> list[_Reading]:
+def _fitting(shapes: Sequence[Sizes], most: int = 6) -> list[_Merges]:
     """The first few readings that fit. The last layer's merge leaves no trace in the shapes."""
 
     @functools.cache
-    def continuations(start: int, width: int) -> list[_Reading]:
+    def continuations(start: int, width: int) -> list[_Merges]:
         if start == len(shapes):
             return [()]
-        if (own := shapes[start]).inputs != width:
+        if (first := shapes[start]).inputs != width:
             return []
-        found: list[_Reading] = [(None, *rest) for rest in continuations(start + 1, own.units)]
-        if own in shapes[start + 1 : start + 2]:
-            for merge in merges if shapes[start + 2 :] else merges[:1]:
-                joined = own.units * (2 if merge == "concat" else 1)
+        found: list[_Merges] = [(None, *rest) for rest in continuations(start + 1, first.units)]
+        if first in shapes[start + 1 : start + 2]:
+            for merge in ("concat", "sum") if shapes[start + 2 :] else ("concat",):
+                joined = first.units * (2 if merge == "concat" else 1)
                 found += [(merge, *rest) for rest in continuations(start + 2, joined)]
         return found[:most]
 
     return continuations(0, shapes[0].inputs)
-
-
-def _spell(reading: _Reading) -> str:
-    kinds = {None: "plain", "concat": "bidirectional", "sum": "summed bidirectional"}
-    runs = [f"{len(list(run))} {kinds[merge]}" for merge, run in itertools.groupby(reading)]
-    return f"[{', then '.join(runs)}]"

@@ -1,134 +1,149 @@
 """Finds the recurrent layers of a Keras model, and establishes that they are a stack."""
 
 import itertools
-import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import keras
+from keras import layers
+from keras.layers import Layer
+
+from jaxlstm.convert import _keras_calls
 from jaxlstm.convert._assemble import describe
+from jaxlstm.convert._keras_calls import Call, Calls
 
-_RECURRENT = "Bidirectional", "RNN", "LSTMCell", "GRUCell", "StackedRNNCells"
+_SEQUENCE_LAYERS = layers.RNN, layers.Bidirectional
+_CELLS = layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell, layers.StackedRNNCells
 # The layers that pass their input on, outside training.
 _PASSIVE = {
-    *("Dropout", "SpatialDropout1D", "GaussianDropout", "AlphaDropout", "GaussianNoise"),
-    *("ActivityRegularization", "Identity"),
+    *(layers.Dropout, layers.SpatialDropout1D, layers.GaussianDropout, layers.AlphaDropout),
+    *(layers.GaussianNoise, layers.ActivityRegularization, layers.Identity),
 }
 
 
-class _Call(NamedTuple):
-    """The names of the layers that feed one call of a layer."""
-
-    source: str | None  # None unless its input is the first output of one layer
-    states: list[str]
+class Stack(NamedTuple):
+    layers: list[Layer]  # each of which reads the one before
+    calls: Calls | None  # None if they could not be followed
 
 
-def base(value: Any, name: str) -> Any:
-    """Keras's own class of this name if the value is one, and otherwise None."""
-    kinds = (kind for kind in type(value).__mro__ if kind.__name__ == name)
-    return next((kind for kind in kinds if _is_keras_s(kind)), None)
+def stack_of(source: Layer) -> Stack:
+    """A model's recurrent layers. A layer is a stack of one."""
+    # What feeds a layer shows in its own record too, so it need not be given with its model.
+    calls = _keras_calls.recorded(source)
+    if isinstance(source, keras.Model):
+        return _stack_within(source, calls)
+    # A layer's path names the layers that it was built within. Its record covers only the nearest
+    # of those, and only if that has a graph.
+    unrecorded = (source.path or "").count("/") - bool(calls)
+    is_masked = any(call.mask is not None for call in calls)
+    is_known = isinstance(source, _CELLS) or unrecorded <= 0 or is_masked
+    return Stack([source], {source: calls} if is_known else None)
 
 
-def _is_keras_s(kind: type) -> bool:
-    return kind.__module__.startswith(("keras.", "tf_keras."))
+def requirements(stacks: Sequence[Stack]) -> set[str]:
+    """The arguments of our layer's call that Keras supplies to these, one after another."""
+    requires, masked, unmasked = set(), [], []
+    for stack in stacks:
+        for layer in stack.layers:
+            calls = (stack.calls or {}).get(layer, [])
+            if getattr(layer, "stateful", False) or any(call.states for call in calls):
+                requires.add("initial_carry")
+            if any(call.mask is not None for call in calls):
+                masked.append(layer)
+            elif calls:
+                unmasked.append(layer)
+    if masked and unmasked:
+        raise ValueError(
+            f"Keras gives a mask to {masked[0].name!r} and none to {unmasked[0].name!r}, whereas "
+            "our stack gives its mask to every layer. Convert each by itself. If you want them all "
+            "masked, pass their `get_weights()`, one list after another."
+        )
+    return requires | {"mask"} if masked else requires
 
 
-def stack_of(model: Any) -> list[Any]:
-    """A model's recurrent layers in order, each of which reads the last. A layer is its own."""
-    if not base(model, "Model"):
-        return [model]
-    holders = [layer for layer in model.layers if any(_recurrent_layers(layer))]
-    if not holders:
+def _stack_within(model: keras.Model, outer_calls: Sequence[Call]) -> Stack:
+    """`outer_calls` are those of the model itself, as a layer of other models."""
+    found = dict(_recurrent_layers(model, "model"))
+    if not found:
         kinds = sorted({type(layer).__name__ for layer in model.layers})
         raise ValueError(f"{model.name!r} has no recurrent layer, only {kinds}.")
-    calls = _calls(model)
-    if fault := _why_no_stack(model, holders, calls):
-        lines = (f"\n  model{path}: {_describe(own)}" for path, own in _recurrent_layers(model))
-        raise ValueError(
-            f"The recurrent layers of {model.name!r} are no stack: {fault}. Pass one of them, or a "
-            f"list of those that form a stack:{''.join(lines)}"
-        )
-    for layer in model.layers:
-        if base(layer, "Masking") or getattr(layer, "mask_zero", False):
-            warnings.warn(
-                f"{layer.name!r} masks steps, and is not converted. Pass `mask` in each call.",
-                stacklevel=4,
+    holders = [layer for layer in model.layers if any(_recurrent_layers(layer, "layer"))]
+    nested = next((holder for holder in holders if isinstance(holder, keras.Model)), None)
+    graph = _keras_calls.in_graph(model)
+
+    def refuse(fault: str | None) -> None:
+        if fault:
+            lines = (f"\n  {path}: {_describe(layer)}" for path, layer in found.items())
+            raise ValueError(
+                f"The recurrent layers of {model.name!r} are no stack: {fault}. Pass one of them, "
+                f"or a list of those that form a stack:{''.join(lines)}"
             )
-    inputs = {layer.name for layer in model.layers if base(layer, "InputLayer")}
-    for layer in holders:
-        if sources := {name for call in calls.get(layer.name, []) for name in call.states} - inputs:
-            warnings.warn(
-                f"The initial state of {layer.name!r} comes from {sorted(sources)}, which are not "
-                "converted. Compute it yourself, and pass it as `initial_carry` in each call.",
-                stacklevel=4,
-            )
-    return [layer for holder in holders for layer in stack_of(holder)]
+
+    if wrapped := [path for path in found if not path.endswith(")")]:
+        refuse(f"{wrapped[0]} is inside a layer that may compute anything")
+    if len(holders) > 1 and (graph is None or nested is not None):
+        refuse("a subclassed or nested model does not show how they are connected")
+    if graph is not None:
+        refuse(_called_twice(graph, holders) or _why_no_stack(model, holders, graph))
+    stack = Stack(holders, graph)
+    if nested is not None:
+        stack = _stack_within(nested, (graph or {}).get(nested, []))
+
+    # A graph shows only the masks that arise within it, so one from outside has to be traced.
+    masked_input = next((call.x for call in outer_calls if call.mask is not None), None)
+    watched = [layer for layer in stack.layers if isinstance(layer, _SEQUENCE_LAYERS)]
+    if not watched:  # a cell gets no mask, and every call gives it a state
+        return Stack(stack.layers, {})
+    if graph is not None and masked_input is None:
+        return stack
+    calls = _keras_calls.traced(model, watched, masked_input)
+    refuse(_called_twice(calls or {}, watched))
+    return Stack(stack.layers, calls)
 
 
-def _recurrent_layers(layer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if any(base(layer, name) for name in _RECURRENT):
+def _recurrent_layers(layer: Layer, path: str) -> Iterator[tuple[str, Layer]]:
+    """Each with the expression that gives it. Only that of a model's layer ends in a bracket."""
+    if isinstance(layer, _SEQUENCE_LAYERS + _CELLS):
         yield path, layer
-    elif base(layer, "Model"):
-        for own in layer.layers:
-            yield from _recurrent_layers(own, f"{path}.get_layer({own.name!r})")
+        return
+    for inner in layer._flatten_layers(include_self=False, recursive=False):
+        if isinstance(layer, keras.Model):
+            yield from _recurrent_layers(inner, f"{path}.get_layer({inner.name!r})")
+        else:
+            names = (name for name, value in vars(layer).items() if value is inner)
+            yield from _recurrent_layers(inner, f"{path}.{next(names, f'<{inner.name}>')}")
 
 
-def _describe(layer: Any) -> str:
+def _describe(layer: Layer) -> str:
     one = getattr(layer, "forward_layer", layer)
     cell = getattr(one, "cell", one)
-    kind = "lstm" if base(cell, "LSTMCell") else "gru" if base(cell, "GRUCell") else None
-    if kind is None or not cell.built:
+    if not isinstance(cell, layers.LSTMCell | layers.GRUCell) or not cell.built:
         return f"a {type(layer).__name__}"
+    kind = "lstm" if isinstance(cell, layers.LSTMCell) else "gru"
     return describe(kind, cell.kernel.shape[0], cell.units, 1 + (one is not layer))
 
 
-def _calls(model: Any) -> dict[str, list[_Call]]:
-    """By the name of the layer that is called. A subclassed model does not record its calls."""
-    if base(model, "Sequential"):
-        names = [None, *(layer.name for layer in model.layers)]
-        return {name: [_Call(before, [])] for before, name in itertools.pairwise(names) if name}
-    if not (functional := base(model, "Functional")):
-        return {}
-
-    def histories(config: Any) -> list[Any]:
-        """The (layer, call, output) of each tensor in an argument."""
-        if isinstance(config, Mapping):
-            own = config.get("keras_history")
-            return [own] if own else histories(list(config.values()))
-        is_list = isinstance(config, list | tuple)
-        return [own for item in config for own in histories(item)] if is_list else []
-
-    def call(node: Mapping[str, Any]) -> _Call:
-        given = dict(zip(["sequences", "initial_state"], node["args"], strict=False))
-        given |= node["kwargs"]
-        sources = [name if i == 0 else None for name, _, i in histories(given.get("sequences"))]
-        states = [name for name, _, _ in histories(given.get("initial_state"))]
-        return _Call(sources[0] if len(sources) == 1 else None, states)
-
-    layers = functional.get_config(model)["layers"]
-    return {layer["name"]: list(map(call, layer["inbound_nodes"])) for layer in layers}
+def _called_twice(calls: Calls, holders: Sequence[Layer]) -> str | None:
+    """A cell is exempt, since its model calls it for each step."""
+    shared = [h for h in holders if len(calls.get(h, [])) > 1 and not isinstance(h, _CELLS)]
+    return f"{shared[0].name!r} is called more than once" if shared else None
 
 
-def _why_no_stack(model: Any, holders: list[Any], calls: Mapping[str, list[_Call]]) -> str | None:
-    if len(holders) == 1:
-        return None
-    if not calls or any(base(holder, "Model") for holder in holders):
-        return "a subclassed or nested model does not show how they are connected"
-    layers = {layer.name: layer for layer in model.layers}
-
-    def is_passive(name: str | None) -> bool:
-        kind = type(layers.get(name))
-        return _is_keras_s(kind) and kind.__name__ in _PASSIVE and len(calls[str(name)]) == 1
-
-    if shared := [holder.name for holder in holders if len(calls[holder.name]) != 1]:
-        return f"{shared[0]!r} is called more than once"
+def _why_no_stack(model: keras.Model, holders: Sequence[Layer], calls: Calls) -> str | None:
     for before, layer in itertools.pairwise(holders):
-        source, states = calls[layer.name][0]
-        while is_passive(source):
-            source = calls[str(source)][0].source
-        if source != before.name:
-            return f"{layer.name!r} does not read {before.name!r}, but {source or 'something else'}"
-        if not before.return_sequences or getattr(before, "merge_mode", "") is None:
+        if unused := [holder.name for holder in (before, layer) if not calls.get(holder)]:
+            return f"the model's outputs do not depend on {unused[0]!r}"
+        previous, call = calls[before][0], calls[layer][0]
+        x, source = call.x, _keras_calls.maker(call.x)
+        while type(source.layer) in _PASSIVE:
+            x, source = source.x, _keras_calls.maker(source.x)
+        if x is not previous.y:
+            return f"{layer.name!r} does not read {before.name!r}, but {source.layer.name}"
+        is_whole = getattr(before, "merge_mode", "") is not None and len(previous.y.shape) == 3
+        if not is_whole:
             return f"{before.name!r} does not return one whole sequence"
-        if not all(base(layers.get(name), "InputLayer") for name in states):
+        if not all(any(state is given for given in model.inputs) for state in call.states):
             return f"the model computes the initial state of {layer.name!r}"
+        if len({id(mask) for mask in (previous.mask, call.mask) if mask is not None}) > 1:
+            return f"{before.name!r} and {layer.name!r} get different masks"
     return None

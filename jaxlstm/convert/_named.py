@@ -18,6 +18,7 @@ class Naming:
     biases: tuple[str, str]
     projection: str
     templates: tuple[str, str]  # forward and backward, with {field} and {layer}
+    layout: str  # says what to pass as `time_major`, which no key records
 
     def key(self, field: str, layer: int | None, backward: bool = False) -> str:
         return field if layer is None else self.templates[backward].format(field=field, layer=layer)
@@ -56,8 +57,8 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
         raise TypeError(f"`prefix` must be a string, but is {prefix!r}.")
     keys = [key for key in arrays if isinstance(key, str)]
     unread = dict.fromkeys(key for key in keys if key.startswith(prefix))
-    own = {key: parts for key in unread if (parts := naming.parse(key.removeprefix(prefix)))}
-    if not own:
+    parsed = {key: parts for key in unread if (parts := naming.parse(key.removeprefix(prefix)))}
+    if not parsed:
         prefixes = naming.prefixes(arrays)
         lines = [f"\n  prefix={p!r}: {_describe(naming, arrays, p)}" for p in prefixes]
         raise ValueError(
@@ -68,7 +69,7 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
                 else f"No key ends like {naming.key(naming.kernel, 0)!r}: {_some(keys)}."
             )
         )
-    fields, indices, backwards = map(set, zip(*own.values(), strict=True))
+    fields, indices, backwards = map(set, zip(*parsed.values(), strict=True))
 
     def direction(layer: int | None, backward: bool) -> Direction:
         def take(field: str) -> Tensor:
@@ -91,7 +92,10 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
             f"`{argument}` has keys under the prefix {prefix!r} that are no part of an LSTM or "
             f"GRU: {_some(list(unread))}. Remove them if the layer does not use them."
         )
-    return assemble(layers, transposed=True)
+    converted, is_lone_cell = assemble(layers, transposed=True), indices == {None}
+    return dataclasses.replace(
+        converted, unset={} if is_lone_cell else {"time_major": naming.layout}
+    )
 
 
 def _describe(naming: Naming, arrays: Mapping[str, Any], prefix: str) -> str:

@@ -1,6 +1,6 @@
 """Reads PyTorch's modules and state dictionaries, and writes the latter."""
 
-import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,17 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm.convert import _converted, _named, _torch_module
+from jaxlstm.convert import _converted, _named
 from jaxlstm.convert._assemble import tensor
 from jaxlstm.convert._converted import Converted
+from jaxlstm.convert._torch_names import NAMING, QUANTISED
 
-_NAMING = _named.Naming(
-    kernel="weight_ih",
-    recurrent_kernel="weight_hh",
-    biases=("bias_ih", "bias_hh"),
-    projection="weight_hr",
-    templates=("{field}_l{layer}", "{field}_l{layer}_reverse"),
-)
+# The keys in which PyTorch's quantised recurrent modules keep their packed weights.
+_PACKED = re.compile(r"(^|\.)(_all_weight_values\.|_packed_weight_|[ih]gates\.)")
 # The values that `torch.nn.LSTM` and `GRU` can express, with the layers' default first.
 _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "use_peepholes": (False,),
@@ -33,7 +29,10 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
 
 
 def from_torch(state_dict: Any, prefix: str = "") -> Converted:
-    """Reads a `torch.nn.LSTM`, `GRU`, `LSTMCell` or `GRUCell`, and infers all its settings.
+    """Reads a `torch.nn.LSTM`, `GRU`, `LSTMCell` or `GRUCell`.
+
+    A module is run, with its hooks, and refused unless it computes what the converted layer does.
+    A state dictionary does not record `batch_first`, so `from_converted` then needs `time_major`.
 
     Args:
         state_dict: The module, a model that holds it, a state dictionary of either, or a checkpoint
@@ -47,23 +46,25 @@ def from_torch(state_dict: Any, prefix: str = "") -> Converted:
     if not isinstance(prefix, str):
         raise TypeError(f"`prefix` must be a string, but is {prefix!r}.")
     if hasattr(state_dict, "named_modules"):
-        arrays, settings = _torch_module.read(state_dict, prefix, _NAMING)
-        converted = _named.read(_NAMING, "state_dict", arrays, "")
-        return dataclasses.replace(converted, settings=converted.settings | settings)
+        from jaxlstm.convert import _torch_module  # only now, since it imports PyTorch
+
+        return _torch_module.read(state_dict, prefix)
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             "`state_dict` must be a module or map names to arrays, but is a "
             f"{type(state_dict).__name__}. Read a file with `torch.load` first."
         )
-    arrays = _effective_weights(_within_checkpoint(state_dict), prefix)
-    return _named.read(_NAMING, "state_dict", arrays, prefix)
+    state_dict = _within_checkpoint(state_dict)
+    _check_floats(state_dict, prefix)
+    return _named.read(NAMING, "state_dict", _effective_weights(state_dict, prefix), prefix)
 
 
 def _within_checkpoint(checkpoint: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """A checkpoint holds the state dictionary beside the epoch, the optimiser's state and so on."""
 
     def has_layer(value: Any) -> bool:
-        return isinstance(value, Mapping) and any(_NAMING.kernel in str(key) for key in value)
+        keys = map(str, value if isinstance(value, Mapping) else ())
+        return any(NAMING.kernel in key or _PACKED.search(key) for key in keys)
 
     keys = [] if has_layer(checkpoint) else [k for k, v in checkpoint.items() if has_layer(v)]
     if len(keys) > 1:
@@ -72,6 +73,15 @@ def _within_checkpoint(checkpoint: Mapping[Any, Any]) -> Mapping[Any, Any]:
             f"checkpoint[{keys[0]!r}]."
         )
     return checkpoint[keys[0]] if keys else checkpoint
+
+
+def _check_floats(state_dict: Mapping[Any, Any], prefix: str) -> None:
+    for key, value in state_dict.items():
+        is_packed = _PACKED.search(str(key)) or (
+            NAMING.kernel in str(key) and getattr(value, "is_quantized", False)
+        )
+        if is_packed and str(key).startswith(prefix):
+            raise ValueError(f"`{key}` belongs to a quantised layer. {QUANTISED}")
 
 
 def _effective_weights(state_dict: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
@@ -85,7 +95,7 @@ def _effective_weights(state_dict: Mapping[Any, Any], prefix: str) -> dict[Any, 
         if not isinstance(key, str) or not key.startswith(prefix):
             continue
         name, _, suffix = key.rpartition("_")
-        is_weight = _NAMING.parse(name.removeprefix(prefix)) is not None
+        is_weight = NAMING.parse(name.removeprefix(prefix)) is not None
         if is_weight and suffix == "orig" and f"{name}_mask" in arrays:
             arrays[name] = take(key) * take(f"{name}_mask")
         elif is_weight and suffix == "g" and f"{name}_v" in arrays:
@@ -118,7 +128,7 @@ def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
         >>> module.load_state_dict({key: torch.from_numpy(a) for key, a in arrays.items()})
         <All keys matched successfully>
     """
-    converted = _converted.of_any(layer, unused=["time_major"])
+    converted = _converted.of_any(layer, unused=["time_major", "requires"])
     settings = converted.settings
     if "_structure" in settings or isinstance(converted.hidden_features, tuple):
         raise ValueError(
@@ -129,16 +139,19 @@ def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
             cell = converted.cell.upper()
             raise ValueError(f"PyTorch's {cell} has nothing like `{name}={settings[name]!r}`.")
     state_dict = {}
-    for name, own in converted.params.items():
-        fields = {_NAMING.kernel: own["kernel"], _NAMING.recurrent_kernel: own["recurrent_kernel"]}
-        if "bias" in own:
-            biases = own["bias"], own.get("recurrent_bias", np.zeros_like(own["bias"]))
-            fields.update(zip(_NAMING.biases, biases, strict=True))
-        if "projection" in own:
-            fields[_NAMING.projection] = own["projection"]
+    for name, weights in converted.params.items():
+        fields = {
+            NAMING.kernel: weights["kernel"],
+            NAMING.recurrent_kernel: weights["recurrent_kernel"],
+        }
+        if "bias" in weights:
+            biases = weights["bias"], weights.get("recurrent_bias", np.zeros_like(weights["bias"]))
+            fields.update(zip(NAMING.biases, biases, strict=True))
+        if "projection" in weights:
+            fields[NAMING.projection] = weights["projection"]
         _, number, *backward = name.split("_")
         for field, array in fields.items():
             dtype = np.float32 if array.dtype == jnp.bfloat16 else array.dtype
-            key = prefix + _NAMING.key(field, int(number), bool(backward))
+            key = prefix + NAMING.key(field, int(number), bool(backward))
             state_dict[key] = np.array(array.T, dtype, order="C")
     return state_dict

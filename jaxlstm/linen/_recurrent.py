@@ -64,8 +64,8 @@ class Recurrent(nn.Module):
     ) -> tuple[Self, dict[str, Any]]:
         """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
 
-        A PyTorch module says whether it is `batch_first`. A state dictionary does not, so its
-        module is batch-major unless `time_major=True` is passed.
+        A PyTorch module says whether it is `batch_first`. A state dictionary does not, so it needs
+        `time_major`.
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 

@@ -92,8 +92,8 @@ class Recurrent(nnx.Module):
     def from_torch(cls, state_dict: Any, prefix: str = "", **settings: Any) -> Self:
         """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
 
-        A module says whether it is `batch_first`. A state dictionary does not, so its layer is
-        batch-major unless `time_major=True` is passed.
+        A module says whether it is `batch_first`. A state dictionary does not, so it needs
+        `time_major`.
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 

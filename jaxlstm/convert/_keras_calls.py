@@ -1,0 +1,128 @@
+"""Finds out how a Keras model calls its layers.
+
+Keras has no public record of that. A layer keeps a node for each call on symbolic tensors, and each
+such tensor names the node that made it. A subclassed model has no nodes, and is traced.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import keras
+from keras import KerasTensor
+from keras.layers import Layer
+
+from jaxlstm.convert import _proof
+
+_ARGUMENTS = "sequences", "initial_state", "mask"  # of a recurrent layer's `call`, in order
+
+
+class Call(NamedTuple):
+    layer: Layer
+    x: KerasTensor  # its first input
+    y: KerasTensor  # its first output
+    states: list[KerasTensor]  # the initial state, if the layer is recurrent and is given one
+    mask: KerasTensor | None
+
+
+Calls = Mapping[Layer, list[Call]]
+
+
+def recorded(layer: Layer) -> list[Call]:
+    """Its calls in every functional or sequential model."""
+    return [_recorded(layer, index) for index in range(len(layer._inbound_nodes))]
+
+
+def maker(tensor: KerasTensor) -> Call:
+    """The call that gave a symbolic tensor."""
+    layer, index, _ = tensor._keras_history
+    return _recorded(layer, index)
+
+
+def in_graph(model: keras.Model) -> Calls | None:
+    """The calls of each layer, or None if the model has no graph or need not follow it."""
+    methods = type(model).call, type(model).__call__
+    is_overridden = any(not method.__module__.startswith("keras.") for method in methods)
+    if is_overridden or "call" in vars(model) or not hasattr(model, "outputs"):
+        return None
+    calls, seen, pending = collections.defaultdict(list), set(), list(model.outputs)
+    while pending:
+        layer, index, _ = (tensor := pending.pop())._keras_history
+        if (layer, index) not in seen and not any(tensor is given for given in model.inputs):
+            seen.add((layer, index))
+            calls[layer].append(maker(tensor))
+            pending += layer._inbound_nodes[index].input_tensors
+    return calls
+
+
+def traced(
+    model: keras.Model, layers: Sequence[Layer], masked_input: KerasTensor | None
+) -> Calls | None:
+    """The calls of these layers, on `masked_input` or on the shape that the model was built for.
+
+    Nothing is computed, and no variable changes. Keras records only the shape of the first
+    argument, so the result is None for a model that needs more, or that was never called.
+    """
+    calls: dict[Layer, list[Call]] = collections.defaultdict(list)
+    if masked_input is None:
+        shapes = (keras.Model.get_build_config(model) or {}).get("input_shape")
+        dtypes = ("float32", "int32") if shapes else ()  # Keras does not record the type
+        attempts = [_symbolic(shapes, dtype) for dtype in dtypes]
+    else:
+        attempts = [KerasTensor(masked_input.shape, masked_input.dtype)]
+
+    def watched(
+        layer: Layer, call: Callable[..., object], *args: object, **named: object
+    ) -> object:
+        outputs = call(*args, **named)
+        calls[layer].append(_call(layer, args, named, outputs))
+        return outputs
+
+    class Trace(keras.Operation):
+        def call(self, inputs: object) -> object:
+            calls.clear()  # Keras may trace twice, with two sizes for an axis that has none
+            if masked_input is not None:
+                inputs = keras.layers.Masking(name="masking")(inputs)
+            return model(inputs)
+
+    with _proof.restoring_attributes(*model._flatten_layers()):
+        for layer in layers:
+            vars(layer)["call"] = functools.partial(watched, layer, layer.call)
+        for inputs in attempts:
+            with contextlib.suppress(ValueError), _proof.running_source(model.name, ""):
+                Trace(name="trace").compute_output_spec(inputs)
+                return calls
+    return None
+
+
+def _symbolic(shapes: object, dtype: str) -> object:
+    """A tensor for each shape, in plain containers: JAX cannot trace those of Keras."""
+    if isinstance(shapes, Mapping):
+        return {key: _symbolic(shape, dtype) for key, shape in shapes.items()}
+    if not isinstance(shapes, Sequence):
+        return None
+    if all(isinstance(size, int | None) for size in shapes):
+        return KerasTensor(tuple(shapes), dtype)
+    return [_symbolic(shape, dtype) for shape in shapes]
+
+
+def _recorded(layer: Layer, index: int) -> Call:
+    node = layer._inbound_nodes[index]
+    return _call(layer, node.arguments.args, node.arguments.kwargs, node.outputs)
+
+
+def _call(layer: Layer, args: Sequence[object], kwargs: dict[str, object], outputs: object) -> Call:
+    def tensors(tree: object) -> list[KerasTensor]:
+        return [leaf for leaf in keras.tree.flatten(tree) if hasattr(leaf, "shape")]
+
+    inputs, states, masks = tensors([args, kwargs]), [], tensors(kwargs.get("mask"))
+    if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        inputs, states, masks = (tensors(given.get(name)) for name in _ARGUMENTS)
+    # A mask also travels with its tensor. Keras hands it to a layer that has no other input.
+    if not states:
+        masks += tensors([getattr(x, "_keras_mask", None) for x in inputs])
+    x, y, mask = (next(iter(found), None) for found in (inputs, tensors(outputs), masks))
+    return Call(layer, x, y, states, mask)
