@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax.core import meta
 from jax.typing import DTypeLike
 
 from jaxlstm._runtime import sharding
@@ -48,7 +47,7 @@ def orthogonal(key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> 
 def inside_boxes(function: Callable[..., jax.Array], *values: Boxed) -> Boxed:
     """Applies the function to some initialisers' arrays. The result has the first one's box."""
     first = values[0]
-    if isinstance(first, meta.AxisMetadata):
+    if hasattr(first, "unbox"):  # Linen's box, told apart without importing Flax
         return jax.tree.map(function, *values)
     if hasattr(first, "raw_value"):  # NNX's box is no pytree
         return dataclasses.replace(first, raw_value=function(*(box.raw_value for box in values)))
