@@ -212,7 +212,7 @@ def _run_in_chunks(
 
     def losses_of(given: axes.Values) -> jax.Array:
         def one_chunk(chunk: axes.Values) -> jax.Array:
-            product = structure.unflatten([given[name] for name in layer])
+            product = jax.tree.unflatten(structure, [given[name] for name in layer])
             logits = product(chunk["x"], options.implementation)
             known = axes.select(given | chunk, "labels", "class_weights") | {"logits": logits}
             return _run(dataclasses.replace(options, batch_rank=logits.ndim - 1), "none", known)
