@@ -22,6 +22,7 @@ nav:
   - Bring a model:
       - drop-ins.md
       - converting.md
+      - onnx.md
       - other-libraries.md
       - migration.md
   - The operations:

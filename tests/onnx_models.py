@@ -50,8 +50,10 @@ def one_node(stored=None, **options):
     return make_model([node], weights | (stored or {}))
 
 
-def run_runtime(model, **inputs):
+def run_runtime(model, optimise=True, **inputs):
     options = onnxruntime.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
 

@@ -41,6 +41,9 @@ def activations(*names, alpha=None, beta=None):
         activations(*["HardSigmoid", "Tanh", "Elu"] * 2, alpha=[0.3, 0.8] * 2, beta=[0.4] * 2)
         | {"direction": "bidirectional"},
         activations("Sigmoid", *["Tanh"] * 4, "Relu") | {"direction": "bidirectional"},
+        activations("Sigmoid", "Elu", "Tanh", alpha=[0.3, 1.0, 0.7], beta=[0.1, 0.2, 0.3]),
+        activations("Sigmoid", "Elu", "LeakyRelu", alpha=[0.0, 0.0, 0.0]),
+        {"activation_alpha": [0.3]},
         {"clip": 0.4},
         {"input_forget": 1, "direction": "reverse"},
         activations("Tanh", "Softsign", "Tanh") | {"input_forget": 1, "clip": 0.6},
@@ -124,7 +127,9 @@ def test_exported_by_torch(tmp_path, fold):
         (activations("Sigmoid", "Gelu", "Tanh"), "`activations=.*Gelu"),
         (activations("Sigmoid", "Tanh"), "must hold 3"),
         (activations("Sigmoid", "Affine", "Tanh", alpha=[1.0]), "`activation_beta`"),
-        (activations("Sigmoid", "Elu", "Tanh", alpha=[0.0, 1.0, 0.0]), "`activation_alpha="),
+        (activations("Sigmoid", "ThresholdedRelu", "Tanh"), "differ on the default"),
+        ({"input_forget": "1"}, "`input_forget='1'`.*wrong type"),
+        ({"activations": [1, 2, 3]}, "`activations=.*wrong type"),
         ({"hidden_size": 4}, "`hidden_size` of 4"),
         ({"omit": ["R"]}, "`R` of node 'lstm' must be a constant"),
         ({"stored": {"lstm.B": draw(1, 20)}}, r"`B of node 'lstm'` must have shape \(1, 40\)"),
@@ -189,9 +194,14 @@ def test_gru_against_the_runtime(options):
     assert_close(actual, (list(final), side_by_side(y)))
 
 
-def test_beside_a_gru_the_lstm_nodes_keep_their_positions():
+def test_names_are_needed_where_a_gru_comes_before_an_lstm():
     (gru, weights), (lstm, more) = gru_node(), lstm_node()
-    model = make_model([gru, lstm], weights | more)
-    assert [convert.from_onnx(model, n).cell for n in (None, 0, 1)] == ["lstm", "lstm", "gru"]
+    model = make_model([lstm, gru], weights | more)
+    assert [convert.from_onnx(model, n).cell for n in (0, 1)] == ["lstm", "gru"]
     with pytest.raises(ValueError, match="must have one kind of cell"):
-        convert.from_onnx(model, [1, 0])
+        convert.from_onnx(model, [0, 1])
+    model = make_model([gru, lstm], weights | more)
+    for position in (0, 1, ["lstm", 1]):
+        with pytest.raises(ValueError, match=r"(?s)cannot be a position.*node='GRU:0': a GRU"):
+            convert.from_onnx(model, position)
+    assert [convert.from_onnx(model, n).cell for n in ("GRU:0", "lstm")] == ["gru", "lstm"]

@@ -95,9 +95,9 @@ def test_a_learned_state_is_a_parameter_and_the_default_carry():
     assert jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, variables)
     layer = jaxlstm.nnx.LSTM.from_converted(converted)
     assert_equal(nnx.to_pure_dict(nnx.state(layer, nnx.Param)), variables)
-    for own in layer, module.bind(variables):
-        assert_close(own(X), y)
-        assert_close(own.step(own.initialize_carry(4), X[0])[1], y[0])
+    for each in layer, module.bind(variables):
+        assert_close(each(X), y)
+        assert_close(each.step(each.initialize_carry(4), X[0])[1], y[0])
 
     def loss(variables):
         return module.apply(variables, X).sum()
@@ -119,13 +119,12 @@ def test_a_learned_state_is_a_parameter_and_the_default_carry():
 
 def test_a_state_that_the_layer_cannot_make_is_reported():
     lstm, weights = lstm_node(omit=["lengths", "c"])
-    with pytest.warns(UserWarning, match=r"computes `initial_h`.* from \['summary'\]"):
-        convert.from_onnx(make_model([node("Tanh", ["summary"], ["h"]), lstm], weights))
+    model = make_model([node("Tanh", ["summary"], ["h"]), lstm], weights)
+    assert convert.from_onnx(model).settings["requires"] == ("initial_carry",)
     looked_up = [node("Gather", ["table", "lengths"], ["h"], axis=1), lstm]
     model = make_model(looked_up, weights | {"table": draw(1, 9, 5)})
     model.graph.input[1].CopyFrom(helper.make_tensor_value_info("lengths", 6, ["batch"]))
-    with pytest.warns(UserWarning, match="computes `initial_h`"):
-        convert.from_onnx(model)
+    assert convert.from_onnx(model).settings["requires"] == ("initial_carry",)
     for maker, message in [
         (node("RandomNormal", [], ["h"], shape=[1, 1, 5]), "not one .* for every row"),
         (node("Mystery", [], ["h"]), "Mystery cannot be evaluated"),
@@ -148,19 +147,22 @@ def test_lengths_that_are_the_whole_sequence():
 
 
 @exports
-@backends.stress_only
-def test_packed_sequences():
+@pytest.mark.parametrize("batch_first", backends.sample([False, True], True))
+def test_packed_sequences(batch_first):
     class Packed(Learned):
         def forward(self, x, lengths):
             rnn = torch.nn.utils.rnn
-            packed = rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
-            return rnn.pad_packed_sequence(self.rnn(packed)[0])[0]
+            packed = rnn.pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
+            return rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first)[0]
 
-    model, lengths = Packed(), torch.from_numpy(LENGTHS).long()
-    layer = layer_of(export(model, lengths, axes=None), [0, 1])
-    assert_close(
-        layer(X, seq_lengths=LENGTHS), model(torch.from_numpy(X), lengths).detach().numpy()
-    )
+    # With `batch_first`, X is 6 rows of 4 steps.
+    lengths = np.array([4, 2, 3, 1, 4, 2], np.int32) if batch_first else LENGTHS
+    model, tensor = Packed(), torch.from_numpy(lengths).long()
+    converted = convert.from_onnx(export(model, tensor, axes=None), [0, 1])
+    assert converted.settings["requires"] == ("seq_lengths",)
+    assert bool(converted.unset) == batch_first
+    layer = jaxlstm.nnx.LSTM.from_converted(converted, time_major=not batch_first)
+    assert_close(layer(X, seq_lengths=lengths), model(torch.from_numpy(X), tensor).detach().numpy())
 
 
 @exports
@@ -250,8 +252,8 @@ def test_nodes_inside_a_body(kind):
     if kind != "If":
         assert_equal(convert.from_onnx(model, "lstm").params, expected(state))
         return
-    for position, own in enumerate([-state, state]):
-        assert_equal(convert.from_onnx(model, position).params, expected(own))
+    for position, start in enumerate([-state, state]):
+        assert_equal(convert.from_onnx(model, position).params, expected(start))
     for choice in (None, "lstm"):
         with pytest.raises(
             ValueError, match=r"node=1: 'lstm', an LSTM from 3 .* then_branch of If"
@@ -271,7 +273,7 @@ def test_quantised_by_the_runtime(tmp_path, per_channel):
     quantization.quantize_dynamic(
         original, path, per_channel=per_channel, weight_type=kind, reduce_range=True
     )
-    assert [own.op_type for own in onnx.load(path).graph.node].count("DynamicQuantizeLSTM") == 2
+    assert [each.op_type for each in onnx.load(path).graph.node].count("DynamicQuantizeLSTM") == 2
     converted = convert.from_onnx(path, [0, 1])
     half_step = 5**-0.5 / 127  # PyTorch draws weights within 1 / sqrt(H), and there are 7 bits
     for ours, theirs in zip(*map(jax.tree.leaves, (converted.params, weights)), strict=True):
@@ -279,14 +281,3 @@ def test_quantised_by_the_runtime(tmp_path, per_channel):
     # The runtime also rounds x and h to 8 bits, and we do not.
     y = jaxlstm.nnx.LSTM.from_converted(converted)(X)
     np.testing.assert_allclose(y, run_runtime(onnx.load(path), X=X)[0], rtol=0, atol=0.01)
-
-
-def test_damaged_and_oversized_files(tmp_path):
-    path = tmp_path / "model.onnx"
-    path.write_bytes(one_node().SerializeToString()[:300])
-    with pytest.raises(ValueError, match="is not a whole ONNX model"):
-        convert.from_onnx(path)
-    model = one_node(omit=["lengths", "c"])
-    model.graph.input[1].CopyFrom(helper.make_tensor_value_info("h", 1, [1, 10**9, 5]))
-    with pytest.raises(ValueError, match="we evaluate at most"):
-        convert.from_onnx(model)

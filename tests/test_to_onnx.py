@@ -1,17 +1,22 @@
 """`to_onnx`, against ONNX Runtime."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
 from flax import nnx
-from onnx_models import LENGTHS, X, draw, one_node, run_runtime, side_by_side
-from oracle import assert_close
+from onnx_models import X, draw, one_node, run_runtime, side_by_side
+from oracle import assert_close, assert_equal
 
 import jaxlstm
 from jaxlstm import convert
+from jaxlstm._layers.structure import Structure
+from jaxlstm.convert._converted import structure_of
 
+LENGTHS = np.array([6, 0, 3, 1], np.int32)  # an idle row must keep its state
 ROWS = np.ascontiguousarray(X.swapaxes(0, 1))
 
 
@@ -55,12 +60,53 @@ def test_the_runtime_computes_what_the_layer_does(cell, settings):
     assert_close(run_runtime(model, x=x, seq_lengths=LENGTHS, **state), run(x, *state.values()))
 
 
+def test_a_call_in_which_every_row_is_idle():
+    model, h = convert.to_onnx(random_layer("GRU"), seq_lengths=True, carry=True), draw(1, 4, 5)
+    results = run_runtime(model, x=ROWS, seq_lengths=np.zeros(4, np.int32), initial_h=h)
+    assert_equal(results, [np.zeros((4, 6, 5)), h])
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("merge", ["concat", "sum", "separate"])
+@pytest.mark.every_combination
+def test_a_layer_comes_back_as_it_was(time_major, merge):
+    layer = random_layer(
+        "GRU", num_layers=2, bidirectional=True, merge=merge, time_major=time_major
+    )
+    converted = convert.from_onnx(convert.to_onnx(layer, seq_lengths=True, carry=True), [0, 1])
+    expected = layer._as_converted()
+    assert [*converted.unset] == ["time_major"] * (not time_major)
+    assert expected.settings.items() <= ({"time_major": False} | converted.settings).items()
+    assert_equal(converted.params, expected.params)
+
+
+@pytest.mark.parametrize(("merge", "is_flipped"), [("mul", False), ("ave", True), ("concat", True)])
+def test_an_irregular_model_comes_back_as_it_was(merge, is_flipped):
+    converted = random_layer("GRU", bidirectional=True, time_major=True)._as_converted()
+    (layer,), _ = structure_of(converted)
+    irregular = Structure((layer._replace(merge=merge),), is_flipped)
+    model = convert.to_onnx(dataclasses.replace(converted, settings={"_structure": irregular}))
+    assert structure_of(convert.from_onnx(model)) == irregular
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("seq_lengths", "`seq_lengths=True`"), ("initial_carry", "`carry=True`"), ("mask", "lengths")],
+)
+def test_the_model_takes_what_the_layer_requires(name, message):
+    layer = random_layer("GRU", requires=(name,))
+    with pytest.raises(ValueError, match=message):
+        convert.to_onnx(layer)
+    if name != "mask":
+        checked(convert.to_onnx(layer, seq_lengths=True, carry=True))
+
+
 def test_a_bound_linen_module_comes_back_whole():
     layer = random_layer("GRU", num_layers=2, bidirectional=True, time_major=True)
     params = nnx.to_pure_dict(nnx.state(layer, nnx.Param))
     module = jaxlstm.linen.GRU(5, 2, bidirectional=True).bind({"params": params})
     model = checked(convert.to_onnx(module))
-    assert [own.name for own in [*model.graph.input, *model.graph.output]] == ["x", "y"]
+    assert [value.name for value in [*model.graph.input, *model.graph.output]] == ["x", "y"]
     assert_close(convert.from_onnx(model, [0, 1]).params, params)
 
 

@@ -91,7 +91,7 @@ def implementation(value: Any) -> str:
 
 
 def check_shape(
-    name: str, value: jax.Array, shape: Sequence[int], why: str, hint: str = ""
+    name: str, value: jax.Array | np.ndarray, shape: Sequence[int], why: str, hint: str = ""
 ) -> None:
     if value.shape != tuple(shape):
         raise ValueError(

@@ -1,6 +1,7 @@
 """The attributes of ONNX's LSTM and GRU operators, to and from our settings."""
 
 import math
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from jaxlstm._cells import gru, lstm
 from jaxlstm._layers import structure
 from jaxlstm._recurrence import activations as activation_functions
 
+PRODUCER = "jaxlstm"  # in the files that we write
 GATES = {"lstm": "iofg", "gru": "zrn"}  # in ONNX's order
 INPUTS = (
     *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
@@ -22,18 +24,23 @@ _ACTIVATIONS = {
     **dict.fromkeys(["affine", "scaled_tanh", "hard_sigmoid"], ("alpha", "beta")),
 }
 _HARD_SIGMOID_ALPHA = 0.2
-_SHARED_ATTRIBUTES = {
-    *("activations", "activation_alpha", "activation_beta", "clip", "direction", "hidden_size"),
-    *("layout", "output_sequence"),
+_SHARED_ATTRIBUTES: dict[str, object] = {
+    **dict.fromkeys(["hidden_size", "layout", "output_sequence"], int),
+    **dict.fromkeys(["activation_alpha", "activation_beta"], list[float]),
+    **{"activations": list[str], "clip": float, "direction": str},
 }
-_OWN_ATTRIBUTE = {"lstm": "input_forget", "gru": "linear_before_reset"}
+_CELL_ATTRIBUTE = {"lstm": "input_forget", "gru": "linear_before_reset"}
 _REVERSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 def read(label: str, cell: str, attributes: dict[str, Any]) -> list[dict[str, Any]]:
     """For each of a node's directions, the fields of a `Direction` that its attributes give."""
-    for name in attributes.keys() - _SHARED_ATTRIBUTES - {_OWN_ATTRIBUTE[cell]}:
-        raise _refusal(label, attributes, name, "it is no attribute that we know")
+    types = _SHARED_ATTRIBUTES | {_CELL_ATTRIBUTE[cell]: int}
+    for name, value in attributes.items():
+        if name not in types:
+            raise _refusal(label, attributes, name, "it is no attribute that we know")
+        if not _is_a(types[name], value):
+            raise _refusal(label, attributes, name, "it has the wrong type")
     reverses = _REVERSES.get(attributes.get("direction", "forward"))
     if reverses is None:
         raise _refusal(label, attributes, "direction", f"it must be one of {list(_REVERSES)}")
@@ -54,6 +61,13 @@ def read(label: str, cell: str, attributes: dict[str, Any]) -> list[dict[str, An
     ]
 
 
+def _is_a(kind: object, value: object) -> bool:
+    """An integer will do for a float."""
+    if members := typing.get_args(kind):
+        return isinstance(value, list) and all(_is_a(members[0], each) for each in value)
+    return type(value) is kind or (kind is float and type(value) is int)
+
+
 def _refusal(label: str, attributes: dict[str, Any], name: str, why: str) -> ValueError:
     return ValueError(f"Cannot honour `{name}={attributes[name]!r}` of {label}: {why}.")
 
@@ -64,7 +78,7 @@ def _read_activations(label: str, attributes: dict[str, Any], count: int) -> tup
     if None in names or len(names) not in (0, count):
         why = f"it must hold {count} of ONNX's activations"
         raise _refusal(label, attributes, "activations", why)
-    # Each activation takes the next value of each list that it uses.
+    # Each activation takes the next value of each list that it uses. Any left over mean nothing.
     values = {name: list(attributes.get(f"activation_{name}", [])) for name in ("alpha", "beta")}
     activations = []
     for name in filter(None, names):
@@ -72,33 +86,32 @@ def _read_activations(label: str, attributes: dict[str, Any], count: int) -> tup
         if name in ("affine", "scaled_tanh") and len(taken) < 2:
             why = f"{name} needs `activation_alpha` and `activation_beta`"
             raise _refusal(label, attributes, "activations", why)
+        if name == "thresholded_relu" and not taken:
+            why = f"{name} needs `activation_alpha`: ONNX and its runtime differ on the default"
+            raise _refusal(label, attributes, "activations", why)
         if "beta" in taken:
             taken = {"alpha": _HARD_SIGMOID_ALPHA} | taken
         activations.append((name, *taken.values()) if taken else name)
-    for name, left in values.items():
-        if left:
-            why = "it has more values than the activations take"
-            raise _refusal(label, attributes, f"activation_{name}", why)
     return tuple(activations)
 
 
 def write(cell: str, directions: Sequence[structure.Direction]) -> dict[str, Any]:
     """The attributes of a node for one direction, or for a forward and a backward one."""
-    first, reverses = directions[0], tuple(own.reverse for own in directions)
+    first, reverses = directions[0], tuple(each.reverse for each in directions)
     attributes: dict[str, Any] = {
         "hidden_size": first.hidden_features,
-        "direction": next(name for name, own in _REVERSES.items() if own == reverses),
+        "direction": next(name for name, flags in _REVERSES.items() if flags == reverses),
         "clip": first.clip,
-        _OWN_ATTRIBUTE[cell]: int(first.input_forget if cell == "lstm" else first.reset_after),
+        _CELL_ATTRIBUTE[cell]: int(first.input_forget if cell == "lstm" else first.reset_after),
     }
-    if any(own.activations != _STANDARD[cell] for own in directions):
+    if any(direction.activations != _STANDARD[cell] for direction in directions):
         activations = [
             activation
-            for own in directions
-            for activation in activation_functions.check(own.activations, _STANDARD[cell])
+            for direction in directions
+            for activation in activation_functions.check(direction.activations, _STANDARD[cell])
         ]
-        attributes["activations"] = [own.name.title().replace("_", "") for own in activations]
+        attributes["activations"] = [each.name.title().replace("_", "") for each in activations]
         for i, name in enumerate(("activation_alpha", "activation_beta")):
-            values = [own.parameters[i] for own in activations if own.parameters[i:]]
+            values = [each.parameters[i] for each in activations if each.parameters[i:]]
             attributes[name] = values or None
     return {name: value for name, value in attributes.items() if value is not None}

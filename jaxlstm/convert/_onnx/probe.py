@@ -1,155 +1,183 @@
-"""Runs parts of an ONNX graph on random input, to find out what they compute.
+"""Gives every value of a model a shape, for one size of the model's inputs.
 
-Exporters put any number of operators between two recurrent nodes, and before an initial state. To
-know their effect we run them, with ONNX's own evaluator. The recurrent nodes themselves are not
-run: their outputs are random, which shows more than real ones would.
+Only the arithmetic on shapes is run. A convolution or a transformer before the recurrent nodes
+therefore costs next to nothing, and an operator that ONNX does not define is no obstacle.
 """
 
+import contextlib
+import itertools
 import math
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import onnx
+from onnx import helper
 
-from jaxlstm.convert._onnx.graph import QUANTISED_LSTM, Node, Value, import_onnx, origins
+from jaxlstm.convert._onnx import evaluator, graph
+from jaxlstm.convert._onnx.evaluator import FEW_ELEMENTS, Evaluator, UnknownError
+from jaxlstm.convert._onnx.graph import Node, Recurrent, Scope, Value
 
-_MOST_ELEMENTS = 1 << 26  # in one random array
-_NO_BOUND = 10**9  # exporters write at least this for a slice that runs to the end
+SHORT = 4  # with fewer steps than this, a flip, a roll or a crop may change nothing
+
+
+class Sketch(NamedTuple):
+    """What a probe knows of a value."""
+
+    type: onnx.TypeProto
+    varies: bool = False  # whether it depends on the contents of an input
+    is_from_sizes: bool = False  # whether it depends on the shape of one
+    contents: np.ndarray | None = None  # if it is small and does not vary
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.dim_value for axis in self.type.tensor_type.shape.dim)
+
+    @property
+    def dtype(self) -> np.dtype:
+        element = self.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+        if element not in onnx.TensorProto.DataType.values():
+            raise ValueError(
+                f"`model` has a value of type {element}, which onnx {onnx.__version__} does not "
+                "know. The file is damaged, or needs a newer onnx."
+            )
+        return helper.tensor_dtype_to_np_dtype(element)
+
+    def stand_in(self) -> np.ndarray:
+        """An array of this shape and type that takes no memory."""
+        try:
+            return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        except ValueError as error:
+            raise UnknownError(f"no array can have the shape {self.shape}") from error
 
 
 class Probe:
-    """One run of a model, in which each axis of no fixed size has `size`. It is evaluated lazily.
+    """The axes of no fixed size have `size` or a little more, so that time and batch differ.
 
-    An operator that cannot be run gets random outputs, so that what follows it still has shapes.
-    `failure` tells whether a value's contents depend on such an operator. If `steps` is given,
-    every recurrent node's Y has that many, whatever it reads.
+    If `steps` is given, every recurrent node's Y has that many, whatever it reads.
     """
 
-    def __init__(self, opsets: Mapping[str, int], size: int, steps: int | None = None) -> None:
-        self._onnx, self._opsets, self._size = import_onnx(), dict(opsets), size
-        self._steps = steps
-        self._random = np.random.default_rng(size)
-        self._arrays: dict[Value, Any] = {}
-        self._failures: dict[Node, str] = {}
+    def __init__(self, main: Scope, opset: int, size: int, steps: int | None = None) -> None:
+        self._main, self.opset, self.size, self._steps = main, opset, size, steps
+        self._sketches: dict[Value, Sketch] = {}
+        self._numbers: dict[Value, int] = {}
+        self._named_sizes: dict[str, int] = {}
+        self.has_dynamic_axes = False  # among the inputs, and the values sketched so far
+        # An input that has both time and batch comes first, or two others could give them one size.
+        shapes = [info.type.tensor_type.shape.dim for info in main.proto.input]
+        for axes in sorted(shapes, key=lambda axes: -sum(bool(axis.dim_param) for axis in axes)):
+            self._sizes_of(axes)
 
-    def __getitem__(self, wanted: Value) -> Any:
-        pending, waiting = [wanted], set()  # a loop, since graphs are deeper than Python's stack
-        while pending:
-            value = pending[-1]
-            if value in self._arrays:
-                pending.pop()
-            elif not (missing := [own for own in _needs(value) if own not in self._arrays]):
-                self._evaluate(value)
-            elif value in waiting:
-                raise ValueError(f"`model` is not valid: {value.name!r} depends on itself.")
-            else:
-                waiting.add(value)
-                pending += missing
-        return self._arrays[wanted]
+    def resized(self, size: int, steps: int | None = None) -> "Probe":
+        return Probe(self._main, self.opset, size, steps)
 
-    def stretched(self) -> "Probe":
-        return Probe(self._opsets, self._size, steps=self._size)
+    def __getitem__(self, wanted: Value) -> Sketch:
+        for value in () if wanted in self._sketches else graph.upstream(wanted, self._needs):
+            if value not in self._sketches:
+                self._sketch(value)
+        return self._sketches[wanted]
 
-    def failure(self, value: Value) -> str | None:
-        self[value]
-        makers = (own.maker for own in origins(value))
-        return next((self._failures[node] for node in makers if node in self._failures), None)
+    def number(self, value: Value) -> int:
+        """One that no other value has. It seeds the value's labels, the same in every trace."""
+        return self._numbers.setdefault(value, len(self._numbers))
 
-    def _evaluate(self, value: Value) -> None:
-        scope, node = value.scope, value.maker
-        if node is not None:
-            outputs = [Value(scope, name) for name in node.proto.output]
-            try:
-                with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                    arrays = self._run(node)
-            except Exception as error:  # each of the evaluator's operators raises what it likes
-                reason = str(error).partition("\n")[0][:120]
-                self._failures[node] = f"its {node.proto.op_type} cannot be evaluated ({reason})"
-                arrays = []
-            self._arrays.update(zip(outputs, arrays, strict=False))
-            if value not in self._arrays:
-                self._arrays[value] = self._made_up(value)
-        elif value.name in scope.stored:
-            self._arrays[value] = self._onnx.numpy_helper.to_array(scope.stored[value.name])
-        elif outer := _first_iteration(value):
-            self._arrays[value] = self._arrays[outer]
+    def chosen_by_if(self, value: Value) -> Value | None:
+        """The result that an `If` passes on as this value, unless its condition varies."""
+        node = value.maker
+        if node is None or node.operator != "If" or not node.inputs():
+            return None
+        condition = self[node.inputs()[0]].contents
+        if condition is None:
+            return None
+        branch = node.bodies.get("then_branch" if condition.all() else "else_branch")
+        return dict(zip(node.outputs(), branch.results() if branch else [], strict=False)).get(
+            value
+        )
+
+    def _needs(self, value: Value) -> list[Value]:
+        if value in self._sketches:
+            return []
+        if value.maker:
+            return value.maker.reads()
+        return [outer] if (outer := value.first_iteration) else []
+
+    def _sketch(self, value: Value) -> None:
+        if chosen := self.chosen_by_if(value):
+            self._sketches[value] = self._sketches[chosen]
+        elif node := value.maker:
+            sketches = self._recurrent(node) if node.cell else self._operator(node)
+            self._sketches.update(zip(node.outputs(), sketches, strict=False))
+            self._sketches.setdefault(value, Sketch(self._completed(value), varies=True))
+        elif (tensor := value.stored) is not None:
+            is_small = math.prod(tensor.dims) <= FEW_ELEMENTS
+            contents = Evaluator(self.opset).read(value) if is_small else None
+            kind = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+            self._sketches[value] = Sketch(kind, contents=contents)
+        elif outer := value.first_iteration:
+            self._sketches[value] = Sketch(self._sketches[outer].type, varies=True)
         else:
-            self._arrays[value] = self._made_up(value)
+            self._sketches[value] = Sketch(self._completed(value), varies=True)
 
-    def _run(self, node: Node) -> list[Any]:
-        proto, helper = node.proto, self._onnx.helper
-        if node.cell:
-            return self._recurrent_outputs(node)
-        inputs = {name: self._arrays[node.scope.find(name)] for name in proto.input if name}
-        if proto.op_type == "If":
-            branch = node.bodies["then_branch" if inputs[proto.input[0]].item() else "else_branch"]
-            return [self._arrays[value] for value in branch.results()]
-        if node.bodies:
-            raise NotImplementedError("loops are not run")
-        if proto.op_type == "Slice":
-            self._check_slice(node, [inputs.get(name) for name in proto.input])
-        declared = [
-            [helper.make_empty_tensor_value_info(name) for name in names if name]
-            for names in (inputs, proto.output)
-        ]
-        graph = helper.make_graph([proto], "one node", *declared)
-        return self._onnx.reference.ReferenceEvaluator(graph, opsets=self._opsets).run(None, inputs)
+    def _operator(self, node: Node) -> list[Sketch]:
+        read = [self._sketches[value] for value in node.reads(contents_only=True)]
+        varies = any(sketch.varies for sketch in read)
+        is_from_sizes = node.operator in ("Shape", "Size") or any(s.is_from_sizes for s in read)
+        inputs = {value.name: self._sketches[value] for value in node.inputs()}
+        known = {name: s.contents for name, s in inputs.items() if s.contents is not None}
+        runner = Evaluator(self.opset)
+        if node.operator == "If":  # whose condition varies, so either branch will do
+            pairs = zip(node.outputs(), node.reads()[1:], strict=False)
+            types = {output.name: self._sketches[result].type for output, result in pairs}
+        else:
+            types = runner.infer(node, {name: s.type for name, s in inputs.items()}, known)
+        shapes = [evaluator.known_shape(kind) for kind in types.values()]
+        are_small = all(shape is not None and math.prod(shape) <= FEW_ELEMENTS for shape in shapes)
+        if shapes and are_small and all(sketch.contents is not None for sketch in read):
+            # If it fails, that is reported to whoever asks for the contents.
+            with contextlib.suppress(UnknownError):
+                arrays = {name: sketch.stand_in() for name, sketch in inputs.items()} | known
+                outputs = map(np.asarray, runner.run(node, arrays))
+                return [Sketch(evaluator.type_of(a), False, is_from_sizes, a) for a in outputs]
+        completed = (self._completed(value, types.get(value.name)) for value in node.outputs())
+        return [Sketch(kind, varies, is_from_sizes) for kind in completed]
 
-    def _check_slice(self, node: Node, inputs: list[Any]) -> None:
-        """A slice such as [-100:] keeps all of our short sequences, and would seem harmless."""
-        given = dict(zip(("starts", "ends", "axes"), inputs[1:], strict=False)) | node.attributes
-        axes = range(len(given["starts"])) if given.get("axes") is None else given["axes"]
-        for axis, *bounds in zip(axes, given["starts"], given["ends"], strict=True):
-            is_cut = any(inputs[0].shape[axis] < abs(int(bound)) < _NO_BOUND for bound in bounds)
-            if is_cut and inputs[0].ndim > 1:
-                self._failures[node] = "its Slice would cut a longer input"
-
-    def _recurrent_outputs(self, node: Node) -> list[np.ndarray]:
-        attributes, inputs = node.attributes, node.reads()
-        x, weights = self[inputs[0]], self[inputs[1]]
-        steps, batch = (max(size, 1) for size in x.shape[:2]) if x.ndim == 3 else [self._size] * 2
-        count = 1 + (attributes.get("direction") == "bidirectional")
-        units = attributes.get("hidden_size") or self[inputs[2]].shape[2]
+    def _recurrent(self, node: Node) -> list[Sketch]:
+        recurrent = Recurrent(node)
+        inputs = {role: self._sketches[value] for role, value in recurrent.inputs.items()}
+        shapes = {role: sketch.shape for role, sketch in inputs.items() if len(sketch.shape) == 3}
+        steps, batch, _ = shapes.get("X", (self.size, self.size + 1, 1))
+        units = node.attributes.get("hidden_size") or shapes.get("R", [1])[-1]
+        count = recurrent.directions
         y, state = (self._steps or steps, count, batch, units), (count, batch, units)
-        if attributes.get("layout"):
+        if recurrent.is_batch_major:
             steps, batch = batch, steps
             y, state = (batch, self._steps or steps, count, units), (batch, count, units)
-        dtype = np.dtype("float32") if node.proto.op_type == QUANTISED_LSTM else weights.dtype
-        return [self._draw(shape, dtype) for shape in (y, state, state)]
+        state = shapes.get("initial_h", state)  # an exporter may give its batch another name
+        is_float = node.operator == graph.QUANTISED_LSTM or "W" not in inputs
+        element = onnx.TensorProto.FLOAT if is_float else inputs["W"].type.tensor_type.elem_type
+        return [
+            Sketch(helper.make_tensor_type_proto(element, shape), varies=True)
+            for name, shape in zip(node.proto.output, (y, state, state), strict=False)
+            if name
+        ]
 
-    def _made_up(self, value: Value) -> np.ndarray:
-        """A value of the declared type and shape. The default is float32 with three axes."""
-        kind = value.scope.types.get(value.name, self._onnx.TypeProto()).tensor_type
-        sizes = [axis.dim_value for axis in kind.shape.dim] if kind.HasField("shape") else [0] * 3
-        dtype = self._onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type or 1)
-        return self._draw(tuple(size if size > 0 else self._size for size in sizes), dtype)
+    def _completed(self, value: Value, inferred: onnx.TypeProto | None = None) -> onnx.TypeProto:
+        """The inferred or declared type, with sizes. With neither, it is float32 with 3 axes."""
+        kinds = [kind for kind in (inferred, value.scope.types.get(value.name)) if kind is not None]
+        if kinds and kinds[0].HasField("sequence_type"):
+            return kinds[0]
+        tensors = [kind.tensor_type for kind in kinds]
+        element = next(filter(None, (t.elem_type for t in tensors)), onnx.TensorProto.FLOAT)
+        unknown = [onnx.TensorShapeProto.Dimension()] * 3
+        axes = next((list(t.shape.dim) for t in tensors if t.HasField("shape")), unknown)
+        return helper.make_tensor_type_proto(element, self._sizes_of(axes))
 
-    def _draw(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        if math.prod(shape) > _MOST_ELEMENTS:
-            raise ValueError(
-                f"`model` has a value of shape {shape}, and we evaluate at most {_MOST_ELEMENTS} "
-                "elements. Export it with a smaller batch, or with dynamic axes."
-            )
-        if dtype.kind in "biuO":  # 0 or 1, which suits an index, a length and a flag
-            return np.full(shape, self._size % 2, dtype)
-        scales = 10 ** self._random.uniform(-2, 2, shape)  # so that any clipping shows
-        return np.asarray(self._random.normal(size=shape) * scales).astype(dtype)
-
-
-def _needs(value: Value) -> list[Value]:
-    if node := value.maker:
-        return node.reads()[:1] if node.cell else node.reads()
-    return [outer] if (outer := _first_iteration(value)) else []
-
-
-def _first_iteration(value: Value) -> Value | None:
-    """What a loop's carried variable starts as, if this is one."""
-    owner, inputs = value.scope.owner, value.scope.inputs
-    if owner is None or value.name not in inputs:
-        return None
-    position, outer = inputs.index(value.name), owner.proto.input
-    carried = range(2, len(outer))  # a Loop's first two are its counter and its condition
-    if owner.proto.op_type == "Scan":
-        carried = range(len(outer) - owner.attributes.get("num_scan_inputs", 0))
-    return owner.scope.find(outer[position]) if position in carried else None
+    def _sizes_of(self, axes: Sequence[onnx.TensorShapeProto.Dimension]) -> list[int]:
+        sizes = [max(a.dim_value, 0) or self._named_sizes.get(a.dim_param, 0) for a in axes]
+        for position, axis in enumerate(axes):
+            if not sizes[position]:
+                taken = {n for n, other in zip(sizes, axes, strict=True) if other.dim_value <= 0}
+                size = next(n for n in itertools.count(self.size + position) if n not in taken)
+                name, self.has_dynamic_axes = axis.dim_param, True
+                sizes[position] = self._named_sizes.setdefault(name, size) if name else size
+        return sizes
