@@ -1,11 +1,12 @@
 #include "cpu/simd/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <new>
-#include <vector>
 
 #include "core/types.h"
 
@@ -70,12 +71,31 @@ SpareBlocks& Spares() {
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
+  if (bytes < kHugePage) return;
+  // Up to the array's very ends, since XLA puts its temporaries side by side, and a huge page may
+  // then span two of them. It is only advice, so a refusal changes nothing.
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  // It is only advice, so a refusal changes nothing.
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const uintptr_t begin = address / page * page;
+  madvise(reinterpret_cast<void*>(begin), address + bytes - begin, MADV_HUGEPAGE);
 #endif
+}
+
+void TouchHugePages(const std::vector<Output>& outputs, Team& team) {
+  std::vector<char*> pages;
+  for (const auto [data, bytes] : outputs) {
+    if (!data || bytes < kHugePage) continue;
+    const int64_t first = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+    for (int64_t at = first; at < bytes; at += kHugePage) {
+      pages.push_back(static_cast<char*>(data) + at);
+    }
+  }
+  if (pages.empty()) return;
+  std::atomic<size_t> next{0};
+  team.Run([&](int) {
+    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < pages.size();)
+      *pages[i] = 0;
+  });
 }
 
 Scratch::Scratch(int64_t floats) : data_(nullptr, Release{}) {

@@ -3,6 +3,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
+
+#include "cpu/simd/team.h"
 
 namespace jaxlstm::simd {
 
@@ -10,6 +13,15 @@ namespace jaxlstm::simd {
 // come fresh from the operating system on every call, and faulting them in 4 KB at a time can cost
 // as much as the arithmetic.
 void AdviseHugePages(void* data, int64_t bytes);
+
+struct Output {
+  void* data;  // null if the call has no such output
+  int64_t bytes;
+};
+
+// Has the threads fault in different huge pages at once, which spoils the arrays' contents. Threads
+// that write side by side would otherwise each clear every page, or wait for the one that does.
+void TouchHugePages(const std::vector<Output>& outputs, Team& team);
 
 // Uninitialised floats, aligned for any vector. Throws std::bad_alloc. Up to 128 MB of released
 // scratch is kept for later calls, which then find it mapped already.

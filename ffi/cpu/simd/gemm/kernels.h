@@ -13,7 +13,7 @@ namespace jaxlstm::simd {
 
 constexpr int kMostTileVectors = 4;
 
-// The most words of depth in one product. A panel of that depth stays in the nearest cache while
+// The most words of depth in a panel of weights. A panel of that depth stays in a near cache while
 // all the rows pass it. It also keeps each running sum short, which is more accurate.
 constexpr int64_t kDepthBlock = 256;
 

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace jaxlstm::simd {
+namespace {
+
+// Rows in groups are too many short runs for the CPU's prefetcher to follow, so the next rows are
+// prefetched by hand. More can then be read side by side, which makes the writes longer runs.
+constexpr int64_t kGroupedPackRows = 2 * kPackRows;
+
+}  // namespace
 
 PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& layout)
     : gemm_(gemm),
@@ -69,9 +76,10 @@ void PackedMatrix::PackParts(const Source& source, Range parts) {
 // A few rows at a time go to all the panels of one block of depth, so that whole pages are read.
 void PackedMatrix::PackBlock(const Source& source, const Panel* first, const Panel* last) const {
   const Range words = first->words;
-  for (int64_t word = words.begin; word < words.end; word += kPackRows) {
-    const Range depth = Elements({word, std::min(word + kPackRows, words.end)});
-    const void* rows[2 * kPackRows];
+  const int64_t at_once = source.groups == 1 ? kPackRows : kGroupedPackRows;
+  for (int64_t word = words.begin; word < words.end; word += at_once) {
+    const Range depth = Elements({word, std::min(word + at_once, words.end)});
+    const void* rows[2 * kGroupedPackRows];
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       rows[k - depth.begin] = Offset(source.matrix, type_, k * source.stride);
     }
@@ -90,8 +98,13 @@ void PackedMatrix::PackRows(const Source& source, const void* const* rows, int64
     return gemm_.pack_panel(type_, rows, count, column, panel.columns.size(), to, panel.width);
   }
   for (int64_t j = 0; j < panel.width; j += lanes) {
-    gemm_.pack_panel(type_, rows, count, group * source.width + column,
-                     std::min(lanes, source.width - column), to + j, panel.width);
+    const int64_t at = group * source.width + column;
+    for (int64_t k = 0; k < count; ++k) {
+      __builtin_prefetch(Offset(rows[k], type_, count * source.stride + at), /*write=*/0,
+                         /*locality=*/2);
+    }
+    gemm_.pack_panel(type_, rows, count, at, std::min(lanes, source.width - column), to + j,
+                     panel.width);
     if (++group == source.groups) group = 0, column += lanes;
   }
 }

@@ -23,6 +23,9 @@ class WeightGradient {
     const void* const* inputs;  // [most_rows] of [width], or null for a bias
   };
 
+  // The most words of rows that one visit to the gradients adds. A batch of more takes several.
+  static int64_t MostDepth(const GemmKernels& gemm);
+
   // `cotangents` is [most_rows] of operands [columns]. It and each weight's `inputs` must outlive
   // this object. The caller fills them anew for each batch.
   WeightGradient(const GemmKernels& gemm, Type type, const std::vector<Weight>& weights,
@@ -45,6 +48,9 @@ class WeightGradient {
   void Zero();
 
  private:
+  // Multiplies some of the inputs by `count` packed panels.
+  void MultiplyBand(Product* panels, int64_t count, Range inputs) const;
+
   const GemmKernels& gemm_;
   const Type type_;
   std::vector<Weight> weights_;  // those that are wanted
@@ -54,10 +60,10 @@ class WeightGradient {
   float one_;                            // holds a 1 of the inputs' type
   const std::vector<const void*> ones_;  // the inputs of a bias
   const ScratchMatrix blocks_;           // each is [rows, lanes], a vector's width of an input
-  const ScratchMatrix panels_;           // one for each thread
+  const ScratchMatrix bands_;            // packed cotangents, for each thread
   std::vector<const float*> left_;       // for each row of the gradients, its column of the inputs
   std::vector<float*> out_;
-  std::vector<std::atomic<bool>> is_taken_;  // for each panel of columns, in this batch
+  std::vector<std::atomic<bool>> is_taken_;  // for each band of columns, in this batch
 };
 
 }  // namespace jaxlstm::simd

@@ -9,9 +9,17 @@
 namespace jaxlstm::simd {
 namespace {
 
-// The input and weight gradients are formed for this many words of tokens at a time, while the
-// gates' cotangents are still in the cache. Each chunk reads and writes all the weight gradients.
-constexpr int64_t kChunkWords = 224;
+// The input and weight gradients are formed for a chunk of tokens at a time, and each chunk reads
+// and writes all the weight gradients. While those stay in the cache, so should the gates'
+// cotangents.
+constexpr int64_t kCachedGradients = 1 << 18, kCachedChunkWords = 224;
+
+int64_t ChunkTokens(const GemmKernels& gemm, const RecurrenceShape& shape) {
+  const bool is_cached = (shape.inputs + shape.outputs) * shape.gates() <= kCachedGradients;
+  // A chunk ends with a whole step, so it needs some room to run over.
+  const int64_t deepest = WeightGradient::MostDepth(gemm) * 8 / 9;
+  return (is_cached ? kCachedChunkWords : deepest) * gemm.PerWord(shape.type);
+}
 
 class BackwardPass {
  public:
@@ -27,7 +35,7 @@ class BackwardPass {
         team_(team),
         dw_(dw),
         schedule_(shape, rows),
-        chunks_(schedule_.Chunks(kChunkWords * gemm_.PerWord(shape.type))),
+        chunks_(schedule_.Chunks(ChunkTokens(gemm_, shape))),
         capacity_(schedule_.MostTokens(chunks_)),
         wants_dx_(rows.front().call->dx),
         is_separate_(shape.kind().separate_gates > 0),

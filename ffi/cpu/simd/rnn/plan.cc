@@ -9,10 +9,12 @@ namespace jaxlstm::simd {
 namespace {
 
 constexpr double kLineBytes = 64, kCacheBytes = 1 << 20;  // the cache that a core has to itself
+constexpr double kLastCacheBytes = 8 << 20;               // what it can count on in the shared one
 
 // Prices, in cycles.
 constexpr double kMultiplyAdd = 0.5;              // of one vector
 constexpr double kCachedLine = 2, kFarLine = 7;   // to stream one from that cache, or from beyond
+constexpr double kUncachedLine = 1;               // on top of any arithmetic, if no cache holds it
 constexpr double kPackedLine = 14;                // to pack one, or to add one to another
 constexpr double kSharedLine = 8;                 // to fetch one that another core has just written
 constexpr double kCell = 50;                      // for one vector of units, in one token
@@ -74,7 +76,8 @@ class Estimate {
   double Share(double rows, double part) const {
     const double lines = recurrent_ * part * vector_lines_;
     const double reading = lines * (lines * kLineBytes <= kCacheBytes ? kCachedLine : kFarLine);
-    const double step = std::max(recurrent_ * part * rows * kMultiplyAdd, reading);
+    const double stalls = lines * kLineBytes <= kLastCacheBytes ? 0 : lines * kUncachedLine;
+    const double step = std::max(recurrent_ * part * rows * kMultiplyAdd, reading) + stalls;
     // The other products take many steps at once, so they are not bound by reading the weights.
     const double others = is_backward_ ? 2 * input_ + recurrent_ : input_;
     const double token = others * kMultiplyAdd + unit_vectors_ * kCell;

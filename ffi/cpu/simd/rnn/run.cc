@@ -170,13 +170,18 @@ std::vector<Model<Call>> GroupByModel(const RecurrenceShape& shape,
 
 template <class Call>
 void Run(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
-         const std::vector<Model<Call>>& models) {
+         const std::vector<Model<Call>>& models, const std::vector<Output>& outputs) {
   const int64_t count = models.size();
   const int64_t rows = models.front().size();
   const bool is_backward = std::is_same_v<Call, RecurrenceBackward>;
   const Work work{count, rows, is_backward, is_backward || RepaysPacking(shape, rows)};
   const Plan plan = MakePlan(kernels.gemm, shape, work, pool.threads);
   Team team(pool, plan.threads);
+  for (const auto [data, bytes] : outputs) {
+    if (data) AdviseHugePages(data, bytes);
+  }
+  // Other threads work apart, and do best to clear a page when they need it in their cache.
+  if (plan.split == Split::kUnits) TouchHugePages(outputs, team);
   if (plan.split != Split::kModels) {
     return RunModels(kernels, shape, models, {0, count}, team, plan.split == Split::kRows);
   }
@@ -194,12 +199,11 @@ void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const Recurre
   // The slices of a mapped result follow each other.
   const int64_t tokens = calls.size() * shape.steps * shape.batch;
   const RecurrenceForward& first = calls.front();
-  if (first.y) AdviseHugePages(first.y, tokens * shape.outputs * SizeOf(shape.type));
-  if (first.saved.gates) {
-    AdviseHugePages(first.saved.gates, tokens * shape.sums() * sizeof(float));
-    AdviseHugePages(first.saved.c, tokens * shape.units * sizeof(float));
-  }
-  Run(kernels, pool, shape, GroupByModel(shape, calls));
+  const int64_t wide = SizeOf(Type::kF32);
+  Run(kernels, pool, shape, GroupByModel(shape, calls),
+      {{first.y, tokens * shape.outputs * SizeOf(shape.type)},
+       {first.saved.gates, tokens * shape.sums() * wide},
+       {first.saved.c, tokens * shape.units * wide}});
 }
 
 void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const RecurrenceShape& shape,
@@ -207,12 +211,12 @@ void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const Recurre
   if (calls.empty()) return;
   const int64_t tokens = calls.size() * shape.steps * shape.batch;
   const RecurrenceBackward& first = calls.front();
-  if (first.dx) AdviseHugePages(first.dx, tokens * shape.inputs * SizeOf(shape.type));
+  std::vector<Output> outputs{{first.dx, tokens * shape.inputs * SizeOf(shape.type)}};
   const auto models = GroupByModel(shape, calls);
   for (const auto& [field, size] : WantedGradients(shape, first.dw)) {
-    AdviseHugePages(first.dw.*field, models.size() * size * sizeof(float));
+    outputs.push_back({first.dw.*field, size * SizeOf(Type::kF32) * int64_t(models.size())});
   }
-  Run(kernels, pool, shape, models);
+  Run(kernels, pool, shape, models, outputs);
 }
 
 }  // namespace jaxlstm::simd
