@@ -12,6 +12,7 @@ add_library(jaxlstm_simd STATIC
   "${simd}/rnn/backward.cc"
   "${simd}/rnn/forward.cc"
   "${simd}/rnn/plan.cc"
+  "${simd}/rnn/row_sums.cc"
   "${simd}/rnn/run.cc"
   "${simd}/rnn/schedule.cc"
   "${simd}/rows/output_layer.cc"

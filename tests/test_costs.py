@@ -101,9 +101,11 @@ def test_a_bias_for_each_sequence_does_not_copy_the_gradients_of_the_kernels():
             return loss(w._replace(bias=w.bias * x[0, 0]), x, implementation)
 
         total = jax.grad(lambda w, x: jax.vmap(conditioned, (None, 0))(w, x).sum())
-        return temporaries(total, WEIGHTS, array(B, 32, D))[0]
+        return temporaries(total, WEIGHTS, array(B, 32, D))
 
-    assert cost("auto") <= 1.2 * cost("xla")
+    (ours, calls), (plain, _) = cost("auto"), cost("xla")
+    assert sorted(calls) == ["simd_lstm_backward", "simd_lstm_forward"]
+    assert ours <= plain
 
 
 def test_the_first_pass_of_jax_checkpoint_saves_nothing():

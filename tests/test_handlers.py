@@ -143,5 +143,5 @@ def test_a_gradient_cannot_be_summed_over_models(name, summed):
     for position, gradient in enumerate(["dkernel", "drecurrent_kernel", "dbias"], -3):
         if gradient in summed:
             mapped[position] = arrays[position][None]
-    with pytest.raises(Exception, match="summed over an axis that another weight or gradient has"):
+    with pytest.raises(Exception, match="summed over an axis that a matrix or its gradient has"):
         run(target, mapped, operands, attributes)

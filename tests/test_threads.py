@@ -41,6 +41,12 @@ def test_callers_that_share_the_pool(sizes):
     assert_close(jax.tree.map(lambda a: np.asarray(a)[-1], on_each_device), expected)
 
 
+@pytest.mark.parametrize("sizes", [(9, 70, 19, 290), (2, 1300, 70, 75)], ids=str)
+def test_weight_gradients_of_many_tokens(sizes):
+    """The first takes two of the deepest chunks. A step of the second is deeper than a band."""
+    check(SIMD, problem(*sizes))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
     for sizes in SIZES:

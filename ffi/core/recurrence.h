@@ -52,13 +52,6 @@ struct Weights {
   const void* projection;        // [H, P], or null
   // Of each column of those three, if it is int8. The two kernels have a group for each gate.
   const float *kernel_scales = nullptr, *recurrent_scales = nullptr, *projection_scales = nullptr;
-
-  bool operator==(const Weights& other) const {
-    return kernel == other.kernel && recurrent_kernel == other.recurrent_kernel &&
-           bias == other.bias && peephole == other.peephole && projection == other.projection &&
-           kernel_scales == other.kernel_scales && recurrent_scales == other.recurrent_scales &&
-           projection_scales == other.projection_scales;
-  }
 };
 
 struct RecurrenceInputs {
@@ -88,7 +81,8 @@ struct RecurrenceForward {
 };
 
 // Each has the shape of its weight, or is null if it is not wanted. Calls that have the same
-// weights may share these, which then get the sum over those calls.
+// matrices may share the gradients of all of those, which then get the sum over those calls. Such
+// calls may also share either of the other two.
 struct WeightGradients {
   float *kernel, *recurrent_kernel, *bias, *peephole, *projection;
 };
@@ -103,7 +97,7 @@ struct RecurrenceBackward {
   void* dx;               // [S, D], or null if it is not wanted
   WeightGradients dw;
   float* dc;  // [B, H]
-  void* dh;   // [B, P]
+  void* dh;   // [B, P], or null if it is not wanted
 };
 
 }  // namespace jaxlstm

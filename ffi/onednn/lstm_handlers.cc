@@ -13,12 +13,12 @@ void CheckGradients(const std::vector<RecurrenceForward>&) {}
 void CheckGradients(const std::vector<RecurrenceBackward>& calls) {
   std::set<const float*> distinct;
   for (const RecurrenceBackward& call : calls) {
-    if (!(call.dx && call.dw.kernel && call.dw.recurrent_kernel && call.dw.bias)) {
+    if (!(call.dh && call.dx && call.dw.kernel && call.dw.recurrent_kernel && call.dw.bias)) {
       throw std::invalid_argument("onednn writes every gradient");
     }
-    distinct.insert(call.dw.kernel);
+    distinct.insert({call.dw.kernel, call.dw.recurrent_kernel, call.dw.bias});
   }
-  if (distinct.size() < calls.size()) {
+  if (distinct.size() < 3 * calls.size()) {
     throw std::invalid_argument("onednn cannot sum over mapped axes");
   }
 }

@@ -68,16 +68,18 @@ class Reader : public BufferReader {
     return {saved_gates_.Slice<float>(i), saved_c_.Slice<float>(i)};
   }
 
-  // Calls that add to one gradient have to be one model, with the same weights and gradients.
-  void CheckSums(std::initializer_list<const MappedBuffer*> gradients) const {
-    std::vector<const MappedBuffer*> model{&kernel_, &recurrent_kernel_, &bias_, &peephole_,
-                                           &projection_};
-    model.insert(model.end(), gradients);
+  // Calls that add to one gradient have to be one model, with the same matrices and the same
+  // gradients of those.
+  void CheckSums(std::vector<const MappedBuffer*> gradients,
+                 std::initializer_list<const MappedBuffer*> of_vectors) const {
+    std::vector<const MappedBuffer*> model{&kernel_, &recurrent_kernel_, &projection_};
+    model.insert(model.end(), gradients.begin(), gradients.end());
+    gradients.insert(gradients.end(), of_vectors);
     for (const MappedBuffer* gradient : gradients) {
       for (const MappedBuffer* other : model) {
         if (other->IsSharedWherever(*gradient)) continue;
         throw std::invalid_argument(
-            "a weight's gradient is summed over an axis that another weight or gradient has");
+            "a weight's gradient is summed over an axis that a matrix or its gradient has");
       }
     }
   }
@@ -173,7 +175,9 @@ RecurrenceCalls<RecurrenceBackward> ReadBackward(int cell, ffi::RemainingArgs ar
   const MappedBuffer final_dc = r.Argument("final dc", ffi::F32, {s.batch, s.units});
   const MappedBuffer final_dh = r.Argument("final dh", r.type, {s.batch, s.outputs});
   const MappedBuffer dc = r.Result("dc", ffi::F32, {s.batch, s.units});
-  const MappedBuffer dh = r.Result("dh", r.type, {s.batch, s.outputs});
+  const MappedBuffer dh = Attribute<bool>(attributes, "wants_h")
+                              ? r.Result("dh", r.type, {s.batch, s.outputs})
+                              : MappedBuffer{};
   const MappedBuffer dx = Attribute<bool>(attributes, "wants_x")
                               ? r.Result("dx", r.type, r.Sequence(s.inputs))
                               : MappedBuffer{};
@@ -188,7 +192,7 @@ RecurrenceCalls<RecurrenceBackward> ReadBackward(int cell, ffi::RemainingArgs ar
   const MappedBuffer dpeephole = gradient("peephole", r.PeepholeShape(), s.options.peepholes);
   const MappedBuffer dprojection = gradient("projection", {s.units, s.outputs}, s.projected);
   r.Finish();
-  r.CheckSums({&dkernel, &drecurrent, &dbias, &dpeephole, &dprojection});
+  r.CheckSums({&dkernel, &drecurrent, &dprojection}, {&dbias, &dpeephole});
 
   RecurrenceCalls<RecurrenceBackward> all{s, {}};
   for (int64_t i = 0; i < r.slices(); ++i) {

@@ -34,11 +34,11 @@ RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs ar
                                                  ffi::Dictionary attributes, bool quantized);
 
 // The forward arguments[, residuals, y], dy, dc, dh
-//   -> dc, dh[, dx][, dkernel][, drecurrent_kernel][, dbias][, dpeephole][, dprojection]
+//   -> dc[, dh][, dx][, dkernel][, drecurrent_kernel][, dbias][, dpeephole][, dprojection]
 //
-// The attributes wants_x, wants_kernel and so on say which of those there are. The weights'
-// gradients may be summed over mapped axes along which all the weights are shared, and then they
-// all must be.
+// The attributes wants_h, wants_x, wants_kernel and so on say which of those there are. A weight's
+// gradient may be summed over a mapped axis along which all the matrices and their gradients are
+// shared.
 RecurrenceCalls<RecurrenceBackward> ReadBackward(int cell, ffi::RemainingArgs args,
                                                  ffi::RemainingRets results,
                                                  ffi::Dictionary attributes, bool has_residuals);

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlstm._recurrence.types import SCALES, WEIGHTS, Operands, Options
+from jaxlstm._recurrence.types import MATRICES, SCALES, WEIGHTS, Operands, Options
 from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Axes, Types
 from jaxlstm._runtime.dispatch import check_size, typical_sizes
@@ -45,12 +45,12 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
 def backward(implementation: str, options: Options, operands: Arrays, wanted: Types) -> Arrays:
     call = _Call(implementation, options, operands, wanted)
     # oneDNN's primitive cannot leave a gradient out.
-    present = axes.select(operands, "x", *WEIGHTS)
+    present = axes.select(operands, "h", "x", *WEIGHTS)
     wants = {name: name in wanted or implementation == "onednn" for name in present}
     found = call.run(
         "backward",
         _BACKWARD_ARGUMENTS,
-        ["c", "h", *filter(wants.get, wants)],
+        ["c", *filter(wants.get, wants)],
         **{f"wants_{name}": is_wanted for name, is_wanted in wants.items()},
     )
     if "x" in wanted:
@@ -66,10 +66,13 @@ def _add_directions(dx: axes.NamedArray, wanted: Axes) -> axes.NamedArray:
     return axes.NamedArray(first + second, dx.axes[1:])
 
 
-def model_axes(operands: Arrays, results: Types) -> Axes:
-    """The mapped axes along which the weights, or their gradients, differ."""
-    weights = axes.select(operands, *WEIGHTS, *SCALES).values()
-    return axes.mapped_axes([*weights, *axes.select(results, *WEIGHTS).values()])
+def model_axes(operands: Arrays, results: Types, weights: Sequence[str] = MATRICES) -> Axes:
+    """The mapped axes along which those weights, or their gradients, differ.
+
+    `simd` runs all the rows that share their matrices together, whatever their biases and peepholes.
+    """
+    arrays = axes.select(operands, *weights, *SCALES).values()
+    return axes.mapped_axes([*arrays, *axes.select(results, *weights).values()])
 
 
 def _is_short(operands: Arrays) -> bool:
@@ -83,7 +86,7 @@ class _Call:
     """Brings arrays to the handlers' form: some mapped axes, and then a single axis of rows.
 
     An array has size 1 on each of those mapped axes along which it is shared or summed. `simd`
-    keeps them all, so nothing is copied, and joins the calls that share their weights by itself.
+    keeps them all, so nothing is copied, and joins the calls that share their matrices by itself.
     oneDNN would run those calls one by one, so for it such axes are merged into the rows.
     """
 
@@ -92,11 +95,11 @@ class _Call:
     ) -> None:
         self.implementation, self.options = implementation, options
         self.operands = options.with_flags_and_direction(operands)
-        self.sizes = axes.sizes(operands)
+        self.sizes, self.wanted = axes.sizes(operands), results
         self.mapped = self.kept = axes.mapped_axes(operands.values())
         self.models = model_axes(operands, results)
         if implementation == "onednn":
-            separate = self.models + self.operands["reverse"].axes
+            separate = model_axes(operands, results, WEIGHTS) + self.operands["reverse"].axes
             self.kept = self.models = tuple(axis for axis in self.mapped if axis in separate)
         self.rows = (*(a for a in self.mapped if a not in self.kept), *options.batch_axes)
         sides = (*self.rows, "time"), ("inputs",), ("units",)
@@ -111,7 +114,7 @@ class _Call:
             array = self.operands[name]
             return axes.merge(array, self._groups(name, array.axes), self.sizes)
 
-        groups = {n: self._groups(n, self.models if n in WEIGHTS else self.mapped) for n in results}
+        groups = {name: self._groups(name, self._result_axes(name)) for name in results}
         types = [
             jax.ShapeDtypeStruct(
                 axes.merged_shape(groups[n], self.sizes), self.options.type_of(n, ()).dtype
@@ -127,6 +130,12 @@ class _Call:
         )
         pairs = zip(results, values, strict=True)
         return {n: axes.split(value, groups[n], self.sizes) for n, value in pairs}
+
+    def _result_axes(self, name: str) -> Axes:
+        """A weight's gradient is summed within each model, except along the axes that it keeps."""
+        if name not in WEIGHTS:
+            return self.mapped
+        return self.models + axes.mapped_axes(axes.select(self.wanted, name).values())
 
     def _groups(self, name: str, mapped_along: Axes) -> list[Axes]:
         mapped = [(axis,) if axis in mapped_along else () for axis in self.kept]

@@ -162,7 +162,7 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     gradients = axes.select(results, *MATRICES).values()
     every_model = set(cpu.model_axes(operands, results))
     if any(not every_model <= set(gradient.axes) for gradient in gradients):
-        return "simd would form the gradient of a shared kernel once for each mapped call"
+        return "simd would form the gradient of a shared kernel once for each mapped matrix"
     return None
 
 

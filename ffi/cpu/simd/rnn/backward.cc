@@ -25,19 +25,20 @@ class BackwardPass {
  public:
   BackwardPass(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
                const std::vector<Row<RecurrenceBackward>>& rows, Team& team,
-               const WeightGradients& dw)
+               const WeightGradients& dw, const RowSums& row_sums)
       : gemm_(kernels.gemm),
         rnn_(kernels.rnn),
         shape_(shape),
-        context_(ContextOf(shape, rows)),
         weights_(weights),
         rows_(rows),
         team_(team),
         dw_(dw),
+        row_sums_(row_sums),
         schedule_(shape, rows),
         chunks_(schedule_.Chunks(ChunkTokens(gemm_, shape))),
         capacity_(schedule_.MostTokens(chunks_)),
         wants_dx_(rows.front().call->dx),
+        wants_dh_(rows.front().call->dh),
         is_separate_(shape.kind().separate_gates > 0),
         d_from_x_(OperandRows(gemm_, shape.type, capacity_, shape.gates())),
         d_from_h_(OperandRows(gemm_, shape.type, is_separate_ * capacity_, shape.gates())),
@@ -47,7 +48,6 @@ class BackwardPass {
         dc_(rows.size(), shape.units),
         dh_(rows.size(), shape.outputs),
         d_unprojected_(shape.projected * rows.size(), shape.units),
-        dpeephole_(dw.peephole ? rows.size() : 0, shape.peepholes()),
         zeros_(RoundUp(std::max(shape.units, shape.outputs), gemm_.lanes)),
         recurrent_dbias_(is_separate_ && dw.bias ? shape.gates() : 0),
         x_rows_(capacity_),
@@ -79,10 +79,7 @@ class BackwardPass {
     if (chunks_.empty()) {
       for (WeightGradient& product : products_) product.Zero();
     }
-    team_.Run([&](int thread) {
-      WriteCarry(Part(rows_.size(), team_.size(), thread));
-      if (dw_.peephole) SumPeepholeGradients(Part(shape_.peepholes(), team_.size(), thread));
-    });
+    team_.Run([&](int thread) { WriteCarry(Part(rows_.size(), team_.size(), thread)); });
     if (!recurrent_dbias_.empty()) {  // only the separate gates have a bias of their own for h
       const int64_t separate = shape_.sums() - shape_.gates();
       std::copy_n(recurrent_dbias_.end() - separate, separate, dw_.bias + shape_.gates());
@@ -122,10 +119,10 @@ class BackwardPass {
       team_.Run([&](int thread) {
         const PackedMatrix& matrix = weights_.recurrent_kernel;
         const Share share = ShareOf(matrix.parts(), rows_.size(), team_.size(), thread);
-        if (step < chunk.end) {
-          const Range own = InChunk(step, share.rows);
-          matrix.Multiply(d_from_h_rows_.data() + own.begin, dh_rows_.data() + own.begin,
-                          own.size(), share.parts, /*accumulate=*/false);
+        if (step < chunk.end && (step > 0 || wants_dh_)) {
+          const Range taken = InChunk(step, share.rows);
+          matrix.Multiply(d_from_h_rows_.data() + taken.begin, dh_rows_.data() + taken.begin,
+                          taken.size(), share.parts, /*accumulate=*/false);
         }
         if (step == chunk.begin) {
           for (WeightGradient& product : products_) product.Gather(tokens.size(), thread);
@@ -147,28 +144,21 @@ class BackwardPass {
 
   void ReadCarry(Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto [call, index] = rows_[row];
+      const auto [call, index, number] = rows_[row];
       const void* dh = Offset(call->final_dh, shape_.type, index * shape_.outputs);
       gemm_.widen(Type::kF32, call->final_dc + index * shape_.units, shape_.units, dc_[row]);
       gemm_.widen(shape_.type, dh, shape_.outputs, dh_[row]);
-      if (dw_.peephole) std::fill_n(dpeephole_[row], shape_.peepholes(), 0.f);
+      row_sums_.Zero(number);
     }
   }
 
   void WriteCarry(Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto [call, index] = rows_[row];
+      const auto [call, index, number] = rows_[row];
       gemm_.narrow(Type::kF32, Incoming(dc_, row), shape_.units, call->dc + index * shape_.units);
+      if (!wants_dh_) continue;
       gemm_.narrow(shape_.type, Incoming(dh_, row), shape_.outputs,
                    Offset(call->dh, shape_.type, index * shape_.outputs));
-    }
-  }
-
-  // Each row has summed its own, so that no two threads ever add to one place.
-  void SumPeepholeGradients(Range part) {
-    std::fill(dw_.peephole + part.begin, dw_.peephole + part.end, 0.f);
-    for (size_t row = 0; row < rows_.size(); ++row) {
-      for (int64_t k = part.begin; k < part.end; ++k) dw_.peephole[k] += dpeephole_[row][k];
     }
   }
 
@@ -180,7 +170,7 @@ class BackwardPass {
   // The h that a step read.
   const void* OldH(const Token& token) const {
     if (token.fresh) return zeros_.data();
-    const auto [call, index] = rows_[token.row];
+    const auto [call, index, number] = rows_[token.row];
     return token.previous < 0 ? Offset(call->in.h, shape_.type, index * shape_.outputs)
                               : Offset(call->y, shape_.type, token.previous * shape_.outputs);
   }
@@ -210,20 +200,22 @@ class BackwardPass {
       incoming_dh_rows_[n] = Incoming(dh_, token.row);
       dh_rows_[n] = dh_[token.row];
 
-      BackwardToken& own = tokens_[n];
-      own.saved = ResidualsAt(call.saved, shape_, token.position);
-      own.dc = Incoming(dc_, token.row);
-      own.old_dc = dc_[token.row];
-      own.d_from_x = d_from_x_[n];
-      if (is_separate_) own.d_from_h = d_from_h_[n];
-      if (dw_.peephole) own.dpeephole = dpeephole_[token.row];
-      if (dw_.projection) own.h = unprojected_[n];
+      BackwardToken& places = tokens_[n];
+      places.saved = ResidualsAt(call.saved, shape_, token.position);
+      places.dc = Incoming(dc_, token.row);
+      places.old_dc = dc_[token.row];
+      places.d_from_x = d_from_x_[n];
+      if (is_separate_) places.d_from_h = d_from_h_[n];
+      places.peephole = call.in.weights.peephole;
+      places.dbias = row_sums_.bias(rows_[token.row].number);
+      places.dpeephole = row_sums_.peephole(rows_[token.row].number);
+      if (dw_.projection) places.h = unprojected_[n];
       if (shape_.projected) {
-        own.dy = zeros_.data();  // it comes through the projection, with dh
-        own.dh = d_unprojected_rows_[n] = d_unprojected_[token.row];
+        places.dy = zeros_.data();  // it comes through the projection, with dh
+        places.dh = d_unprojected_rows_[n] = d_unprojected_[token.row];
       } else {
-        own.dy = Dy(token);
-        own.dh = incoming_dh_rows_[n];
+        places.dy = Dy(token);
+        places.dh = incoming_dh_rows_[n];
       }
       is_cut_[token.row] = token.fresh;
     }
@@ -236,7 +228,7 @@ class BackwardPass {
   }
 
   void RunCells(Range tokens, Range units) {
-    rnn_.cells[shape_.cell].backward(shape_.type, context_, tokens_.data() + tokens.begin,
+    rnn_.cells[shape_.cell].backward(shape_.type, shape_.options, tokens_.data() + tokens.begin,
                                      tokens.size(), {units.begin, units.end, shape_.units});
   }
 
@@ -250,10 +242,11 @@ class BackwardPass {
   void ThroughProjection(int64_t step, int thread) {
     const PackedMatrix& matrix = weights_.projection;
     const Share share = ShareOf(matrix.parts(), rows_.size(), team_.size(), thread);
-    const Range own = InChunk(step, share.rows);
-    matrix.Multiply(d_projected_rows_.data() + own.begin, d_unprojected_rows_.data() + own.begin,
-                    own.size(), share.parts, /*accumulate=*/false);
-    RunCells(own, matrix.Columns(share.parts));
+    const Range taken = InChunk(step, share.rows);
+    matrix.Multiply(d_projected_rows_.data() + taken.begin,
+                    d_unprojected_rows_.data() + taken.begin, taken.size(), share.parts,
+                    /*accumulate=*/false);
+    RunCells(taken, matrix.Columns(share.parts));
   }
 
   void InputGradient(int64_t tokens, int thread) {
@@ -270,18 +263,18 @@ class BackwardPass {
   const GemmKernels& gemm_;
   const RnnKernels& rnn_;
   const RecurrenceShape& shape_;
-  const CellContext context_;
   const BackwardWeights& weights_;
   const std::vector<Row<RecurrenceBackward>>& rows_;
   Team& team_;
   const WeightGradients dw_;
+  const RowSums& row_sums_;
   const Schedule schedule_;
   const std::vector<Range> chunks_;
   const int64_t capacity_;  // tokens in a chunk
-  const bool wants_dx_;
+  const bool wants_dx_, wants_dh_;
   const bool is_separate_;  // whether the two products have different cotangents
   const ScratchMatrix d_from_x_, d_from_h_, d_projected_, unprojected_, dx_;  // for each token
-  const ScratchMatrix dc_, dh_, d_unprojected_, dpeephole_;                   // for each row
+  const ScratchMatrix dc_, dh_, d_unprojected_;                               // for each row
   const std::vector<float> zeros_;
   std::vector<float> recurrent_dbias_;  // [G]: the sum of d_from_h_ over all tokens
   std::list<WeightGradient> products_;
@@ -328,8 +321,8 @@ void BackwardWeights::Pack(const RecurrenceShape&, const Weights& weights, Team&
 
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
              const std::vector<Row<RecurrenceBackward>>& rows, Team& team,
-             const WeightGradients& dw) {
-  BackwardPass(kernels, shape, weights, rows, team, dw).Run();
+             const WeightGradients& dw, const RowSums& row_sums) {
+  BackwardPass(kernels, shape, weights, rows, team, dw, row_sums).Run();
 }
 
 }  // namespace jaxlstm::simd

@@ -1,10 +1,11 @@
-// The backward pass of rows that share their weights.
+// The backward pass of rows that share their matrices.
 #pragma once
 
 #include <vector>
 
 #include "cpu/simd/gemm/packed_matrix.h"
 #include "cpu/simd/kernels.h"
+#include "cpu/simd/rnn/row_sums.h"
 #include "cpu/simd/rnn/schedule.h"
 
 namespace jaxlstm::simd {
@@ -20,10 +21,10 @@ struct BackwardWeights {
   PackedMatrix kernel, recurrent_kernel, projection;
 };
 
-// Writes dx, dc and dh of `rows`, and the sum of their weight gradients to `dw`. The team divides
-// the units of each step.
+// Writes dx, dc and dh of `rows`, their `row_sums`, and the sum of their other weight gradients to
+// `dw`. The team divides the units of each step.
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
              const std::vector<Row<RecurrenceBackward>>& rows, Team& team,
-             const WeightGradients& dw);
+             const WeightGradients& dw, const RowSums& row_sums);
 
 }  // namespace jaxlstm::simd

@@ -63,9 +63,9 @@ JAXLSTM_INLINE void EachSquashed(const Cell& cell, Span span, LoadStep load, Use
 }
 
 template <class Cell>
-JAXLSTM_INLINE void LoadPeepholes(const CellContext& context, Lanes at, typename Cell::Step& step) {
-  if (!context.options.peepholes) return;
-  for (int i = 0; i < Cell::kPeepholes; ++i) step.peepholes[i] = at.Load(context.peephole, i);
+JAXLSTM_INLINE void LoadPeepholes(const float* peephole, Lanes at, typename Cell::Step& step) {
+  if (!peephole) return;
+  for (int i = 0; i < Cell::kPeepholes; ++i) step.peepholes[i] = at.Load(peephole, i);
 }
 
 // Where a token's scratch holds one vector of a sum.
@@ -77,28 +77,26 @@ JAXLSTM_INLINE float* SumIn(const ForwardToken& token, Lanes at, int sum) {
 }
 
 template <class Cell>
-JAXLSTM_INLINE typename Cell::Step LoadScratch(const CellContext& context,
-                                               const ForwardToken& token, Lanes at) {
+JAXLSTM_INLINE typename Cell::Step LoadScratch(const ForwardToken& token, Lanes at) {
   typename Cell::Step step;
 #pragma GCC unroll 8
   for (int sum = 0; sum < kSums<Cell>; ++sum)
     step.gates[sum] = Load(SumIn<Cell>(token, at, sum), 0);
   step.old_c = Load(token.old_c, at.unit);
-  LoadPeepholes<Cell>(context, at, step);
+  LoadPeepholes<Cell>(token.peephole, at, step);
   return step;
 }
 
 // Completes the sums and activates them. The gates take their place in the scratch.
 template <class Cell>
-JAXLSTM_INLINE void ActivateGates(const Cell& cell, const CellContext& context,
-                                  const ForwardToken& token, Lanes at) {
-  typename Cell::Step step = LoadScratch<Cell>(context, token, at);
+JAXLSTM_INLINE void ActivateGates(const Cell& cell, const ForwardToken& token, Lanes at) {
+  typename Cell::Step step = LoadScratch<Cell>(token, at);
 #pragma GCC unroll 8
   for (int sum = 0; sum < kSums<Cell>; ++sum) {
     if (Cell::kSeparateGates > 0 && sum < Cell::kGates - Cell::kSeparateGates) {
       step.gates[sum] += Load(token.from_h, at.unit * Cell::kGates + sum * kLanes);
     }
-    step.gates[sum] += at.Load(context.bias, sum);
+    step.gates[sum] += at.Load(token.bias, sum);
   }
   cell.Activate(step);
 #pragma GCC unroll 8
@@ -118,19 +116,18 @@ JAXLSTM_INLINE void WriteOutput(Lanes at, Vec output, void* y, float* h) {
 }
 
 template <class Cell, class T, class Operand>
-void CellForward(const CellContext& shared, const ForwardToken* tokens, int64_t count, Span units) {
-  // Copies of the context and the token stay in registers, where the stores cannot alias them.
-  const CellContext context = shared;
-  const Cell cell{{context.options}};
+void CellForward(const CellOptions& options, const ForwardToken* tokens, int64_t count,
+                 Span units) {
+  // Copies of the options and the token stay in registers, where the stores cannot alias them.
+  const Cell cell{{options}};
   for (int64_t n = 0; n < count; ++n) {
     const ForwardToken token = tokens[n];
-    EachVector(units, [&](Lanes at) JAXLSTM_LAMBDA { ActivateGates(cell, context, token, at); });
+    EachVector(units, [&](Lanes at) JAXLSTM_LAMBDA { ActivateGates(cell, token, at); });
   }
   // A loop of its own, since Squash has to wait for the gates.
   for (int64_t n = 0; n < count; ++n) {
     const ForwardToken token = tokens[n];
-    const auto load = [&](Lanes at)
-                          JAXLSTM_LAMBDA { return LoadScratch<Cell>(context, token, at); };
+    const auto load = [&](Lanes at) JAXLSTM_LAMBDA { return LoadScratch<Cell>(token, at); };
     EachSquashed(cell, units, load, [&](Lanes at, const auto& step, auto squashed) JAXLSTM_LAMBDA {
       const CellState<CellMath> state = cell.Forward(step, squashed);
       Store(state.c, token.c, at.unit);
@@ -140,13 +137,12 @@ void CellForward(const CellContext& shared, const ForwardToken* tokens, int64_t 
 }
 
 template <class Cell>
-JAXLSTM_INLINE typename Cell::Step LoadResiduals(const CellContext& context, Residuals saved,
-                                                 Lanes at) {
+JAXLSTM_INLINE typename Cell::Step LoadResiduals(const BackwardToken& token, Lanes at) {
   typename Cell::Step step;
 #pragma GCC unroll 8
-  for (int sum = 0; sum < kSums<Cell>; ++sum) step.gates[sum] = at.Load(saved.gates, sum);
-  step.old_c = at.Load(saved.c);
-  LoadPeepholes<Cell>(context, at, step);
+  for (int sum = 0; sum < kSums<Cell>; ++sum) step.gates[sum] = at.Load(token.saved.gates, sum);
+  step.old_c = at.Load(token.saved.c);
+  LoadPeepholes<Cell>(token.peephole, at, step);
   return step;
 }
 
@@ -160,20 +156,23 @@ JAXLSTM_INLINE void StoreCotangents(const BackwardToken& token, Lanes at,
     at.Store<Operand>(d.gates[RecurrentSum<Cell>(gate)], token.d_from_h, gate);
   }
   Store(d.old_c, token.old_dc, at.unit);
+  if (token.dbias) {
+#pragma GCC unroll 8
+    for (int sum = 0; sum < kSums<Cell>; ++sum)
+      at.Store(at.Load(token.dbias, sum) + d.gates[sum], token.dbias, sum);
+  }
   for (int i = 0; i < Cell::kPeepholes && token.dpeephole; ++i) {
     at.Store(at.Load(token.dpeephole, i) + d.peepholes[i], token.dpeephole, i);
   }
 }
 
 template <class Cell, class T, class Operand>
-void CellBackward(const CellContext& shared, const BackwardToken* tokens, int64_t count,
+void CellBackward(const CellOptions& options, const BackwardToken* tokens, int64_t count,
                   Span units) {
-  const CellContext context = shared;
-  const Cell cell{{context.options}};
+  const Cell cell{{options}};
   for (int64_t n = 0; n < count; ++n) {
     const BackwardToken token = tokens[n];
-    const auto load = [&](Lanes at)
-                          JAXLSTM_LAMBDA { return LoadResiduals<Cell>(context, token.saved, at); };
+    const auto load = [&](Lanes at) JAXLSTM_LAMBDA { return LoadResiduals<Cell>(token, at); };
     EachSquashed(cell, units, load, [&](Lanes at, const auto& step, auto squashed) JAXLSTM_LAMBDA {
       const Vec dc = Load(token.dc, at.unit), dh = at.Load(token.dh) + at.Load<T>(token.dy);
       StoreCotangents<Cell, Operand>(token, at, cell.Backward(step, squashed, {dc, dh}));

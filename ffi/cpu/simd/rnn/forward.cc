@@ -27,7 +27,6 @@ class ForwardPass {
       : gemm_(kernels.gemm),
         rnn_(kernels.rnn),
         shape_(shape),
-        context_(ContextOf(shape, rows)),
         weights_(weights),
         rows_(rows),
         team_(team),
@@ -86,7 +85,7 @@ class ForwardPass {
 
   void ReadCarry(Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto [call, index] = rows_[row];
+      const auto [call, index, number] = rows_[row];
       const float* c = is_first_window_ ? call->in.c : call->c;
       gemm_.widen(Type::kF32, c + index * shape_.units, shape_.units, c_[row]);
       const void* h =
@@ -99,7 +98,7 @@ class ForwardPass {
 
   void WriteCarry(Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto [call, index] = rows_[row];
+      const auto [call, index, number] = rows_[row];
       const bool is_zero = schedule_.EndsReset(row);
       const float* c = is_zero ? zeros_.data() : c_[row];
       const float* h = is_zero ? zeros_.data() : H(row, schedule_.LiveSteps(row));
@@ -132,18 +131,20 @@ class ForwardPass {
       x_rows_[n] = shape_.type == Type::kF32 ? static_cast<const float*>(x) : x_[n];
       h_rows_[n] = token.fresh ? zeros_.data() : H(token.row, step);
 
-      ForwardToken& own = tokens_[n];
-      own.from_x = from_x_rows_[n] = from_x_[n];
-      own.from_h = from_h_rows_[n] = adds_products_ ? from_x_[n] : from_h_[token.row];
-      own.old_c = token.fresh ? zeros_.data() : c_[token.row];
-      own.c = c_[token.row];
-      own.saved = ResidualsAt(call.saved, shape_, token.position);
+      ForwardToken& places = tokens_[n];
+      places.from_x = from_x_rows_[n] = from_x_[n];
+      places.from_h = from_h_rows_[n] = adds_products_ ? from_x_[n] : from_h_[token.row];
+      places.bias = call.in.weights.bias;
+      places.peephole = call.in.weights.peephole;
+      places.old_c = token.fresh ? zeros_.data() : c_[token.row];
+      places.c = c_[token.row];
+      places.saved = ResidualsAt(call.saved, shape_, token.position);
       if (shape_.projected) {
-        unprojected_rows_[n] = own.h = unprojected_[token.row];
+        unprojected_rows_[n] = places.h = unprojected_[token.row];
         projected_rows_[n] = projected_[token.row];
       } else {
-        own.h = H(token.row, step + 1);
-        own.y = Y(token);
+        places.h = H(token.row, step + 1);
+        places.y = Y(token);
       }
     }
   }
@@ -164,8 +165,9 @@ class ForwardPass {
 
   void Step(int64_t step, int thread) {
     const WeightMatrix& matrix = weights_.recurrent_kernel;
-    const auto [parts, own] = ShareOfStep(matrix, step, thread);
-    matrix.Multiply(h_rows_.data() + own.begin, from_h_rows_.data() + own.begin, own.size(), parts,
+    const auto [parts, tokens] = ShareOfStep(matrix, step, thread);
+    matrix.Multiply(h_rows_.data() + tokens.begin, from_h_rows_.data() + tokens.begin,
+                    tokens.size(), parts,
                     /*accumulate=*/adds_products_, /*from_the_end=*/step % 2);
     const Range columns = matrix.Columns(parts);
     const int gates = shape_.kind().gates;
@@ -173,17 +175,17 @@ class ForwardPass {
     if (columns.size() < weights_.columns) {
       units = {columns.begin / gates, std::min(columns.end / gates, shape_.units), shape_.units};
     }
-    rnn_.cells[shape_.cell].forward(shape_.type, context_, tokens_.data() + own.begin, own.size(),
-                                    units);
+    rnn_.cells[shape_.cell].forward(shape_.type, shape_.options, tokens_.data() + tokens.begin,
+                                    tokens.size(), units);
   }
 
   void Project(int64_t step, int thread) {
     const WeightMatrix& matrix = weights_.projection;
-    const auto [parts, own] = ShareOfStep(matrix, step, thread);
-    matrix.Multiply(unprojected_rows_.data() + own.begin, projected_rows_.data() + own.begin,
-                    own.size(), parts, /*accumulate=*/false);
+    const auto [parts, tokens] = ShareOfStep(matrix, step, thread);
+    matrix.Multiply(unprojected_rows_.data() + tokens.begin, projected_rows_.data() + tokens.begin,
+                    tokens.size(), parts, /*accumulate=*/false);
     const Range columns = matrix.Columns(parts);
-    for (int64_t n = own.begin; n < own.end; ++n) {
+    for (int64_t n = tokens.begin; n < tokens.end; ++n) {
       const Token& token = schedule_[first_token_ + n];
       rnn_.write_output(shape_.type, projected_rows_[n],
                         {columns.begin, columns.end, shape_.outputs}, Y(token),
@@ -194,7 +196,6 @@ class ForwardPass {
   const GemmKernels& gemm_;
   const RnnKernels& rnn_;
   const RecurrenceShape& shape_;
-  const CellContext context_;
   const ForwardWeights& weights_;
   const std::vector<Row<RecurrenceForward>>& rows_;
   Team& team_;

@@ -1,4 +1,4 @@
-// The forward pass of rows that share their weights.
+// The forward pass of rows that share their matrices.
 #pragma once
 
 #include <vector>

@@ -14,24 +14,26 @@ struct ForwardToken {
   // The two products, as scratch [vectors, gates, lanes]. Both are overwritten. Unless the cell has
   // separate gates, the first holds their sum and the second is not used.
   float *from_x, *from_h;
-  const float* old_c;  // scratch [H]
-  float* c;            // scratch [H]; may be old_c
-  float* h;            // operands [H], rounded to the call's type
-  void* y;             // [H]; null if h is yet to be projected
-  Residuals saved;     // this token's, or null
+  const float *bias, *peephole;  // those of this token's call
+  const float* old_c;            // scratch [H]
+  float* c;                      // scratch [H]; may be old_c
+  float* h;                      // operands [H], rounded to the call's type
+  void* y;                       // [H]; null if h is yet to be projected
+  Residuals saved;               // this token's, or null
 };
 
 struct BackwardToken {
-  Residuals saved;  // this token's
-  const void* dy;   // [H]
-  const float* dh;  // scratch [H], from the later steps or from the projection
-  const float* dc;  // scratch [H], from the later steps
-  float* old_dc;    // scratch [H]; may be dc
+  Residuals saved;        // this token's
+  const float* peephole;  // that of its call
+  const void* dy;         // [H]
+  const float* dh;        // scratch [H], from the later steps or from the projection
+  const float* dc;        // scratch [H], from the later steps
+  float* old_dc;          // scratch [H]; may be dc
   // The cotangents of the two products, as operands [G]. Unless the cell has separate gates they
   // are equal, and only the first is written.
   float *d_from_x, *d_from_h;
-  float* dpeephole;  // scratch, which is added to; null if that gradient is not wanted
-  void* h;           // [H]: the output again, for the projection's gradient; or null
+  float *dbias, *dpeephole;  // its row's sums, which are added to; or null
+  void* h;                   // [H]: the output again, for the projection's gradient; or null
 };
 
 // The elements [begin, end) of a row of `total`, where `begin` is a whole number of vectors.
@@ -39,16 +41,10 @@ struct Span {
   int64_t begin, end, total;
 };
 
-// What all the tokens of a call share.
-struct CellContext {
-  CellOptions options;
-  const float *bias, *peephole;
-};
-
 struct RnnKernels {
   struct Passes {
-    void (*forward)(Type, const CellContext&, const ForwardToken*, int64_t count, Span units);
-    void (*backward)(Type, const CellContext&, const BackwardToken*, int64_t count, Span units);
+    void (*forward)(Type, const CellOptions&, const ForwardToken*, int64_t count, Span units);
+    void (*backward)(Type, const CellOptions&, const BackwardToken*, int64_t count, Span units);
   };
   Passes cells[AllCells::kCount];
 

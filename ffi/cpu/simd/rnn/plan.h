@@ -24,7 +24,7 @@ struct Plan {
 };
 
 struct Work {
-  int64_t models;  // sets of weights
+  int64_t models;  // sets of matrices
   int64_t rows;    // of each
   bool is_backward;
   bool packs;  // if not, the weights are read where they lie

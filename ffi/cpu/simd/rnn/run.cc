@@ -14,7 +14,7 @@
 namespace jaxlstm::simd {
 namespace {
 
-// Rows that share their weights and, going backward, their weight gradients.
+// Rows that share their matrices and, going backward, the gradients of those.
 template <class Call>
 using Model = std::vector<Row<Call>>;
 
@@ -25,7 +25,9 @@ void RunWhole(const Kernels& kernels, const RecurrenceShape& shape, const Forwar
 
 void RunWhole(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
               const Model<RecurrenceBackward>& model, Team& team) {
-  RunRows(kernels, shape, weights, model, team, model.front().call->dw);
+  const RowSums row_sums(shape, model);
+  RunRows(kernels, shape, weights, model, team, row_sums.Others(), row_sums);
+  row_sums.Finish(team);
 }
 
 // Gives the rows out from the longest down, to and fro, so that all get about as many live steps.
@@ -33,7 +35,7 @@ template <class Call>
 std::vector<Model<Call>> BalanceRows(const RecurrenceShape& shape, const Model<Call>& model,
                                      int threads) {
   std::vector<std::pair<int64_t, size_t>> order;  // skipped steps, row
-  for (const auto& [call, index] : model) {
+  for (const auto& [call, index, number] : model) {
     int64_t skipped = 0;
     for (int64_t t = 0; t < shape.steps; ++t) {
       skipped += !(call->in.FlagsAt(shape.Position(index, t)) & kLive);
@@ -67,7 +69,6 @@ std::vector<Gradient> WantedGradients(const RecurrenceShape& shape, const Weight
   const Gradient all[] = {{&WeightGradients::kernel, shape.inputs * shape.gates()},
                           {&WeightGradients::recurrent_kernel, shape.outputs * shape.gates()},
                           {&WeightGradients::bias, shape.sums()},
-                          {&WeightGradients::peephole, shape.peepholes()},
                           {&WeightGradients::projection, shape.units * shape.outputs}};
   std::vector<Gradient> wanted;
   for (const Gradient& gradient : all) {
@@ -79,8 +80,9 @@ std::vector<Gradient> WantedGradients(const RecurrenceShape& shape, const Weight
 // Each thread sums the weight gradients of its own rows, and those sums are added in a fixed order.
 void RunByRow(const Kernels& kernels, const RecurrenceShape& shape, const BackwardWeights& weights,
               const Model<RecurrenceBackward>& model, Team& team) {
+  const RowSums row_sums(shape, model);
   std::vector<WeightGradients> sums(team.size());
-  sums[0] = model.front().call->dw;
+  sums[0] = row_sums.Others();
   const std::vector<Gradient> wanted = WantedGradients(shape, sums[0]);
   std::vector<ScratchMatrix> storage;
   for (const auto& [field, size] : wanted) {
@@ -90,8 +92,9 @@ void RunByRow(const Kernels& kernels, const RecurrenceShape& shape, const Backwa
   const auto groups = BalanceRows(shape, model, team.size());
   team.Run([&](int thread) {
     Team alone;
-    RunRows(kernels, shape, weights, groups[thread], alone, sums[thread]);
+    RunRows(kernels, shape, weights, groups[thread], alone, sums[thread], row_sums);
   });
+  row_sums.Finish(team);
   team.Run([&](int thread) {
     for (const auto& [field, size] : wanted) {
       const auto [begin, end] = Part(size, team.size(), thread);
@@ -114,6 +117,13 @@ BackwardWeights AllocatePacked(const Kernels& kernels, const RecurrenceShape& sh
   return {kernels, shape, threads, rows, /*wants_dx=*/call.dx != nullptr};
 }
 
+using Matrices = std::array<const void*, 6>;
+
+Matrices MatricesOf(const Weights& w) {
+  return {w.kernel,        w.recurrent_kernel, w.projection,
+          w.kernel_scales, w.recurrent_scales, w.projection_scales};
+}
+
 // Runs some models one after another, each with the whole team.
 template <class Call>
 void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
@@ -127,7 +137,8 @@ void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
   auto packed = AllocatePacked(kernels, shape, first, parts, rows);
   for (int64_t i = range.begin; i < range.end; ++i) {
     const Weights& weights = models[i].front().call->in.weights;
-    if (i == range.begin || !(weights == models[i - 1].front().call->in.weights)) {
+    if (i == range.begin ||
+        MatricesOf(weights) != MatricesOf(models[i - 1].front().call->in.weights)) {
       packed.Pack(shape, weights, team);
     }
     if (by_row) {
@@ -138,20 +149,14 @@ void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
   }
 }
 
-// The arrays that the calls of one model share.
-using ModelKey = std::array<const void*, 10>;
+// The arrays that the calls of one model share: its matrices, and any gradients of them.
+using ModelKey = std::pair<Matrices, Matrices>;
 
-ModelKey KeyOf(const RecurrenceForward& call) {
-  const Weights& w = call.in.weights;
-  return {w.kernel,           w.recurrent_kernel, w.bias, w.peephole, w.projection, w.kernel_scales,
-          w.recurrent_scales, w.projection_scales};
-}
+ModelKey KeyOf(const RecurrenceForward& call) { return {MatricesOf(call.in.weights), {}}; }
 
 ModelKey KeyOf(const RecurrenceBackward& call) {
-  const Weights& w = call.in.weights;
   const WeightGradients& dw = call.dw;
-  return {w.kernel,  w.recurrent_kernel,  w.bias,  w.peephole,  w.projection,
-          dw.kernel, dw.recurrent_kernel, dw.bias, dw.peephole, dw.projection};
+  return {MatricesOf(call.in.weights), {dw.kernel, dw.recurrent_kernel, dw.projection}};
 }
 
 // Mapped calls of one model are one larger batch. Models keep the order of their first calls.
@@ -163,7 +168,10 @@ std::vector<Model<Call>> GroupByModel(const RecurrenceShape& shape,
   for (const Call& call : calls) {
     const auto [place, is_new] = places.try_emplace(KeyOf(call), models.size());
     if (is_new) models.emplace_back();
-    for (int64_t row = 0; row < shape.batch; ++row) models[place->second].push_back({&call, row});
+    Model<Call>& model = models[place->second];
+    for (int64_t row = 0; row < shape.batch; ++row) {
+      model.push_back({&call, row, static_cast<int64_t>(model.size())});
+    }
   }
   return models;
 }
@@ -213,7 +221,9 @@ void RunRecurrence(const Kernels& kernels, const ThreadPool& pool, const Recurre
   const RecurrenceBackward& first = calls.front();
   std::vector<Output> outputs{{first.dx, tokens * shape.inputs * SizeOf(shape.type)}};
   const auto models = GroupByModel(shape, calls);
-  for (const auto& [field, size] : WantedGradients(shape, first.dw)) {
+  WeightGradients matrices = first.dw;
+  matrices.bias = nullptr;
+  for (const auto& [field, size] : WantedGradients(shape, matrices)) {
     outputs.push_back({first.dw.*field, size * SizeOf(Type::kF32) * int64_t(models.size())});
   }
   Run(kernels, pool, shape, models, outputs);

@@ -10,11 +10,13 @@
 
 namespace jaxlstm::simd {
 
-// One sequence: row `index` of a call.
+// One sequence. A *model* is the rows that share their matrices. Each call of a model may have its
+// own bias and peepholes.
 template <class Call>
 struct Row {
   const Call* call;
-  int64_t index;
+  int64_t index;   // in its call
+  int64_t number;  // in its model
 };
 
 // One step of one row.
@@ -71,13 +73,6 @@ class Schedule {
   std::vector<int64_t> step_begin_, live_steps_;
   std::vector<bool> ends_reset_;
 };
-
-// The context of rows that share their weights.
-template <class Call>
-CellContext ContextOf(const RecurrenceShape& shape, const std::vector<Row<Call>>& rows) {
-  const Weights& weights = rows.front().call->in.weights;
-  return {shape.options, weights.bias, weights.peephole};
-}
 
 inline Residuals ResidualsAt(const Residuals& all, const RecurrenceShape& shape, int64_t position) {
   if (!all.gates) return {};
