@@ -69,7 +69,7 @@ def _add_directions(dx: axes.NamedArray, wanted: Axes) -> axes.NamedArray:
 def model_axes(operands: Arrays, results: Types, weights: Sequence[str] = MATRICES) -> Axes:
     """The mapped axes along which those weights, or their gradients, differ.
 
-    `simd` runs all the rows that share their matrices together, whatever their biases and peepholes.
+    `simd` runs rows that share their matrices together, whatever their biases and peepholes.
     """
     arrays = axes.select(operands, *weights, *SCALES).values()
     return axes.mapped_axes([*arrays, *axes.select(results, *weights).values()])
