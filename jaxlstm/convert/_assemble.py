@@ -115,7 +115,7 @@ def assemble(
 
     def checked(source: Tensor, *shape: int, why: str = f"to match `{basis}`") -> np.ndarray:
         expected = shape[::-1] if transposed else shape
-        arguments.check_shape(source.name, source.value, expected, why)  # type: ignore[arg-type]
+        arguments.check_shape(source.name, source.value, expected, why)
         return source.value.T if transposed else source.value
 
     def in_order(array: np.ndarray) -> np.ndarray:
