@@ -123,7 +123,6 @@ def test_a_weight_that_a_wrapper_assigns_must_be_up_to_date():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-@pytest.mark.every_combination
 def test_chaotic_models_with_features_of_any_size_load(kind, dtype):
     for seed, gain in enumerate([1, 5, 30, 300] * 2):
         torch.manual_seed(seed)

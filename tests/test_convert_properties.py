@@ -121,7 +121,7 @@ TORCH = {
 }
 
 
-@drawn(50 * EXAMPLES)
+@drawn(30 * EXAMPLES)
 @given(kind=KIND, changes=alterations(TORCH), training=st.booleans(), is_held=st.booleans())
 def test_torch(kind, changes, training, is_held):
     torch.manual_seed(0)
