@@ -53,7 +53,7 @@ def _time_major(options: Options, operands: Arrays) -> tuple[Options, Arrays]:
 
 
 def _forward(options: Options, operands: Arrays, save: bool, lean: bool = False) -> Arrays:
-    run = functools.partial(reference.run, loop=_loop(lean), is_differentiated=not lean)
+    run = functools.partial(reference.run, loop=_loop(lean, "y"), is_differentiated=not lean)
     return axes.over_mapped_axes(
         lambda given: run(options, Operands(**given), save),
         axes.select(operands, *Operands._fields),
@@ -61,14 +61,30 @@ def _forward(options: Options, operands: Arrays, save: bool, lean: bool = False)
     )
 
 
-def _loop(lean: bool) -> reference.Loop:
-    """The lean loop writes the residuals as one array, and the backward pass reads that array."""
+def _loop(lean: bool, at_hand: str | None) -> reference.Loop:
+    """The lean loop writes the residuals as one array, and the backward pass reads that array.
+
+    `at_hand` names an output that a step can leave in memory without a launch of its own.
+    """
 
     def label(path: KeyPath) -> str | None:
         return "residuals" if getattr(path[0], "key", None) in ("gates", "old_c") else None
 
-    packed = functools.partial(lean_loop.scan, label_inputs=label, label_outputs=label)
-    return packed if lean else jax.lax.scan
+    packed: reference.Loop = functools.partial(
+        lean_loop.scan, label_inputs=label, label_outputs=label
+    )
+
+    def loop(step: reference.Loop, *args: object, **options: object) -> tuple[object, object]:
+        def keeping_it(carry: object, inputs: object) -> tuple[object, Values | None]:
+            carry, outputs = step(carry, inputs)
+            # To store a turn's outputs, XLA would repeat its steps, which is slow to compile.
+            if outputs and at_hand:
+                outputs[at_hand] = jax.lax.optimization_barrier(outputs[at_hand])
+            return carry, outputs
+
+        return packed(keeping_it, *args, **options)
+
+    return loop if lean else jax.lax.scan
 
 
 def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
@@ -104,7 +120,8 @@ def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
     # Each loop takes the gates as its forward pass stored them, so that XLA need not copy them.
     gates = given["gates"] if lean else cell.split(given["gates"])
     inputs = axes.select(given, "flags", "old_c", "dy") | {"gates": gates}
+    loop = _loop(lean, None if cell.separate_gates else "dsums")  # which the product then reads
     (dc, dh), sequences = reference.scan(
-        options, step, final, inputs, given.get("reverse"), backward=True, loop=_loop(lean)
+        options, step, final, inputs, given.get("reverse"), backward=True, loop=loop
     )
     return {"c": dc, "h": dh, **sequences}
