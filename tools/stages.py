@@ -21,6 +21,15 @@ DTYPES = "bfloat16", "float16", "float32"
 # to the next, and the headline's times are there within five minutes.
 QUICK = {"build": 240, "headline": 300, "kernels": 390, "memcheck": 480}
 
+# Other names that the command line takes, each for one or more stages.
+GROUPS = {
+    "quick": list(QUICK),
+    "graphs": ["test-graphs"],
+    "transforms": ["test-transforms"],
+    "benchmark-softmax": ["time-rows"],
+    **{f"benchmark-{dtype}": [f"time-{dtype}"] for dtype in DTYPES},
+}
+
 _IS_FRESH = """
 import sys, jaxlstm._cuda as module
 assert module.__file__.startswith(sys.argv[1]), "an editable jaxlstm hides this build"
