@@ -4,12 +4,15 @@ import os
 import re
 import sys
 import time
+import types
 
 import backends
 import builds
 import emulated_gpu
 import pytest
 from processes import python
+
+from jaxlstm._check import trial
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="needs the emulator")
 
@@ -24,14 +27,16 @@ def gpu_check(monkeypatch):
     return gpu_check
 
 
-def tool(name, *args, **variables):
-    path = os.pathsep.join(map(str, [emulated_gpu.SITE, builds.ROOT / "benchmarks", *sys.path]))
-    variables |= emulated_gpu.environment() | {"PYTHONPATH": path}
-    return python(TOOLS / f"{name}.py", *args, check=False, **variables)
+def on_the_emulator(*args, **variables):
+    folders = [emulated_gpu.SITE, TOOLS, builds.ROOT / "benchmarks", *sys.path]
+    variables |= emulated_gpu.environment() | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    return python(*args, check=False, **variables)
 
 
 def test_an_sm_90_card_that_reports_no_clusters_fails_the_check():
-    result = tool("check_kernels", "fast-cluster", EMULATOR_CLUSTER_BLOCKS="1")
+    result = on_the_emulator(
+        TOOLS / "check_kernels.py", "fast-cluster", EMULATOR_CLUSTER_BLOCKS="1"
+    )
     assert result.returncode == 1
     assert "* fast-cluster: 0 of 15 layers ran and were right; 10 more should fit" in result.stdout
     assert "clusters of each size at once: {}" in result.stderr
@@ -72,8 +77,27 @@ def test_a_report_is_printed_while_it_runs_and_survives_a_failure(gpu_check, tmp
     assert "42" in capsys.readouterr().out
 
 
-@backends.stress_only
-def test_the_times_name_their_kernel_and_include_pytorch():
-    result = tool("time_layers", "tiny", "float32")
+def test_the_times_name_their_kernel_and_have_pytorch_in_another_process():
+    code = """if True:
+        import atexit, sys, time_layers
+        atexit.register(lambda: print("PyTorch is here:", "torch" in sys.modules))
+        del time_layers.SHAPES["tiny"][1:]
+        time_layers.main()
+    """
+    result = on_the_emulator("-P", "-c", code, "tiny", "float32")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(r"\| fast-block( \| [\d.e+]+){4} \|", result.stdout)) == 2
+    assert "| Kernel | cuda | PyTorch | lax.scan | lean loop |" in result.stdout
+    assert re.search(r"\| fast-block( \| [\d.e+-]+){4} \|", result.stdout)
+    assert "PyTorch is here: False" in result.stdout
+
+
+def test_a_short_call_is_timed_in_a_queue_of_many(monkeypatch):
+    """A call takes 20 µs here, and the host takes 100 µs to learn that the last has ended."""
+    now = 0
+
+    def run(calls):
+        nonlocal now
+        now += 20e-6 * calls + 100e-6
+
+    monkeypatch.setattr(trial, "time", types.SimpleNamespace(perf_counter=lambda: now))
+    assert trial.milliseconds_in_a_burst(run) == pytest.approx(0.02, rel=0.2)
