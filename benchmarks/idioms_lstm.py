@@ -84,16 +84,36 @@ def batch_axis(shapes: Shapes) -> Cases:
             yield Case(work, shape, jax.grad(by_row(total_loss)), jax.grad(total_loss), args)
 
 
+def mapped_weight(field: str, shapes: Sequence[Sequence[int]]) -> Cases:
+    """A model that makes one of its weights from each sequence, and shares the others."""
+
+    def conditioned(function: Layer) -> Layer:
+        def one(w: jaxlstm.LSTMWeights, x: jax.Array) -> jax.Array:
+            base = w.bias.reshape(4, -1)[:3] if field == "peephole" else getattr(w, field)
+            return function(w._replace(**{field: base * jnp.tanh(x[0, 0])}), x)
+
+        return one
+
+    def infer(name: str) -> Program:
+        return jax.vmap(conditioned(layer(name)), (None, 0))
+
+    def train(name: str) -> Program:
+        return jax.grad(by_row(conditioned(loss(name))))
+
+    yield from against_xla(f"{field}, inference", infer, shapes)
+    yield from against_xla(f"{field}, grad(vmap)", train, shapes)
+
+
 def mapped_bias(shapes: Shapes) -> Cases:
-    """grad(vmap) of a model that gives each sequence its own bias, against xla."""
+    """A bias, or peepholes, for each sequence, against xla."""
+    yield from mapped_weight("bias", shapes or WIDE)
+    yield from mapped_weight("peephole", shapes or WIDE[1:2])
 
-    def idiom(name: str) -> Program:
-        def conditioned(w: jaxlstm.LSTMWeights, x: jax.Array) -> jax.Array:
-            return loss(name)(w._replace(bias=w.bias * x[0, 0]), x)
 
-        return jax.grad(by_row(conditioned))
-
-    yield from against_xla("grad(vmap)", idiom, shapes or WIDE[:2])
+def mapped_matrix(shapes: Shapes) -> Cases:
+    """One of the two kernels for each sequence, against xla."""
+    yield from mapped_weight("kernel", shapes or [(32, 32, 4, 512), (32, 32, 16, 64)])
+    yield from mapped_weight("recurrent_kernel", shapes or [(4, 32, 1024, 32), (32, 32, 64, 64)])
 
 
 def frozen(shapes: Shapes) -> Cases:
@@ -224,6 +244,7 @@ GROUPS = {
         grad_of_vmap,
         batch_axis,
         mapped_bias,
+        mapped_matrix,
         frozen,
         jacobian,
         per_example,
