@@ -15,6 +15,7 @@ add_library(jaxlstm_simd STATIC
   "${simd}/rnn/row_sums.cc"
   "${simd}/rnn/run.cc"
   "${simd}/rnn/schedule.cc"
+  "${simd}/rnn/tangent_terms.cc"
   "${simd}/rows/output_layer.cc"
   "${simd}/rows/run.cc"
   "${simd}/team.cc")

@@ -90,28 +90,64 @@ def test_every_op_and_layer(make, transform):
 
     with backends.use("simd"):
         native = compiled("simd")
-    assert "simd_lstm_forward" in backends.targets(native.as_text())
+    derivative = "backward" if transform == "custom_root" else "tangents"
+    assert {"simd_lstm_forward", f"simd_lstm_{derivative}"} <= {*backends.targets(native.as_text())}
     assert_close(native(P.x), compiled("xla")(P.x))
+
+
+def central_difference(p, direction):
+    """The oracle's tangents."""
+
+    def moved(step):
+        args = jax.tree.map(lambda a, d: a + step * d, *oracle.wide((p.args, direction)))
+        return oracle.layer(*args, **p.options)
+
+    return jax.tree.map(lambda a, b: (a - b) / 2e-6, moved(1e-6), moved(-1e-6))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @backends.with_cells(backends.NATIVE)
 def test_tangents_in_every_operand(backend, cell, dtype):
-    """The oracle's tangent is a central difference."""
     whole = (
         {"masking": ("seq_lengths", "mask", "reset"), "peepholes": True} if backend.masks else {}
     )
     p = problem(5, 3, 4, 7, dtype, cell=cell, **whole)
     backend.require(p.x, p.weights)
     direction = problem(5, 3, 4, 7, dtype, cell=cell, **whole, seed=1).args
-
-    def moved(step):
-        args = jax.tree.map(lambda a, d: a + step * d, *oracle.wide((p.args, direction)))
-        return oracle.layer(*args, **p.options)
-
-    expected = jax.tree.map(lambda a, b: (a - b) / 2e-6, moved(1e-6), moved(-1e-6))
     tangent = jax.jit(lambda *a: jax.jvp(lambda *a: backend.layer(*a, **p.options), *a)[1])
-    assert_close(tangent(p.args, direction), expected, dtype)
+    assert_close(tangent(p.args, direction), central_difference(p, direction), dtype)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "moving"),
+    [
+        ((19, 40, 19, 67), {"cell": "gru", "time_major": True}, ["recurrent_kernel"]),
+        ((17, 3, 33, 291), {"cell": "gru", "activations": ("sigmoid", "softsign")}, ["kernel"]),
+        ((17, 3, 9, 291), {"cell": "projected", "reverse": True}, ["projection", "bias"]),
+        ((4, 2, 300, 290), {"cell_clip": 0.7}, ["kernel", "recurrent_kernel"]),
+    ],
+    ids=["by row", "by unit", "projected", "unpacked"],
+)
+@pytest.mark.parametrize(
+    "backend", ["simd", "simd-avx2", "simd-avx512", "simd-baseline"], indirect=True
+)
+def test_native_tangents_in_some_weights(backend, sizes, settings, moving):
+    """Two directions at once, in calls that two threads divide."""
+    p = problem(*sizes, masking=("seq_lengths", "reset"), **settings)
+    drawn = [problem(*sizes, seed=seed, **settings).weights for seed in (1, 2)]
+    directions = [{name: getattr(weights, name) for name in moving} for weights in drawn]
+    x, still, carry = jax.tree.map(np.zeros_like, p.args)
+    expected = [central_difference(p, (x, still._replace(**d), carry)) for d in directions]
+
+    def program(x, weights, directions):
+        def run(some):
+            return backend.layer(x, weights._replace(**some), p.carry, **p.options)
+
+        at = {name: getattr(weights, name) for name in moving}
+        return jax.vmap(lambda direction: jax.jvp(run, (at,), (direction,))[1])(directions)
+
+    both, expected = (jax.tree.map(lambda *a: np.stack(a), *t) for t in (directions, expected))
+    assert_close(backend.run(program, p.x, p.weights, both), expected)
 
 
 def test_nan_tangents_of_what_is_skipped_have_no_effect():

@@ -56,7 +56,8 @@ def record_calls(name):
     whole = problem(5, 3, 4, 6, peepholes=True, outputs=2 if name == "simd" else None)
     jax.clear_caches()
     with mock.patch.object(jax.ffi, "ffi_call", record):
-        for function in [everything, jax.grad(everything, range(4))] + [in_int8] * (name == "simd"):
+        only_simd = [in_int8, lambda *args: jax.jvp(everything, args, args)] * (name == "simd")
+        for function in [everything, jax.grad(everything, range(4)), *only_simd]:
             jax.jit(function).lower(*problem(5, 3, 4, 6).args[:2], gru.weights, whole.weights)
     return calls
 
@@ -87,6 +88,8 @@ def test_each_buffer_is_checked(native):
         run(target, arrays, operands, attributes)
         if target.endswith(("gru_inference", "general_inference")):
             continue  # the forward pass reads the same buffers, and more
+        if target.endswith(("gru_tangents", "lstm_tangents")):
+            continue  # the general LSTM reads the same buffers, and more
         if target.endswith("gru_int8"):
             continue  # likewise the LSTM, whose kernel keeps its floats too
         cases = [(arrays[1:], operands - 1), ([*arrays, arrays[0]], operands)]

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/cells/all.h"
 #include "core/types.h"
@@ -72,12 +73,23 @@ struct Residuals {
   float* c;      // [S, H], as the step read it
 };
 
+// Tangents follow a recurrence of the same form, on the same matrices and flags. So a forward call
+// that has one of these takes and gives tangents in the place of x, the bias, the peepholes, c, h
+// and y, and saves nothing. Its x and its peepholes are null if they have no tangents.
+struct Linearization {
+  const void *x, *h, *y;  // those of the primal call
+  const float* peephole;
+  Residuals saved;                                        // read only
+  const void *dkernel, *drecurrent_kernel, *dprojection;  // null if they are 0
+};
+
 struct RecurrenceForward {
   RecurrenceInputs in;
   void* y;   // [S, P], or null if only the final carry is wanted
   float* c;  // [B, H]
   void* h;   // [B, P]
   Residuals saved;
+  std::optional<Linearization> linearization = {};
 };
 
 // Each has the shape of its weight, or is null if it is not wanted. Calls that have the same

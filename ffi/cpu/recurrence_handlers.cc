@@ -8,12 +8,12 @@
 namespace jaxlstm {
 namespace {
 
-// `kVariant` is the last argument of `kRead`.
-template <int kCell, auto kRead, bool kVariant>
+// `kVariant` is any further argument of `kRead`.
+template <int kCell, auto kRead, bool... kVariant>
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                ffi::Dictionary attributes) {
   return Guarded([&] {
-    const auto [shape, calls] = kRead(kCell, args, results, attributes, kVariant);
+    const auto [shape, calls] = kRead(kCell, args, results, attributes, kVariant...);
     simd::RunRecurrence(simd::ActiveKernels(), Borrow(pool), shape, calls);
   });
 }
@@ -32,6 +32,7 @@ std::vector<Target> TargetsOf(std::integer_sequence<int, kCell...>) {
   return {{name(kCell, "inference"), Handler<Run<kCell, ReadInference, false>>}...,
           {name(kCell, "int8"), Handler<Run<kCell, ReadInference, true>>}...,
           {name(kCell, "forward"), Handler<Run<kCell, ReadForward, true>>}...,
+          {name(kCell, "tangents"), Handler<Run<kCell, ReadTangents>>}...,
           {name(kCell, "backward"), Handler<Run<kCell, ReadBackward, true>>}...};
 }
 

@@ -163,6 +163,50 @@ RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs ar
   return ReadForm(cell, args, results, attributes, form);
 }
 
+RecurrenceCalls<RecurrenceForward> ReadTangents(int cell, ffi::RemainingArgs args,
+                                                ffi::RemainingRets results,
+                                                ffi::Dictionary attributes) {
+  Reader r(cell, args, results, attributes, /*result_rank=*/3);
+  const RecurrenceShape& s = r.shape;
+  r.ReadResiduals(kArgument);
+  const MappedBuffer y = r.Argument("y", r.type, r.Sequence(s.outputs));
+  const MappedBuffer dbias = r.Argument("dbias", ffi::F32, {s.sums()});
+  const MappedBuffer dc = r.Argument("dc", ffi::F32, {s.batch, s.units});
+  const MappedBuffer dh = r.Argument("dh", r.type, {s.batch, s.outputs});
+  const auto tangent = [&](const std::string& name, ffi::DataType type,
+                           const BufferReader::Shape& shape, bool exists = true) {
+    if (!exists || !Attribute<bool>(attributes, "has_" + name)) return MappedBuffer{};
+    return r.Argument(name.c_str(), type, shape);
+  };
+  const MappedBuffer dx = tangent("dx", r.type, r.Sequence(s.inputs));
+  const MappedBuffer dkernel = tangent("dkernel", r.type, {s.inputs, s.gates()});
+  const MappedBuffer drecurrent = tangent("drecurrent_kernel", r.type, {s.outputs, s.gates()});
+  const MappedBuffer dpeephole =
+      tangent("dpeephole", ffi::F32, r.PeepholeShape(), s.options.peepholes);
+  const MappedBuffer dprojection =
+      tangent("dprojection", r.type, {s.units, s.outputs}, s.projected);
+  const MappedBuffer dy = r.Result("dy", r.type, r.Sequence(s.outputs));
+  const MappedBuffer final_dc = r.Result("final dc", ffi::F32, {s.batch, s.units});
+  const MappedBuffer final_dh = r.Result("final dh", r.type, {s.batch, s.outputs});
+  r.Finish();
+
+  RecurrenceCalls<RecurrenceForward> all{s, {}};
+  for (int64_t i = 0; i < r.slices(); ++i) {
+    const RecurrenceInputs primal = r.InputsOf(i);
+    RecurrenceInputs in = primal;
+    in.x = dx.Slice(i);
+    in.weights.bias = dbias.Slice<float>(i);
+    in.weights.peephole = dpeephole.Slice<float>(i);
+    in.c = dc.Slice<float>(i);
+    in.h = dh.Slice(i);
+    const Linearization at{
+        primal.x,         primal.h,         y.Slice(i),          primal.weights.peephole,
+        r.ResidualsOf(i), dkernel.Slice(i), drecurrent.Slice(i), dprojection.Slice(i)};
+    all.calls.push_back({in, dy.Slice(i), final_dc.Slice<float>(i), final_dh.Slice(i), {}, at});
+  }
+  return all;
+}
+
 RecurrenceCalls<RecurrenceBackward> ReadBackward(int cell, ffi::RemainingArgs args,
                                                  ffi::RemainingRets results,
                                                  ffi::Dictionary attributes, bool has_residuals) {

@@ -33,6 +33,14 @@ RecurrenceCalls<RecurrenceForward> ReadInference(int cell, ffi::RemainingArgs ar
                                                  ffi::RemainingRets results,
                                                  ffi::Dictionary attributes, bool quantized);
 
+// The forward arguments, residuals, y, dbias, dc, dh[, dx][, dkernel][, drecurrent_kernel]
+// [, dpeephole][, dprojection] -> the tangents of y, c and h
+//
+// The attributes has_dx, has_dkernel and so on say which of those tangents there are.
+RecurrenceCalls<RecurrenceForward> ReadTangents(int cell, ffi::RemainingArgs args,
+                                                ffi::RemainingRets results,
+                                                ffi::Dictionary attributes);
+
 // The forward arguments[, residuals, y], dy, dc, dh
 //   -> dc[, dh][, dx][, dkernel][, drecurrent_kernel][, dbias][, dpeephole][, dprojection]
 //

@@ -1,4 +1,4 @@
-"""The forward and backward passes as FFI calls of `simd` or `onednn`, on one device's arrays.
+"""The passes as FFI calls of `simd` or `onednn`, on one device's arrays.
 
 gradient.py says what each takes and returns, and ffi/xla/recurrence_buffers.h is the other side.
 """
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._recurrence.types import MATRICES, SCALES, WEIGHTS, Operands, Options
@@ -17,6 +18,8 @@ from jaxlstm._runtime.dispatch import check_size, typical_sizes
 # In the handlers' order. A call leaves out those that it lacks.
 _FORWARD_ARGUMENTS = Operands._fields
 _BACKWARD_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dy", "final_dc", "final_dh")
+_TANGENT_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dbias", "dc", "dh")
+_OPTIONAL_TANGENTS = ("dx", "dkernel", "drecurrent_kernel", "dpeephole", "dprojection")
 
 _MOST_STEPS_IN_PLACE, _MOST_TOKENS_IN_PLACE = 16, 192  # as in ffi/cpu/simd/rnn/forward.cc
 
@@ -58,6 +61,17 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
     return found
 
 
+def tangents(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    small = axes.select(operands, "bias", "c", "h")
+    zeros = {f"d{name}": jax.tree.map(jnp.zeros_like, array) for name, array in small.items()}
+    return _Call(implementation, options, zeros | operands, results).run(
+        "tangents",
+        (*_TANGENT_ARGUMENTS, *_OPTIONAL_TANGENTS),
+        ["y", "final_c", "final_h"],
+        **{f"has_{name}": name in operands for name in _OPTIONAL_TANGENTS},
+    )
+
+
 def _add_directions(dx: axes.NamedArray, wanted: Axes) -> axes.NamedArray:
     """Sums over a leading pair that shares x. XLA's own reduction of two arrays is much slower."""
     if dx.axes[0] in wanted or dx.value.shape[0] != 2:
@@ -67,11 +81,11 @@ def _add_directions(dx: axes.NamedArray, wanted: Axes) -> axes.NamedArray:
 
 
 def model_axes(operands: Arrays, results: Types, weights: Sequence[str] = MATRICES) -> Axes:
-    """The mapped axes along which those weights, or their gradients, differ.
+    """The mapped axes along which those weights, their gradients or their tangents differ.
 
     `simd` runs rows that share their matrices together, whatever their biases and peepholes.
     """
-    arrays = axes.select(operands, *weights, *SCALES).values()
+    arrays = axes.select(operands, *weights, *SCALES, *(f"d{name}" for name in weights)).values()
     return axes.mapped_axes([*arrays, *axes.select(results, *weights).values()])
 
 

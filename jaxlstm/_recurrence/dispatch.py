@@ -60,6 +60,16 @@ def request(options: Options) -> Request:
     return Request(options.implementation, lacks, _simd_loses, case, _is_training)
 
 
+def tangents_request(options: Options) -> Request:
+    """Only `simd` has a kernel for tangents. The others leave them to plain JAX."""
+    passes = request(options)
+
+    def lacks(name: str) -> str | None:
+        return passes.lacks(name) if name == "simd" else "it has no kernel for tangents"
+
+    return Request(passes.name if passes.name in ("auto", "simd") else "xla", lacks, _simd_loses)
+
+
 def runs_in_passes(options: Options) -> bool:
     """Whether a call takes the two passes of gradient.py, and not the definition with JAX's own
     derivatives. It raises if an implementation that was asked for by name cannot run the call.

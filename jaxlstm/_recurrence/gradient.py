@@ -5,6 +5,8 @@
 - The backward pass takes `Operands`, the residuals, y, and the cotangents dy, final_dc and
   final_dh. It returns the gradients that are wanted, each under the name of its operand.
 
+`simd` also has a pass for tangents, which takes what `tangents.push_forward` does.
+
 oneDNN's workspace is opaque, and cannot be mapped or sharded. So it has no residuals, and its
 backward pass runs the forward pass again.
 """
@@ -44,15 +46,14 @@ def backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types)
 
 def push_forward(options: Options, saved: Arrays, given: Arrays) -> Arrays:
     """The tangents of the outputs, from those that are given of the operands."""
-
-    def run(arrays: Arrays) -> Arrays:
-        found = tangents.push_forward(options, plain.with_residuals(options, arrays))
-        return axes.select(found, *options.outputs)
-
     arrays = saved | {f"d{name}": tangent for name, tangent in options.widened(given).items()}
-    mapped = axes.mapped_axes(saved.values())
+    mapped = axes.mapped_axes(arrays.values())
     types = {name: options.type_of(name, mapped) for name in options.outputs}
-    return sharding.run_automatic(run, arrays, types)
+    return _TANGENTS(options, arrays, types)
+
+
+def _plain_tangents(options: Options, operands: Arrays, _: Types) -> Arrays:
+    return tangents.push_forward(options, plain.with_residuals(options, operands))
 
 
 def _native_forward(name: str, options: Options, operands: Arrays, results: Types) -> Arrays:
@@ -85,4 +86,7 @@ def _pass(
 
 _FORWARD = _pass("recurrence_forward", plain.forward, _native_forward)
 _BACKWARD = _pass("recurrence_backward", plain.backward, _native_backward)
+_TANGENTS = NativeFunction(
+    "recurrence_tangents", dispatch.tangents_request, _plain_tangents, cpu.tangents
+)
 RECURRENCE = Op("recurrence", forward, backward, push_forward)

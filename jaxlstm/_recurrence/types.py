@@ -47,6 +47,7 @@ class Operands(NamedTuple):
 MATRICES = ("kernel", "recurrent_kernel", "projection")
 WEIGHTS = ("kernel", "recurrent_kernel", "bias", "peephole", "projection")
 SCALES = tuple(f"{name}_scales" for name in MATRICES)
+PRIMAL_OF = {f"d{name}": name for name in ("x", "c", "h", *WEIGHTS)}  # each operand's tangent
 
 # The axes of every array in either pass. A gradient goes by the name of its operand. The axis
 # "gates" has a block of H for each gate, and "sums" has one for each sum.
@@ -130,6 +131,7 @@ class Options:
 
     def layout(self, name: str, rows: axes.Axes) -> list[axes.Axes]:
         """The axes of the named array in groups, of which `rows` stands for the batch."""
+        name = PRIMAL_OF.get(name, name)
         if name in self.int8_matrices:
             return [(axis,) for axis in _INT8[name]]
         if name in _SHARED:

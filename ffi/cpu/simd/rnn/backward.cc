@@ -308,7 +308,8 @@ BackwardWeights::BackwardWeights(const Kernels& kernels, const RecurrenceShape& 
       projection(Transposed(kernels.gemm, shape.type, shape.outputs, shape.projected * shape.units,
                             threads, rows)) {}
 
-void BackwardWeights::Pack(const RecurrenceShape&, const Weights& weights, Team& team) {
+void BackwardWeights::Pack(const RecurrenceShape&, const RecurrenceBackward& call, Team& team) {
+  const Weights& weights = call.in.weights;
   team.Run([&](int thread) {
     const auto pack = [&](PackedMatrix& packed, const void* matrix) {
       packed.PackTransposed(matrix, Part(packed.parts(), team.size(), thread));

@@ -15,7 +15,7 @@ struct BackwardWeights {
   BackwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads, int64_t rows,
                   bool wants_dx);
 
-  void Pack(const RecurrenceShape& shape, const Weights& weights, Team& team);
+  void Pack(const RecurrenceShape& shape, const RecurrenceBackward& call, Team& team);
 
   // All are transposed. One that is absent or not needed has no columns.
   PackedMatrix kernel, recurrent_kernel, projection;

@@ -87,9 +87,9 @@ JAXLSTM_INLINE typename Cell::Step LoadScratch(const ForwardToken& token, Lanes 
   return step;
 }
 
-// Completes the sums and activates them. The gates take their place in the scratch.
+// The same, with the rest of each sum added.
 template <class Cell>
-JAXLSTM_INLINE void ActivateGates(const Cell& cell, const ForwardToken& token, Lanes at) {
+JAXLSTM_INLINE typename Cell::Step LoadSums(const ForwardToken& token, Lanes at) {
   typename Cell::Step step = LoadScratch<Cell>(token, at);
 #pragma GCC unroll 8
   for (int sum = 0; sum < kSums<Cell>; ++sum) {
@@ -98,6 +98,13 @@ JAXLSTM_INLINE void ActivateGates(const Cell& cell, const ForwardToken& token, L
     }
     step.gates[sum] += at.Load(token.bias, sum);
   }
+  return step;
+}
+
+// The gates take the place of their sums in the scratch.
+template <class Cell>
+JAXLSTM_INLINE void ActivateGates(const Cell& cell, const ForwardToken& token, Lanes at) {
+  typename Cell::Step step = LoadSums<Cell>(token, at);
   cell.Activate(step);
 #pragma GCC unroll 8
   for (int sum = 0; sum < kSums<Cell>; ++sum)
@@ -136,8 +143,8 @@ void CellForward(const CellOptions& options, const ForwardToken* tokens, int64_t
   }
 }
 
-template <class Cell>
-JAXLSTM_INLINE typename Cell::Step LoadResiduals(const BackwardToken& token, Lanes at) {
+template <class Cell, class Token>
+JAXLSTM_INLINE typename Cell::Step LoadResiduals(const Token& token, Lanes at) {
   typename Cell::Step step;
 #pragma GCC unroll 8
   for (int sum = 0; sum < kSums<Cell>; ++sum) step.gates[sum] = at.Load(token.saved.gates, sum);
@@ -177,6 +184,35 @@ void CellBackward(const CellOptions& options, const BackwardToken* tokens, int64
       const Vec dc = Load(token.dc, at.unit), dh = at.Load(token.dh) + at.Load<T>(token.dy);
       StoreCotangents<Cell, Operand>(token, at, cell.Backward(step, squashed, {dc, dh}));
       if (token.h) at.Store<T>(cell.Forward(step, squashed).h, token.h);
+    });
+  }
+}
+
+// A unit has only two results. So the cotangents that Backward gives for a 1 in each are the two
+// rows of its Jacobian, and no cell needs a rule for tangents.
+template <class Cell, class T, class Operand>
+void CellTangents(const CellOptions& options, const ForwardToken* tokens,
+                  const PrimalToken* primals, int64_t count, Span units) {
+  const Cell cell{{options}};
+  for (int64_t n = 0; n < count; ++n) {
+    const ForwardToken token = tokens[n];
+    const PrimalToken primal = primals[n];
+    EachVector(units, [&](Lanes at) JAXLSTM_LAMBDA {
+      const auto step = LoadResiduals<Cell>(primal, at), moved = LoadSums<Cell>(token, at);
+      const auto squashed = cell.Squash(step);
+      const auto tangent_of = [&](CellState<CellMath> result) JAXLSTM_LAMBDA {
+        const auto slopes = cell.Backward(step, squashed, result);
+        Vec total = slopes.old_c * moved.old_c;
+#pragma GCC unroll 8
+        for (int sum = 0; sum < kSums<Cell>; ++sum) total += slopes.gates[sum] * moved.gates[sum];
+        for (int i = 0; i < Cell::kPeepholes && token.peephole; ++i) {
+          total += slopes.peepholes[i] * moved.peepholes[i];
+        }
+        return total;
+      };
+      Store(tangent_of({Splat(1), Vec{}}), token.c, at.unit);
+      WriteOutput<T, Operand>(at, tangent_of({Vec{}, Splat(1)}), token.y, token.h);
+      if (primal.h) WriteOutput<T, Operand>(at, cell.Forward(step, squashed).h, nullptr, primal.h);
     });
   }
 }

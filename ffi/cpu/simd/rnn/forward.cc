@@ -37,7 +37,11 @@ class ForwardPass {
         adds_products_(shape.kind().separate_gates == 0),
         x_(capacity_, shape.type == Type::kF32 ? 0 : shape.inputs),
         from_x_(capacity_, weights.columns),
-        from_h_(adds_products_ ? 0 : rows.size(), weights.columns),
+        from_h_(
+            adds_products_
+                ? 0
+                : std::max<int64_t>(rows.size(), weights.tangents.recurrent_kernel ? capacity_ : 0),
+            weights.columns),
         c_(rows.size(), shape.units),
         h_(2 * rows.size(), shape.outputs),
         unprojected_(OperandRows(gemm_, shape.type, shape.projected * rows.size(), shape.units)),
@@ -49,7 +53,9 @@ class ForwardPass {
         from_x_rows_(capacity_),
         from_h_rows_(capacity_),
         projected_rows_(capacity_),
-        tokens_(capacity_) {}
+        tokens_(capacity_) {
+    if (rows.front().call->linearization) terms_.emplace(gemm_, shape, weights.tangents, capacity_);
+  }
 
   void Run() {
     Divide(rows_.size(), [&](Range rows) { ReadCarry(rows); });
@@ -77,6 +83,11 @@ class ForwardPass {
 
   // A row's h before `step`. There are two buffers, as threads read the old h while others write.
   float* H(int64_t row, int64_t step) const { return h_[step % 2 * rows_.size() + row]; }
+
+  // A row's product of h can reuse its scratch at every step, unless a term is there in advance.
+  int64_t FromH(int64_t n, const Token& token) const {
+    return weights_.tangents.recurrent_kernel ? n : token.row;
+  }
 
   void* Y(const Token& token) const {
     void* const y = rows_[token.row].call->y;
@@ -126,14 +137,19 @@ class ForwardPass {
       while (schedule_.Tokens({step, step + 1}).end <= first_token_ + n) ++step;
       const Token& token = schedule_[first_token_ + n];
       const RecurrenceForward& call = *rows_[token.row].call;
-      const void* x = Offset(call.in.x, shape_.type, token.position * shape_.inputs);
-      if (shape_.type != Type::kF32) gemm_.pack_row(shape_.type, x, shape_.inputs, x_[n]);
-      x_rows_[n] = shape_.type == Type::kF32 ? static_cast<const float*>(x) : x_[n];
+      if (call.in.x) {
+        const void* x = Offset(call.in.x, shape_.type, token.position * shape_.inputs);
+        if (shape_.type != Type::kF32) gemm_.pack_row(shape_.type, x, shape_.inputs, x_[n]);
+        x_rows_[n] = shape_.type == Type::kF32 ? static_cast<const float*>(x) : x_[n];
+      } else {
+        std::fill_n(from_x_[n], weights_.columns, 0.f);
+      }
+      if (terms_) terms_->Gather(n, token, rows_[token.row]);
       h_rows_[n] = token.fresh ? zeros_.data() : H(token.row, step);
 
       ForwardToken& places = tokens_[n];
       places.from_x = from_x_rows_[n] = from_x_[n];
-      places.from_h = from_h_rows_[n] = adds_products_ ? from_x_[n] : from_h_[token.row];
+      places.from_h = from_h_rows_[n] = adds_products_ ? from_x_[n] : from_h_[FromH(n, token)];
       places.bias = call.in.weights.bias;
       places.peephole = call.in.weights.peephole;
       places.old_c = token.fresh ? zeros_.data() : c_[token.row];
@@ -151,8 +167,11 @@ class ForwardPass {
 
   void MultiplyInputs(int64_t tokens, int thread) {
     const auto [parts, rows] = ShareOf(weights_.kernel.parts(), tokens, team_.size(), thread);
-    weights_.kernel.Multiply(x_rows_.data() + rows.begin, from_x_rows_.data() + rows.begin,
-                             rows.size(), parts, /*accumulate=*/false);
+    if (rows_.front().call->in.x) {
+      weights_.kernel.Multiply(x_rows_.data() + rows.begin, from_x_rows_.data() + rows.begin,
+                               rows.size(), parts, /*accumulate=*/false);
+    }
+    if (terms_) terms_->AddToSums(from_x_rows_.data(), from_h_rows_.data(), {parts, rows});
   }
 
   // A thread's share of one step's product. Its rows are counted within the chunk.
@@ -168,15 +187,22 @@ class ForwardPass {
     const auto [parts, tokens] = ShareOfStep(matrix, step, thread);
     matrix.Multiply(h_rows_.data() + tokens.begin, from_h_rows_.data() + tokens.begin,
                     tokens.size(), parts,
-                    /*accumulate=*/adds_products_, /*from_the_end=*/step % 2);
+                    /*accumulate=*/adds_products_ || weights_.tangents.recurrent_kernel,
+                    /*from_the_end=*/step % 2);
     const Range columns = matrix.Columns(parts);
     const int gates = shape_.kind().gates;
     Span units{0, shape_.units, shape_.units};
     if (columns.size() < weights_.columns) {
       units = {columns.begin / gates, std::min(columns.end / gates, shape_.units), shape_.units};
     }
-    rnn_.cells[shape_.cell].forward(shape_.type, shape_.options, tokens_.data() + tokens.begin,
-                                    tokens.size(), units);
+    const RnnKernels::Passes& cell = rnn_.cells[shape_.cell];
+    const ForwardToken* const first = tokens_.data() + tokens.begin;
+    if (terms_) {
+      cell.tangents(shape_.type, shape_.options, first, terms_->tokens() + tokens.begin,
+                    tokens.size(), units);
+    } else {
+      cell.forward(shape_.type, shape_.options, first, tokens.size(), units);
+    }
   }
 
   void Project(int64_t step, int thread) {
@@ -184,6 +210,7 @@ class ForwardPass {
     const auto [parts, tokens] = ShareOfStep(matrix, step, thread);
     matrix.Multiply(unprojected_rows_.data() + tokens.begin, projected_rows_.data() + tokens.begin,
                     tokens.size(), parts, /*accumulate=*/false);
+    if (terms_) terms_->AddToProjected(projected_rows_.data(), {parts, tokens});
     const Range columns = matrix.Columns(parts);
     for (int64_t n = tokens.begin; n < tokens.end; ++n) {
       const Token& token = schedule_[first_token_ + n];
@@ -213,6 +240,7 @@ class ForwardPass {
   std::vector<const float*> x_rows_, h_rows_, unprojected_rows_;
   std::vector<float*> from_x_rows_, from_h_rows_, projected_rows_;
   std::vector<ForwardToken> tokens_;
+  std::optional<TangentTerms> terms_;  // in a pass of tangents
 };
 
 }  // namespace
@@ -224,8 +252,8 @@ bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
   return can_pack && !is_short;
 }
 
-ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads,
-                               int64_t rows)
+ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape,
+                               const RecurrenceForward& call, int threads, int64_t rows)
     : columns(shape.kind().gates * RoundUp(shape.units, kernels.gemm.lanes)),
       kernel(kernels, shape.type,
              {shape.inputs, columns, shape.kind().gates, threads, rows * shape.steps},
@@ -235,20 +263,35 @@ ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& sh
                        !shape.quantized && RepaysPacking(shape, rows)),
       projection(kernels, shape.type,
                  {shape.units, shape.projected * shape.outputs, kNarrowestPart, threads, rows},
-                 !shape.quantized && RepaysPacking(shape, rows)) {}
-
-void ForwardWeights::Pack(const RecurrenceShape& shape, const Weights& weights, Team& team) {
-  const auto load = [&](int thread) {
-    const int gates = shape.kind().gates, threads = team.size();
-    const int64_t units = shape.units, outputs = shape.outputs;
-    const Type type = shape.MatrixType();
-    const Weights& w = weights;
-    kernel.Load({w.kernel, w.kernel_scales, shape.inputs, gates, units, type}, threads, thread);
-    recurrent_kernel.Load({w.recurrent_kernel, w.recurrent_scales, outputs, gates, units, type},
-                          threads, thread);
-    projection.Load({w.projection, w.projection_scales, units, 1, outputs, type}, threads, thread);
+                 !shape.quantized && RepaysPacking(shape, rows)) {
+  if (!call.linearization) return;
+  const auto lay_out = [&](std::optional<WeightMatrix>& tangent, const WeightMatrix& like) {
+    tangent.emplace(kernels, shape.type, like.layout(), like.packs());
   };
-  kernel.packs() ? team.Run(load) : load(0);
+  if (call.linearization->dkernel) lay_out(tangents.kernel, kernel);
+  if (call.linearization->drecurrent_kernel) lay_out(tangents.recurrent_kernel, recurrent_kernel);
+  if (call.linearization->dprojection) lay_out(tangents.projection, projection);
+}
+
+void ForwardWeights::Pack(const RecurrenceShape& shape, const RecurrenceForward& call, Team& team) {
+  const auto load_all = [&](int thread) {
+    const auto load = [&](WeightMatrix& matrix, const void* values, const float* scales,
+                          int64_t depth, int groups, int64_t width) {
+      matrix.Load({values, scales, depth, groups, width, shape.MatrixType()}, team.size(), thread);
+    };
+    const int gates = shape.kind().gates;
+    const int64_t inputs = shape.inputs, units = shape.units, outputs = shape.outputs;
+    const Weights& w = call.in.weights;
+    load(kernel, w.kernel, w.kernel_scales, inputs, gates, units);
+    load(recurrent_kernel, w.recurrent_kernel, w.recurrent_scales, outputs, gates, units);
+    load(projection, w.projection, w.projection_scales, units, 1, outputs);
+    const auto& at = call.linearization;
+    auto& [of_kernel, of_recurrent, of_projection] = tangents;
+    if (of_kernel) load(*of_kernel, at->dkernel, nullptr, inputs, gates, units);
+    if (of_recurrent) load(*of_recurrent, at->drecurrent_kernel, nullptr, outputs, gates, units);
+    if (of_projection) load(*of_projection, at->dprojection, nullptr, units, 1, outputs);
+  };
+  kernel.packs() ? team.Run(load_all) : load_all(0);
 }
 
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,

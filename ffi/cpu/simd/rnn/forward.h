@@ -1,10 +1,11 @@
-// The forward pass of rows that share their matrices.
+// The forward pass of rows that share their matrices, or of their tangents.
 #pragma once
 
 #include <vector>
 
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/rnn/schedule.h"
+#include "cpu/simd/rnn/tangent_terms.h"
 #include "cpu/simd/rnn/weight_matrix.h"
 
 namespace jaxlstm::simd {
@@ -13,15 +14,17 @@ namespace jaxlstm::simd {
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows);
 
 struct ForwardWeights {
-  // For `threads` that divide the units of `rows` rows.
-  ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape, int threads, int64_t rows);
+  // For `threads` that divide the units of `rows` rows, of calls like this one.
+  ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape,
+                 const RecurrenceForward& call, int threads, int64_t rows);
 
   // Packs them, or only notes where they lie.
-  void Pack(const RecurrenceShape& shape, const Weights& weights, Team& team);
+  void Pack(const RecurrenceShape& shape, const RecurrenceForward& call, Team& team);
 
   const int64_t columns;  // of the two kernels, where each vector of units has its gates together
   WeightMatrix kernel, recurrent_kernel;
   WeightMatrix projection;  // with no columns if there is none
+  MatrixTangents tangents;
 };
 
 // Writes every output of `rows`. The team divides the units of each step.

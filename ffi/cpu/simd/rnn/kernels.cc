@@ -11,6 +11,8 @@ constexpr RnnKernels::Passes PassesOf() {
   RnnKernels::Passes passes{};
   passes.forward = ByType<CellForward<Cell, F32, F32>, CellForward<Cell, BF16, Operand>,
                           CellForward<Cell, F16, F32>>;
+  passes.tangents = ByType<CellTangents<Cell, F32, F32>, CellTangents<Cell, BF16, Operand>,
+                           CellTangents<Cell, F16, F32>>;
   passes.backward = ByType<CellBackward<Cell, F32, F32>, CellBackward<Cell, BF16, Operand>,
                            CellBackward<Cell, F16, F32>>;
   return passes;

@@ -22,6 +22,13 @@ struct ForwardToken {
   Residuals saved;               // this token's, or null
 };
 
+// With a ForwardToken that holds tangents, the step at which they are taken.
+struct PrimalToken {
+  Residuals saved;
+  const float* peephole;
+  float* h;  // operands [H]: the output again, for the projection's tangent; or null
+};
+
 struct BackwardToken {
   Residuals saved;        // this token's
   const float* peephole;  // that of its call
@@ -44,6 +51,8 @@ struct Span {
 struct RnnKernels {
   struct Passes {
     void (*forward)(Type, const CellOptions&, const ForwardToken*, int64_t count, Span units);
+    void (*tangents)(Type, const CellOptions&, const ForwardToken*, const PrimalToken*,
+                     int64_t count, Span units);
     void (*backward)(Type, const CellOptions&, const BackwardToken*, int64_t count, Span units);
   };
   Passes cells[AllCells::kCount];

@@ -108,8 +108,8 @@ void RunByRow(const Kernels& kernels, const RecurrenceShape& shape, const Backwa
 }
 
 ForwardWeights AllocatePacked(const Kernels& kernels, const RecurrenceShape& shape,
-                              const RecurrenceForward&, int threads, int64_t rows) {
-  return {kernels, shape, threads, rows};
+                              const RecurrenceForward& call, int threads, int64_t rows) {
+  return {kernels, shape, call, threads, rows};
 }
 
 BackwardWeights AllocatePacked(const Kernels& kernels, const RecurrenceShape& shape,
@@ -117,11 +117,25 @@ BackwardWeights AllocatePacked(const Kernels& kernels, const RecurrenceShape& sh
   return {kernels, shape, threads, rows, /*wants_dx=*/call.dx != nullptr};
 }
 
-using Matrices = std::array<const void*, 6>;
+// All that packing reads.
+using Matrices = std::array<const void*, 9>;
 
-Matrices MatricesOf(const Weights& w) {
-  return {w.kernel,        w.recurrent_kernel, w.projection,
-          w.kernel_scales, w.recurrent_scales, w.projection_scales};
+Matrices MatricesOf(const Weights& w, const Linearization& at = {}) {
+  return {w.kernel,        w.recurrent_kernel,   w.projection,
+          w.kernel_scales, w.recurrent_scales,   w.projection_scales,
+          at.dkernel,      at.drecurrent_kernel, at.dprojection};
+}
+
+// The arrays that the calls of one model share: those, and any gradients of them.
+using ModelKey = std::pair<Matrices, Matrices>;
+
+ModelKey KeyOf(const RecurrenceForward& call) {
+  return {MatricesOf(call.in.weights, call.linearization.value_or(Linearization{})), {}};
+}
+
+ModelKey KeyOf(const RecurrenceBackward& call) {
+  const WeightGradients& dw = call.dw;
+  return {MatricesOf(call.in.weights), {dw.kernel, dw.recurrent_kernel, dw.projection}};
 }
 
 // Runs some models one after another, each with the whole team.
@@ -136,10 +150,9 @@ void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
   const int parts = by_row ? std::min<int64_t>(wide_parts, team.size()) : team.size();
   auto packed = AllocatePacked(kernels, shape, first, parts, rows);
   for (int64_t i = range.begin; i < range.end; ++i) {
-    const Weights& weights = models[i].front().call->in.weights;
-    if (i == range.begin ||
-        MatricesOf(weights) != MatricesOf(models[i - 1].front().call->in.weights)) {
-      packed.Pack(shape, weights, team);
+    const Call& call = *models[i].front().call;
+    if (i == range.begin || KeyOf(call).first != KeyOf(*models[i - 1].front().call).first) {
+      packed.Pack(shape, call, team);
     }
     if (by_row) {
       RunByRow(kernels, shape, packed, models[i], team);
@@ -147,16 +160,6 @@ void RunModels(const Kernels& kernels, const RecurrenceShape& shape,
       RunWhole(kernels, shape, packed, models[i], team);
     }
   }
-}
-
-// The arrays that the calls of one model share: its matrices, and any gradients of them.
-using ModelKey = std::pair<Matrices, Matrices>;
-
-ModelKey KeyOf(const RecurrenceForward& call) { return {MatricesOf(call.in.weights), {}}; }
-
-ModelKey KeyOf(const RecurrenceBackward& call) {
-  const WeightGradients& dw = call.dw;
-  return {MatricesOf(call.in.weights), {dw.kernel, dw.recurrent_kernel, dw.projection}};
 }
 
 // Mapped calls of one model are one larger batch. Models keep the order of their first calls.

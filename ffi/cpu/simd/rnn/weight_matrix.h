@@ -14,6 +14,7 @@ class WeightMatrix {
     if (packs) packed_.emplace(kernels.gemm, type, layout);
   }
 
+  const PackedMatrix::Layout& layout() const { return layout_; }
   bool packs() const { return packed_.has_value(); }
 
   // Takes a model's values. If it packs, each of `threads` must call this, and otherwise thread 0.
