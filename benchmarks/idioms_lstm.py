@@ -153,7 +153,7 @@ def ensembles(shapes: Shapes) -> Cases:
 
 
 def forward_mode(shapes: Shapes) -> Cases:
-    """Tangents, against xla. These may take 1.5 times as long."""
+    """Tangents, against xla."""
 
     def jvp(name: str, **options: Any) -> Program:
         return lambda args, tangents: jax.jvp(layer(name, **options), args, tangents)
@@ -207,12 +207,33 @@ def steps(shapes: Shapes) -> Cases:
     shapes = shapes or [
         (64, 1, 8, 16),
         *((32, 1, units, units) for units in (64, 128, 256, 512)),
+        (32, 1, 400, 512),
         *((32, 16, units, units) for units in (64, 128)),
         (32, 4, 256, 256),
         (16, 64, 256, 256),
     ]
     yield from against_xla("inference", stepped, shapes)
     yield from against_xla("training", trained, shapes)
+
+
+def single_steps(shapes: Shapes) -> Cases:
+    """One lstm_step for each call from Python, against xla."""
+
+    def step(name: str) -> Program:
+        def run(w: jaxlstm.LSTMWeights, x: jax.Array) -> Any:
+            state = x[:, 0, :1] * w.recurrent_kernel[None, :, 0]  # XLA would fold a constant one
+            return jaxlstm.lstm_step(jnp.tanh(x[:, 0]), w, (state, state), implementation=name)
+
+        return run
+
+    shapes = shapes or [
+        (1, 1, 64, 64),
+        (1, 1, 256, 256),
+        (1, 1, 400, 512),
+        (1, 4, 256, 256),
+        (1, 16, 128, 128),
+    ]
+    yield from against_xla("inference", step, shapes)
 
 
 def short_calls(shapes: Shapes) -> Cases:
@@ -251,6 +272,7 @@ GROUPS = {
         ensembles,
         forward_mode,
         steps,
+        single_steps,
         short_calls,
         tiny,
     )

@@ -10,6 +10,7 @@ add_library(jaxlstm_simd STATIC
   "${simd}/instruction_sets.cc"
   "${simd}/memory.cc"
   "${simd}/rnn/backward.cc"
+  "${simd}/rnn/depth_split.cc"
   "${simd}/rnn/forward.cc"
   "${simd}/rnn/plan.cc"
   "${simd}/rnn/row_sums.cc"

@@ -95,7 +95,8 @@ def test_a_tiny_step_goes_to_xla_on_every_platform():
     [
         (1, 128, jnp.float32, "xla"),
         (1, 128, jnp.bfloat16, "simd"),
-        (1, 512, jnp.float32, "xla"),
+        (1, 256, jnp.float32, "simd"),
+        (4096, 8, jnp.float32, "xla"),
         (16, 64, jnp.float32, "xla"),
         (16, 128, jnp.float32, "simd"),
     ],
@@ -134,6 +135,31 @@ def test_short_training_calls_and_few_units_go_to_xla(steps, rows, units, expect
     training = jax.jit(jax.grad(lambda w: layer(x, w)[1].sum())).trace(weights)
     calls = backends.targets(training.lower(lowering_platforms=("cpu",)).as_text())
     assert len(calls) == (2 if expected == "simd" else 0)
+
+
+@pytest.mark.parametrize(
+    ("mapped", "steps", "rows", "expected"),
+    [
+        ("bias", 32, 1, "simd"),
+        ("bias", 1, 1, "simd"),
+        ("kernel", 32, 1, "xla"),
+        ("kernel", 32, 4, "simd"),
+        ("recurrent_kernel", 1, 1, "xla"),
+        ("recurrent_kernel", 32, 1, "simd"),
+    ],
+)
+def test_few_rows_on_a_shared_matrix_go_to_xla(mapped, steps, rows, expected):
+    shapes = {"kernel": (16, 2048), "recurrent_kernel": (512, 2048), "bias": (2048,)}
+    shared = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    each = jax.ShapeDtypeStruct((8, *shared.pop(mapped).shape), jnp.float32)
+
+    def run(shared, weight):
+        weights = jaxlstm.LSTMWeights(**shared, **{mapped: weight})
+        return jaxlstm.lstm(jnp.ones((rows, steps, 16)), weights)
+
+    traced = jax.jit(jax.vmap(run, (None, 0))).trace(shared, each)
+    found = backends.targets(traced.lower(lowering_platforms=("cpu",)).as_text())
+    assert found == (["simd_lstm_inference"] if expected == "simd" else [])
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,33 @@ def test_short_calls_give_the_bits_of_a_long_one(backend, cell, dtype, sizes):
     assert_close((carry, y), oracle.layer(p.x[part], p.weights, before, **last), dtype)
 
 
+@pytest.mark.parametrize(
+    ("backend", "cell", "sizes", "matrix_type"),
+    [
+        ("simd", "lstm", (1, 400, 515), jnp.float32),
+        ("simd-avx2", "gru", (3, 530, 521), jnp.float32),
+        ("simd", "projected", (2, 430, 851), jnp.bfloat16),
+    ],
+    indirect=["backend"],
+)
+def test_large_steps_give_the_bits_of_a_long_call(backend, cell, sizes, matrix_type):
+    """Two threads divide these steps' products along their depth."""
+    p = oracle.problem(17, *sizes, masking=("mask", "reset"), cell=cell, time_major=True)
+    weights = jax.device_put(jax.tree.map(lambda weight: weight.astype(matrix_type), p.weights))
+
+    def run(x, weights, carry, mask, reset):
+        return backend.layer(x * 1, weights, carry, mask=mask, reset=reset, time_major=True)
+
+    mask, reset = p.options["mask"], p.options["reset"]
+    carry, outputs = p.carry, []
+    for step in np.split(np.arange(17), 17):
+        carry, y = backend.run(run, p.x[step], weights, carry, mask[step], reset[step])
+        outputs.append(y)
+    stepped = carry, np.concatenate(outputs)
+    assert_equal(stepped, backend.run(run, p.x, weights, p.carry, mask, reset))
+    assert_close(stepped, oracle.layer(p.x, weights, p.carry, **p.options))
+
+
 @pytest.mark.parametrize("backend", ["simd"], indirect=True)
 @pytest.mark.parametrize(("cell", "dtype"), [("projected", jnp.bfloat16), ("gru", jnp.float16)])
 def test_narrow_weights_are_not_copied_for_float32_input(backend, cell, dtype):

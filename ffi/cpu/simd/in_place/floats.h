@@ -37,6 +37,7 @@ constexpr int64_t kSweepVectors = 4096 / kLanes;          // the most columns in
 // One pass of some rows over a block of the matrix's depth and some of its columns.
 struct Sweep {
   int64_t rows, vectors;           // `vectors` is a whole number of patches
+  bool prefetches;                 // whether its runs are too short for the hardware to follow
   int64_t stride;                  // elements from one row of the matrix to the next
   int64_t offsets[kSweepVectors];  // of each vector in a row of the matrix
   ColumnVector columns[kSweepVectors];
@@ -72,8 +73,7 @@ JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, in
       patch[w][v] =
           LoadWordsDown<T, Operand>(matrix, at, stride, w * kPer, kIsWhole ? kDepth : depth, lanes);
     }
-    // The runs are too short for the hardware to see where the next patch down lies.
-    if (!kPrefetchesPatches || v * kLanes * sizeof *matrix % 64 != 0) continue;
+    if (!kPrefetchesPatches || !sweep.prefetches || v * kLanes * sizeof *matrix % 64 != 0) continue;
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
       __builtin_prefetch(matrix + at + (kDepth + k) * stride);
@@ -173,6 +173,7 @@ void MultiplyInPatches(const InPlaceProduct& p) {
   const int64_t patches = (ColumnWalk::Count(p) + kPatchVectors - 1) / kPatchVectors;
   Sweep sweep;
   sweep.stride = m.groups * m.width;
+  const bool has_every_column = p.first_vector == 0 && p.end_vector * kLanes >= m.width;
   EachPart((m.depth + kPer - 1) / kPer, kDepthBlock, [&](int64_t word, int64_t words) {
     const auto* block =
         static_cast<const typename T::Element*>(m.values) + word * kPer * sweep.stride;
@@ -182,6 +183,7 @@ void MultiplyInPatches(const InPlaceProduct& p) {
       GatherRows<kPatchWords>(sweep, p.a + row, word, words);
       ColumnWalk walk(p, 0);
       const int64_t most = Least(kSweepVectors, kSweepSums / rows) / kPatchVectors;
+      sweep.prefetches = !has_every_column || patches > most;
       EachPart(patches, most, [&](int64_t, int64_t count) {
         TakeColumns(sweep, walk, count, m.width);
         RunSweep<T, Operand, kPatchWords>(sweep, block, depth);

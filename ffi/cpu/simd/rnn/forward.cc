@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/simd/rnn/depth_split.h"
+
 namespace jaxlstm::simd {
 namespace {
 
@@ -54,7 +56,13 @@ class ForwardPass {
         from_h_rows_(capacity_),
         projected_rows_(capacity_),
         tokens_(capacity_) {
-    if (rows.front().call->linearization) terms_.emplace(gemm_, shape, weights.tangents, capacity_);
+    const RecurrenceForward& call = *rows.front().call;
+    if (call.linearization) {
+      terms_.emplace(gemm_, shape, weights.tangents, capacity_);
+    } else if (DepthSplit::Suits(shape, rows.size(), team.size())) {
+      depth_split_.emplace(kernels, shape, call.in.weights, weights.columns, rows.size(),
+                           team.size());
+    }
   }
 
   void Run() {
@@ -166,6 +174,7 @@ class ForwardPass {
   }
 
   void MultiplyInputs(int64_t tokens, int thread) {
+    if (depth_split_) return depth_split_->Multiply(x_rows_.data(), h_rows_.data(), tokens, thread);
     const auto [parts, rows] = ShareOf(weights_.kernel.parts(), tokens, team_.size(), thread);
     if (rows_.front().call->in.x) {
       weights_.kernel.Multiply(x_rows_.data() + rows.begin, from_x_rows_.data() + rows.begin,
@@ -185,11 +194,15 @@ class ForwardPass {
   void Step(int64_t step, int thread) {
     const WeightMatrix& matrix = weights_.recurrent_kernel;
     const auto [parts, tokens] = ShareOfStep(matrix, step, thread);
-    matrix.Multiply(h_rows_.data() + tokens.begin, from_h_rows_.data() + tokens.begin,
-                    tokens.size(), parts,
-                    /*accumulate=*/adds_products_ || weights_.tangents.recurrent_kernel,
-                    /*from_the_end=*/step % 2);
     const Range columns = matrix.Columns(parts);
+    if (depth_split_) {
+      depth_split_->AddUp(from_x_rows_.data(), from_h_rows_.data(), tokens, columns);
+    } else {
+      matrix.Multiply(h_rows_.data() + tokens.begin, from_h_rows_.data() + tokens.begin,
+                      tokens.size(), parts,
+                      /*accumulate=*/adds_products_ || weights_.tangents.recurrent_kernel,
+                      /*from_the_end=*/step % 2);
+    }
     const int gates = shape_.kind().gates;
     Span units{0, shape_.units, shape_.units};
     if (columns.size() < weights_.columns) {
@@ -241,6 +254,7 @@ class ForwardPass {
   std::vector<float*> from_x_rows_, from_h_rows_, projected_rows_;
   std::vector<ForwardToken> tokens_;
   std::optional<TangentTerms> terms_;  // in a pass of tangents
+  std::optional<DepthSplit> depth_split_;
 };
 
 }  // namespace
