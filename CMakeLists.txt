@@ -11,7 +11,8 @@ endif()
 include(cmake/common.cmake)
 include(cmake/simd.cmake)
 add_module(_simd ffi/cpu/recurrence_handlers.cc ffi/cpu/module.cc ffi/cpu/softmax_handlers.cc
-  ffi/cpu/int8_handlers.cc ffi/cpu/output_layer_handlers.cc ffi/cpu/vecmath_handlers.cc)
+  ffi/cpu/int8_handlers.cc ffi/cpu/loop_handlers.cc ffi/cpu/output_layer_handlers.cc
+  ffi/cpu/stream_binding.cc ffi/cpu/vecmath_handlers.cc)
 target_link_libraries(_simd PRIVATE jaxlstm_simd)
 include(cmake/onednn.cmake)
 include(cmake/cuda.cmake)

@@ -17,6 +17,7 @@ test: $(VENV)/.test
 stress: $(VENV)/.test
 	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py tests/test_convert_properties.py
 	JAXLSTM_PROGRAMS=100 $(BIN)/pytest -n auto tests/test_programs.py
+	JAXLSTM_LOOPS=2000 $(BIN)/pytest -n auto tests/test_loop_properties.py
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto --dist worksteal
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest tests/stress
 
@@ -27,6 +28,7 @@ benchmark: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/lstm.py --cell projected
 	$(BIN)/python benchmarks/lstm_cases.py
 	$(BIN)/python benchmarks/idioms.py
+	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/softmax.py
 	$(BIN)/python benchmarks/output_layer.py
 	$(BIN)/python benchmarks/vecmath.py

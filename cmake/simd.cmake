@@ -8,6 +8,12 @@ add_library(jaxlstm_simd STATIC
   "${simd}/gemm/weight_gradient.cc"
   "${simd}/in_place/matrix.cc"
   "${simd}/instruction_sets.cc"
+  "${simd}/loop/matrices.cc"
+  "${simd}/loop/plan.cc"
+  "${simd}/loop/program.cc"
+  "${simd}/loop/runner.cc"
+  "${simd}/loop/stream.cc"
+  "${simd}/loop/workspace.cc"
   "${simd}/memory.cc"
   "${simd}/rnn/backward.cc"
   "${simd}/rnn/depth_split.cc"
@@ -27,10 +33,12 @@ target_link_libraries(jaxlstm_simd PUBLIC Threads::Threads)
 # Compiles the inner loops once more, with the given compiler flags.
 function(add_instruction_set name)
   add_library(jaxlstm_${name} OBJECT "${simd}/kernels.cc" "${simd}/in_place/kernels.cc"
-    "${simd}/gemm/kernels.cc" "${simd}/rnn/kernels.cc" "${simd}/rows/kernels.cc")
+    "${simd}/gemm/kernels.cc" "${simd}/loop/kernels.cc" "${simd}/rnn/kernels.cc"
+    "${simd}/rows/kernels.cc")
   target_include_directories(jaxlstm_${name} PRIVATE "${ffi}")
   target_compile_definitions(jaxlstm_${name} PRIVATE JAXLSTM_INSTRUCTION_SET=${name})
   target_compile_options(jaxlstm_${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN}
+    -fno-math-errno  # which would keep square roots from becoming one vector instruction
     # GCC interleaves independent chains of arithmetic only if asked: see Overlap in isa/functions.h.
     "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   target_sources(jaxlstm_simd PRIVATE $<TARGET_OBJECTS:jaxlstm_${name}>)

@@ -10,6 +10,8 @@ from jaxlstm._cells.lstm import Carry, LSTMWeights, lstm, lstm_step
 from jaxlstm._cross_entropy.api import cross_entropy, linear_cross_entropy, soft_cross_entropy
 from jaxlstm._extras.clipping import clip_by_average_norm
 from jaxlstm._extras.crelu import crelu
+from jaxlstm._loops.api import explain_loops, fuse, scan
+from jaxlstm._loops.stream import Stream
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm._runtime.features import Features, export_checks, features
 from jaxlstm._runtime.int8 import QuantizedMatrix
@@ -24,12 +26,15 @@ __all__ = [
     "GRUWeights",
     "LSTMWeights",
     "QuantizedMatrix",
+    "Stream",
     "clip_by_average_norm",
     "crelu",
     "cross_entropy",
     "explain",
+    "explain_loops",
     "export_checks",
     "features",
+    "fuse",
     "gates_and_states",
     "gru",
     "gru_step",
@@ -38,6 +43,7 @@ __all__ = [
     "lstm",
     "lstm_step",
     "quantize",
+    "scan",
     "soft_cross_entropy",
     "softmax",
     "softmin",

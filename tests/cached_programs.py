@@ -69,6 +69,13 @@ def on_a_frame(function, *args):
     return function, lambda x, **options: function(x[:, 0], *args, **options)
 
 
+def scanned(x, length=None, **options):
+    """The rows are sharded, and the options change nothing but the inside of the native call."""
+    matrix, xs = jnp.tile(SQUARE, (16, 16)) / 16, jnp.tile(x.swapaxes(0, 1), (8, 1, 16))
+    squash = jnp.sin if length else jnp.tanh
+    return jaxlstm.scan(lambda h, x: (squash(h @ matrix + x),) * 2, xs[0], xs, length, **options)
+
+
 # For each public function: how to call it, and the values to try for each option.
 FAMILIES = [
     (*on_x(jaxlstm.lstm, LSTM), SEQUENCE | OF_LSTM),
@@ -82,6 +89,7 @@ FAMILIES = [
         *on_x(jaxlstm.linear_cross_entropy, SQUARE, LABELS),
         LOSS | PRECISION | {"ignore_index": [1], "chunk_size": [2], "transposed": [True]},
     ),
+    (jaxlstm.scan, scanned, NATIVE | {"length": [8 * SIZE], "reverse": [True], "unroll": [2]}),
     *((*on_x(getattr(jaxlstm.vecmath, name)), SIMD) for name in jaxlstm.vecmath.__all__),
 ]
 

@@ -77,7 +77,12 @@ def spoiled(array):
 def test_each_buffer_is_checked(native):
     calls = record_calls(native.name)
     # The other targets are the same handlers, with another function or launch.
-    variants = ("_cooperative", *(f"_{f}_forward" for f in ("log", "erf", "tanh", "sigmoid")))
+    # test_loop_functions.py has the loop's, whose buffers are whatever its program says.
+    variants = (
+        "_loop",
+        "_cooperative",
+        *(f"_{f}_forward" for f in ("log", "erf", "tanh", "sigmoid")),
+    )
     targets = extension.load(native.name).module.targets()
     assert set(calls) == {
         target

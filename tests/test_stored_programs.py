@@ -43,7 +43,8 @@ def test_those_programs_vary_every_option_of_every_op():
     ]
     parameters = {f: inspect.signature(f).parameters for f in public if inspect.isfunction(f)}
     expected = {
-        function: {name for name, p in its.items() if p.default is not p.empty} - {"carry", "bias"}
+        function: {name for name, p in its.items() if p.default is not p.empty}
+        - {"carry", "bias", "xs"}
         for function, its in parameters.items()
         if "implementation" in its
     }
@@ -69,6 +70,7 @@ def with_each_field_changed(options):
 
 def test_the_key_covers_every_field_of_every_ops_options():
     functions = [call for _, call, _ in cached_programs.FAMILIES] + [cached_programs.quantized]
+    functions.remove(cached_programs.scanned)  # whose key is its whole program
     for function in functions:
         jaxpr = jax.make_jaxpr(lambda x, f=function: f(x, implementation="simd"))(cached_programs.X)
         calls = list(calls_of(jaxpr.jaxpr))

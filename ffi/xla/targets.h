@@ -15,6 +15,7 @@ struct Target {
 
 // Each module defines those of these that its implementation has.
 std::vector<Target> Int8Targets();
+std::vector<Target> LoopTargets();
 std::vector<Target> RecurrenceTargets();
 std::vector<Target> SoftmaxTargets();
 std::vector<Target> OutputLayerTargets();

@@ -54,6 +54,10 @@ def batch_axes(count: int) -> Axes:
     return tuple(f"{_BATCH}{i}" for i in range(count))
 
 
+def new_mapped_axes(count: int) -> Axes:
+    return tuple(f"{_MAPPED}{i}" for i in reversed(range(count)))
+
+
 def is_mapped(axis: str) -> bool:
     return axis.startswith(_MAPPED)
 

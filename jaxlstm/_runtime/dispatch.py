@@ -128,8 +128,11 @@ def is_symbolic(*sizes: Any) -> bool:
 
 def typical_sizes(operands: axes.Arrays) -> dict[str, int]:
     """The sizes from which to judge speed."""
-    sizes = axes.sizes(operands).items()
-    return {axis: TYPICAL_SIZE if is_symbolic(size) else size for axis, size in sizes}
+    return {axis: typical_size(size) for axis, size in axes.sizes(operands).items()}
+
+
+def typical_size(size: Any) -> int:
+    return TYPICAL_SIZE if is_symbolic(size) else size
 
 
 def rows_are_too_small(operands: axes.Arrays, axis: str) -> str | None:

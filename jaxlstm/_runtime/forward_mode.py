@@ -82,6 +82,9 @@ class _Derivative:
     def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return list(args[: self.residual_count]), list(args[self.residual_count :])
 
+    def definition(self, *args: jax.Array) -> Leaves:
+        return self.push(*self.split(args))
+
     def bind(self, args: Sequence[Any]) -> Leaves:
         # `push` may make native calls. JAX must find their `custom_partitioning` before it lowers
         # anything, and it does in this jaxpr, which is much quicker to trace than that of `push`.
@@ -90,7 +93,7 @@ class _Derivative:
 
 
 def _evaluate(*args: jax.Array, derivative: _Derivative, transposed: Any) -> Leaves:
-    return derivative.push(*derivative.split(args))
+    return derivative.definition(*args)
 
 
 def _differentiate(primals: Any, tangents: Any, **params: Any) -> Any:

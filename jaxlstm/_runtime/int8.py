@@ -5,12 +5,15 @@ ffi/cpu/simd/in_place/int8.h is the kernels' version, and gives the same integer
 
 import dataclasses
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from jaxlstm._runtime.numerics import accumulator
 
@@ -167,12 +170,46 @@ def unpack(values: jax.Array, rows: int, columns: int) -> jax.Array:
     return padded[:rows, :, : columns // groups].reshape(rows, columns)
 
 
+def pack(integers: jax.Array, groups: int = 1) -> jax.Array:
+    """Undoes `unpack`."""
+    rows, width = len(integers), integers.shape[1] // groups
+    _, strips, quads, _, _ = _layout(rows, groups, width)
+    padding = (0, quads * QUAD - rows), (0, 0), (0, strips * STRIP - width)
+    padded = jnp.pad(integers.reshape(rows, groups, width), padding)
+    return padded.reshape(quads, QUAD, groups, strips, STRIP).transpose(2, 3, 0, 4, 1)
+
+
+def packed_size(rows: int, columns: int) -> int:
+    return math.prod(_layout(rows, 1, columns))
+
+
 def product(x: jax.Array, integers: jax.Array, scales: jax.Array) -> jax.Array:
     """x times an unpacked matrix, in the accumulator's type. Each row of x gets its own scale."""
+    return product_p.bind(x, integers, scales)
+
+
+@jax.jit
+def _product(x: jax.Array, integers: jax.Array, scales: jax.Array) -> jax.Array:
     rows, row_scales = _round(x, axis=-1)
     sums = jnp.matmul(rows, integers, preferred_element_type=jnp.int32)
     scaled = sums.astype(jnp.float32) * jnp.expand_dims(scales, range(x.ndim - 1)) * row_scales
     return scaled.astype(accumulator(x.dtype))
+
+
+def _map_product(
+    operands: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[jax.Array, int]:
+    if axes[0] is not None and tuple(axes[1:]) == (None, None):
+        return product(jnp.moveaxis(operands[0], axes[0], 0), *operands[1:]), 0
+    return jax.vmap(_product, tuple(axes))(*operands), 0
+
+
+# It is a primitive so that a fused loop can find it, and give it to the int8 kernel.
+product_p = Primitive("jaxlstm_int8_rows")
+product_p.def_impl(_product)
+product_p.def_abstract_eval(lambda *types: jax.make_jaxpr(_product)(*types).out_avals[0])
+mlir.register_lowering(product_p, mlir.lower_fun(_product, multiple_results=False))
+batching.primitive_batchers[product_p] = _map_product
 
 
 def without_derivative(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -210,8 +247,4 @@ def _quantize(matrix: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
     if matrix.ndim > 2:
         return jax.vmap(lambda one: _quantize(one, groups))(matrix)
     integers, scales = _round(matrix, axis=0)
-    rows, width = len(matrix), matrix.shape[1] // groups
-    _, strips, quads, _, _ = _layout(rows, groups, width)
-    padding = (0, quads * QUAD - rows), (0, 0), (0, strips * STRIP - width)
-    padded = jnp.pad(integers.reshape(rows, groups, width), padding)
-    return padded.reshape(quads, QUAD, groups, strips, STRIP).transpose(2, 3, 0, 4, 1), scales[0]
+    return pack(integers, groups), scales[0]

@@ -40,6 +40,7 @@ class NativeFunction:
             gives the derivatives.
         native: The function for one device's arrays. Its first argument names the implementation.
         plain_off_cpu: Takes the place of `plain` on a GPU or a TPU, except in derivatives.
+        fused: From the options and a call of `plain`, makes that call for a derivative.
     """
 
     name: str
@@ -47,6 +48,7 @@ class NativeFunction:
     plain: Callable[[Any, Arrays, Types], Arrays]
     native: Callable[[str, Any, Arrays, Types], Arrays]
     plain_off_cpu: Callable[[Any, Arrays, Types], Arrays] | None = None
+    fused: Callable[[Any, Callable[[], Any]], Any] = lambda _, function: function()
 
     def __call__(self, options: Any, operands: Arrays, results: Types) -> Arrays:
         values, structure = jax.tree.flatten(operands)
@@ -78,6 +80,11 @@ class _Call:
         else:
             found = self.function.native(implementation, self.options, operands, results)
         return {name: axes.to_type(found[name], own) for name, own in results.items()}
+
+    def definition(self, *values: jax.Array) -> list[jax.Array]:
+        """The call in plain JAX."""
+        run, operands = functools.partial(self.run, "xla"), self.operands.unflatten(values)
+        return jax.tree.leaves(sharding.run_automatic(run, operands, dict(self.results)))
 
     def trace(self, values: Sequence[Any]) -> Any:
         """The jaxpr that `_call_p` lowers to.
@@ -113,13 +120,18 @@ def _lower_device(ctx: Any, *args: Any, call: _Call, platform: str = "") -> Any:
             implementation = choice.implementation
         return jax.tree.leaves(call.run(implementation, operands, platform != "cpu"))
 
+    return lower_without_mesh(run, ctx, *args)
+
+
+def lower_without_mesh(function: Callable[..., Sequence[jax.Array]], ctx: Any, *args: Any) -> Any:
+    """Lowers a function that takes and returns plain arrays, whatever mesh their types record."""
+
     def local(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    # These are one device's arrays, so neither version need know of any mesh.
     with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
         ctx = ctx.replace(avals_in=local(ctx.avals_in), avals_out=local(ctx.avals_out))
-        return mlir.lower_fun(run)(ctx, *args)
+        return mlir.lower_fun(function)(ctx, *args)
 
 
 _device_p = Primitive("jaxlstm_device")
@@ -158,12 +170,10 @@ def _run_call(*values: jax.Array, call: _Call, program: Any) -> Sequence[jax.Arr
 
 
 def _differentiate_call(primals: Any, tangents: Any, *, call: _Call, program: Any) -> Any:
-    def plain(*values: jax.Array) -> list[jax.Array]:
-        run = functools.partial(call.run, "xla")
-        operands = call.operands.unflatten(values)
-        return jax.tree.leaves(sharding.run_automatic(run, operands, dict(call.results)))
+    def definition(*values: jax.Array) -> list[jax.Array]:
+        return call.function.fused(call.options, functools.partial(call.definition, *values))
 
-    return forward_mode.jvp(plain, primals, tangents)
+    return forward_mode.jvp(definition, primals, tangents)
 
 
 def _batch_call(_: Any, values: Any, positions: Any, *, call: _Call, program: Any) -> Any:

@@ -11,6 +11,7 @@
 #include "cpu/simd/gemm/kernels.cc"
 #include "cpu/simd/in_place/kernels.cc"
 #include "cpu/simd/kernels.cc"
+#include "cpu/simd/loop/kernels.cc"
 #include "cpu/simd/rnn/kernels.cc"
 #include "cpu/simd/rows/kernels.cc"
 

@@ -1,6 +1,8 @@
 """The kernels under sanitizers, and on 64-bit Arm."""
 
+import os
 import pathlib
+import re
 import shutil
 import subprocess
 
@@ -44,10 +46,36 @@ def test_cpu_kernels_are_clean(flags, instruction_set, threads):
     assert_right("setarch", "-R", with_flags(flags) / "kernels", instruction_set, threads)
 
 
-def test_emulated_cuda_kernels_are_clean():
-    def library(name):
-        return subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+def preloaded():
+    """The variables under which Python can load a module that has AddressSanitizer."""
+    paths = (
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}  # Python frees little
 
+
+def test_drawn_loops_and_streams_are_clean(tmp_path):
+    flags = f"-DCMAKE_CXX_FLAGS={MEMORY}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"
+    folder = builds.cmake(builds.ROOT, *flags, "-DJAXLSTM_ONEDNN=OFF", "-DJAXLSTM_CUDA=OFF")
+    shutil.copytree(
+        builds.ROOT / "jaxlstm", tmp_path / "jaxlstm", ignore=shutil.ignore_patterns("*.so")
+    )
+    shutil.copy(next(folder.glob("_simd*.so")), tmp_path / "jaxlstm")
+    files = [TESTS / f"test_{name}.py" for name in ("loop_properties", "loop_functions", "stream")]
+    count = os.environ.get("JAXLSTM_LOOPS", "2000")
+    result = python(
+        *("-m", "pytest", "-q", *files, "-k", "not fork"),
+        package=tmp_path,
+        timeout=20_000,
+        JAXLSTM_LOOPS=count,
+        JAXLSTM_REQUIRE="simd",
+        **preloaded(),
+    )
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > int(count)
+
+
+def test_emulated_cuda_kernels_are_clean():
     # The emulator's threads are fibers, whose stacks AddressSanitizer cannot follow.
     flags = {"CXXFLAGS": f"{MEMORY} --param=asan-stack=0"}
     build = "import builds; builds.cmake(builds.ROOT / 'tests/cuda_emulator')"
@@ -55,8 +83,7 @@ def test_emulated_cuda_kernels_are_clean():
     result = python(
         TESTS.parent / "tools/check_kernels.py",
         timeout=3000,
-        LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
-        ASAN_OPTIONS="detect_leaks=0",  # Python frees little at exit
+        **preloaded(),
         **flags,
     )
     assert "softmax and cross-entropy" in result.stdout

@@ -7,6 +7,7 @@
 
 #include "cpu/simd/gemm/kernels.h"
 #include "cpu/simd/in_place/kernels.h"
+#include "cpu/simd/loop/kernels.h"
 #include "cpu/simd/rnn/kernels.h"
 #include "cpu/simd/rows/kernels.h"
 
@@ -18,6 +19,7 @@ struct Kernels {
   const RnnKernels& rnn;
   const RowKernels& rows;
   const InPlaceKernels& in_place;
+  const LoopKernels& loop;
 };
 
 #if defined(JAXLSTM_INSTRUCTION_SET)
@@ -27,6 +29,7 @@ extern const GemmKernels kGemm, kBf16Gemm;
 extern const RnnKernels kRnn, kBf16Rnn;
 extern const RowKernels kRows;
 extern const InPlaceKernels kInPlace, kVnniInPlace, kBf16InPlace;
+extern const LoopKernels kLoop;
 }  // namespace JAXLSTM_INSTRUCTION_SET
 #endif
 

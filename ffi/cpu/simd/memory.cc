@@ -1,5 +1,6 @@
 #include "cpu/simd/memory.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -27,6 +28,8 @@ struct Block {
 class SpareBlocks {
  public:
   SpareBlocks() { blocks_.reserve(kMostBlocks + 1); }  // so that Give cannot throw
+
+  std::mutex& mutex() { return mutex_; }
 
   // The newest that fits without wasting half of itself, or a null one.
   Block Take(int64_t bytes) {
@@ -64,6 +67,10 @@ class SpareBlocks {
 // Never destroyed, since XLA's threads may still be running when the process exits.
 SpareBlocks& Spares() {
   static auto* spares = new SpareBlocks;
+  // A stream may be copied in a child of `fork`, which must not inherit another thread's lock.
+  [[maybe_unused]] static const int at_fork =
+      pthread_atfork([] { spares->mutex().lock(); }, [] { spares->mutex().unlock(); },
+                     [] { spares->mutex().unlock(); });
   return *spares;
 }
 

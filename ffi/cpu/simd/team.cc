@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
+#include <condition_variable>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -17,6 +19,10 @@ constexpr int kCacheLine = 128;  // twice 64, because x86 fetches lines in pairs
 // Waits are usually well under a microsecond. After this many spins the thread being waited for has
 // probably lost its core, and needs ours.
 constexpr int kSpinsBeforeYield = 1000;
+
+// Calls that come this soon after each other find a resident helper awake. Waking takes half as
+// long.
+constexpr std::chrono::microseconds kTimeBeforeSleep{100};
 
 template <class Condition>
 void SpinUntil(Condition done) {
@@ -77,6 +83,33 @@ struct Team::State {
     std::fesetenv(&own_mode);
   }
 
+  // A helper that falls asleep just as a round begins may miss it, which only leaves it to others.
+  void Reside(int thread) {
+    std::fesetenv(&float_mode);
+    for (int64_t seen = 0, now = 0; now != kDismissed; seen = now) {
+      const auto is_new = [&] { return (now = round.load(std::memory_order_acquire)) != seen; };
+      const auto bedtime = std::chrono::steady_clock::now() + kTimeBeforeSleep;
+      int spins = 0;
+      SpinUntil([&] {
+        return is_new() || (++spins % 32 == 0 && std::chrono::steady_clock::now() > bedtime);
+      });
+      if (now == seen) {
+        std::unique_lock<std::mutex> lock(sleep_mutex);
+        ++sleepers;
+        alarm.wait(lock, is_new);
+        --sleepers;
+      }
+      if (now != kDismissed) Work(thread, now);
+    }
+  }
+
+  void Begin(int64_t new_round) {
+    round.store(new_round, std::memory_order_release);
+    if (sleepers.load(std::memory_order_relaxed) == 0 && new_round != kDismissed) return;
+    const std::lock_guard<std::mutex> lock(sleep_mutex);
+    alarm.notify_all();
+  }
+
   alignas(kCacheLine) std::atomic<int64_t> round{0};
   Function function = nullptr;
   const void* body = nullptr;
@@ -85,6 +118,9 @@ struct Team::State {
   std::fenv_t float_mode;
   std::mutex error_mutex;
   std::exception_ptr error;
+  std::atomic<int> sleepers{0};
+  std::mutex sleep_mutex;
+  std::condition_variable alarm;
 };
 
 Team::Team(const ThreadPool& pool, int size) : Team() {
@@ -100,8 +136,16 @@ Team::Team(const ThreadPool& pool, int size) : Team() {
   }
 }
 
+Team::Team(int size, Resident) : Team() {
+  size_ = size;
+  state_ = std::make_shared<State>(size);
+  for (int thread = 1; thread < size; ++thread) {
+    std::thread([state = state_, thread] { state->Reside(thread); }).detach();
+  }
+}
+
 Team::~Team() {
-  if (state_) state_->round.store(State::kDismissed, std::memory_order_release);
+  if (state_) state_->Begin(State::kDismissed);
 }
 
 void Team::RunShares(Function function, const void* body) {
@@ -109,7 +153,7 @@ void Team::RunShares(Function function, const void* body) {
   state.function = function;
   state.body = body;
   const int64_t round = state.round.load(std::memory_order_relaxed) + 1;
-  state.round.store(round, std::memory_order_release);
+  state.Begin(round);
   state.Work(0, round);
   SpinUntil([&] { return state.finished.load(std::memory_order_acquire) == round * size_; });
   if (state.error) std::rethrow_exception(std::exchange(state.error, nullptr));

@@ -20,6 +20,9 @@ class Team {
  public:
   Team() = default;  // the caller alone
   Team(const ThreadPool& pool, int size);
+  // A team with threads of its own. After each round they spin for a moment, and then they sleep.
+  struct Resident {};
+  Team(int size, Resident);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
   ~Team();

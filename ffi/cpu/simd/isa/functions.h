@@ -194,6 +194,9 @@ JAXLSTM_INLINE V Expm1OfNegative(V x) {
   return scale * e.fraction + (scale - 1);
 }
 
+// exp(x) - 1. Past the bound, the 1 makes no difference, and the scale alone might overflow.
+JAXLSTM_INLINE Vec Expm1(Vec x) { return x > 40 ? Exp(x) : Expm1OfNegative(AtMost(x, 40.f)); }
+
 // Shorter than Sigmoid, but 0 where the result would be subnormal.
 JAXLSTM_INLINE Vec GateSigmoid(Vec x) {
   using F = Format<Vec>;
@@ -234,7 +237,7 @@ JAXLSTM_INLINE V Log(V x) {
   return x > 0 ? (x < Real<V>(kInfinity) ? log : x) : otherwise;
 }
 
-// log(1 + x) for finite x >= 0. The second term puts back what rounding took from 1 + x.
+// log(1 + x) for finite x > -1. The second term puts back what rounding took from 1 + x.
 JAXLSTM_INLINE Vec Log1p(Vec x) {
   const Vec sum = 1 + x;
   return Log(sum) + (x - (sum - 1)) / sum;
@@ -246,6 +249,41 @@ JAXLSTM_INLINE V Erf(V x) {
   const V near = size * Polynomial(square, Format<V>::kErf) + size;
   const V far = 1 - ExpOfNegative(-square) * Polynomial(4 / (size + 2) - 1, Format<V>::kErfc);
   return WithSignOf(size < 1 ? near : far, x);
+}
+
+// 1 - erf(x), with its digits kept where it is tiny.
+JAXLSTM_INLINE Vec Erfc(Vec x) {
+  // (x + 2) exp(x^2) erfc(x) in 4 / (x + 2) - 1, from 0 to where erfc is 0.
+  constexpr float kScaled[] = {-0.000467033782f, 0.0007649258f,  0.00297903018f,
+                               -0.00644522242f,  -0.0214815721f, 0.0364369838f,
+                               0.279469184f,     0.687160865f,   1.02158275f};
+  // Rounding x^2 would cost the exponential its digits, and the square of `high` is exact.
+  const Vec size = AtMost(Abs(x), 11.f), high = (Vec)((Bits)size & 0xfffff000);
+  const Vec scale = ExpOfNegative(-high * high) * ExpOfNegative((high - size) * (high + size));
+  const Vec inverse = 1 / (size + 2), tail = Polynomial(4 * inverse - 1, kScaled) * inverse * scale;
+  return x < 0 ? 2 - tail : tail;
+}
+
+JAXLSTM_INLINE Vec SquareRoot(Vec x) {
+#if defined(__AVX512F__) && !defined(JAXLSTM_PORTABLE)
+  return _mm512_maskz_sqrt_ps(-1, x);
+#elif defined(__AVX2__) && !defined(JAXLSTM_PORTABLE)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+// The inverse of erf. Divided by x, it is smooth in w = -log(1 - x^2), and far out in its root.
+JAXLSTM_INLINE Vec InverseErf(Vec x) {
+  constexpr float kNear[] = {1.9072688e-07f,  -4.33969444e-06f, 8.0464597e-06f, 0.000214623156f,
+                             -0.00169281417f, -0.00196710741f,  0.249768332f,   1.37721503f};
+  constexpr float kFar[] = {0.000124645929f, -0.000321543921f, -6.23034794e-05f, 0.00149682653f,
+                            -0.00359849399f, 0.00568390545f,   -0.00763636502f,  0.00944544468f,
+                            1.00167489f,     2.83297682f};
+  const Vec w = -Log((1 - x) * (1 + x));
+  return x * (w < 4 ? Polynomial(w - 2, kNear) : Polynomial(SquareRoot(w) - 3, kFar));
 }
 
 }  // namespace

@@ -4,22 +4,14 @@
 #include <cmath>
 
 #include "cpu/simd/gemm/packed_matrix.h"
+#include "cpu/simd/prices.h"
 
 namespace jaxlstm::simd {
 namespace {
 
-constexpr double kLineBytes = 64, kCacheBytes = 1 << 20;  // the cache that a core has to itself
-constexpr double kLastCacheBytes = 8 << 20;               // what it can count on in the shared one
+using namespace prices;
 
-// Prices, in cycles.
-constexpr double kMultiplyAdd = 0.5;              // of one vector
-constexpr double kCachedLine = 2, kFarLine = 7;   // to stream one from that cache, or from beyond
-constexpr double kUncachedLine = 1;               // on top of any arithmetic, if no cache holds it
-constexpr double kPackedLine = 14;                // to pack one, or to add one to another
-constexpr double kSharedLine = 8;                 // to fetch one that another core has just written
-constexpr double kCell = 50;                      // for one vector of units, in one token
-constexpr double kMeeting = 900;                  // for each doubling of the threads that meet
-constexpr double kWaking = 50e3, kHelper = 10e3;  // for any helpers to start, and to call each
+constexpr double kCell = 50;  // cycles for one vector of units, in one token
 
 // Going backward, threads that take rows each have weight gradients of their own. This bounds them.
 constexpr double kMostRowSplitBytes = 256 << 20;
