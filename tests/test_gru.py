@@ -57,7 +57,10 @@ def test_activations_on_each_cuda_kernel(general_kernel):
     ids=str,
 )
 def test_the_older_form(options):
-    check(Backend("xla"), gru_problem(5, 3, 4, 7, reset_after=False, **options))
+    p = gru_problem(5, 3, 4, 7, reset_after=False, **options)
+    check(Backend("xla"), p)
+    if "checkpoint_every" not in options:  # whose segments are a loop of XLA's
+        check(Backend("simd"), p)
 
 
 def test_what_runs():
@@ -69,10 +72,11 @@ def test_what_runs():
         .as_text()
     )
     assert targets(text) == ["simd_gru_forward", "simd_gru_backward"]
-    older = jaxlstm.explain(X, W, reset_after=False, platform="cpu")
-    assert str(older) == "xla: simd cannot run: it does not support `reset_after=False`"
-    with pytest.raises(ValueError, match=r"'simd'.*`reset_after=False`"):
-        jaxlstm.gru(X, W, reset_after=False, implementation="simd")
+    large = gru_problem(20, 8, 32, 32)
+    older = jaxlstm.explain(large.x, large.weights, reset_after=False, platform="cpu")
+    assert str(older).startswith("simd: no kernel has `reset_after=False`, so it runs in `jaxlstm.")
+    with pytest.raises(ValueError, match=r"'cuda'.*`reset_after=False`"):
+        jaxlstm.gru(X, W, reset_after=False, implementation="cuda")
     with backends.use("onednn"), pytest.raises(ValueError, match=r"'onednn'.*only the LSTM"):
         jaxlstm.gru(X, W, implementation="onednn")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._recurrence import cpu, cuda
+from jaxlstm._recurrence import cpu, cuda, scanned
 from jaxlstm._recurrence.types import MATRICES, Operands, Options
 from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays, Types
@@ -83,6 +83,8 @@ def runs_in_passes(options: Options) -> bool:
     Only the passes have native code and the lean loop. float64 has neither, since a sharded pass
     may be lowered after the caller has left `jax.enable_x64`.
     """
+    if options.cell.name is None and scanned.is_wanted(options):
+        return False
     has_passes = options.cell.name is not None and options.dtype != jnp.float64
     return request(options).may_be_native() or (options.implementation == "auto" and has_passes)
 
@@ -96,6 +98,8 @@ def has_plain_derivatives(options: Options, call: Operands) -> bool:
 
 def explain_operands(options: Options, operands: Arrays, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
+    if options.cell.name is None and scanned.is_wanted(options):
+        return scanned.explain(options, Operands(**axes.values(operands)), platform)
     choice = request(options).choose(platform, operands)
     if choice.implementation == "xla":
         return choice

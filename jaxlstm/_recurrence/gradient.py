@@ -13,7 +13,7 @@ backward pass runs the forward pass again.
 
 from collections.abc import Callable
 
-from jaxlstm._recurrence import cpu, cuda, dispatch, plain, tangents
+from jaxlstm._recurrence import cpu, cuda, dispatch, plain, scanned, tangents
 from jaxlstm._recurrence.types import Options
 from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, Types
@@ -81,7 +81,9 @@ def _pass(
     def lean(options: Options, operands: Arrays, results: Types) -> Arrays:
         return in_plain_jax(options, operands, results, True)
 
-    return NativeFunction(name, dispatch.request, usual, native, plain_off_cpu=lean)
+    return NativeFunction(
+        name, dispatch.request, usual, native, plain_off_cpu=lean, fused=scanned.fused
+    )
 
 
 _FORWARD = _pass("recurrence_forward", plain.forward, _native_forward)

@@ -23,12 +23,14 @@ def run(
     inspect: bool = False,
     loop: Loop = jax.lax.scan,
     is_differentiated: bool = True,
+    multiplies_x_in_step: bool = False,
 ) -> Values:
     """Returns `options.outputs`.
 
     With `save` it also returns y and the residuals, gates and old_c, which are 0 at skipped steps.
     With `inspect` it also returns what `Cell.step` does, likewise.
     `is_differentiated` says whether JAX may yet take a derivative of this code.
+    `multiplies_x_in_step` suits a loop that batches that product itself, and never stores it whole.
     """
     cell = options.cell
     peepholes = as_blocks(call.peephole, call.c.ndim)
@@ -57,11 +59,15 @@ def run(
             outputs |= {name: if_live(flags, value) for name, value in values.items()}
         return (if_live(flags, c, kept_c), if_live(flags, h, kept_h)), outputs
 
+    def whole_step(carry: Any, inputs: tuple[jax.Array | None, jax.Array]) -> tuple[Any, Any]:
+        return step(carry, (inputs[0], input_part(*inputs)))
+
     if not (options.return_sequences or save):
-        c, h = _fold(options, call, lambda state, f, x: step(state, (f, input_part(f, x)))[0], loop)
+        c, h = _fold(options, call, lambda state, *inputs: whole_step(state, inputs)[0], loop)
         return {"final_c": c, "final_h": h}
-    inputs = call.flags, input_part(call.flags, call.x)
-    (c, h), outputs = scan(options, step, (call.c, call.h), inputs, call.reverse, loop=loop)
+    body = whole_step if multiplies_x_in_step else step
+    inputs = call.flags, call.x if multiplies_x_in_step else input_part(call.flags, call.x)
+    (c, h), outputs = scan(options, body, (call.c, call.h), inputs, call.reverse, loop=loop)
     if save:
         # Outside the loop, so that XLA can cancel this against the backward pass's split.
         outputs["gates"] = jnp.concatenate(outputs["gates"], -1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxlstm._recurrence import dispatch, gradient, last_output, reference, segments
+from jaxlstm._recurrence import dispatch, gradient, last_output, scanned, segments
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import axes, int8, sharding
 from jaxlstm._runtime.axes import Values
@@ -25,11 +25,11 @@ def run(options: Options, call: Operands) -> Values:
 
 @functools.partial(jax.jit, static_argnums=0)
 def gates_and_states(options: Options, call: Operands) -> Values:
-    """What `Cell.step` returns, for every step. The kernels keep too little, so it is plain JAX."""
+    """What `Cell.step` returns, for every step. The kernels keep too little, so it is a scan."""
     call = Operands(**axes.values(sharding.align(options.named(call.present()))))
 
     def inspect(call: Operands) -> Values:
-        found = reference.run(options, call, inspect=True)
+        found = scanned.run(options, call, inspect=True)
         return {name: value for name, value in found.items() if name not in options.outputs}
 
     return int8.without_derivative(inspect)(call) if options.quantized else inspect(call)
@@ -57,14 +57,14 @@ def _run(options: Options, call: Operands) -> Values:
     if options.checkpoint_every is not None:
         call = Operands(**axes.values(options.widened(options.named(call.present()))))
         return segments.run(options, call, in_passes)
-    return reference.run(options, call)
+    return scanned.run(options, call)
 
 
 def _infer(options: Options, call: Operands) -> Values:
     """The forward pass alone. Any derivative of it is that of the definition."""
     if dispatch.runs_in_passes(options):
         return axes.values(gradient.forward(options, options.named(call.present()), wanted={})[0])
-    return reference.run(options, call)
+    return scanned.run(options, call)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._recurrence import gradient, reference
+from jaxlstm._recurrence import gradient, scanned
 from jaxlstm._recurrence.types import LIVE, WEIGHTS, Operands, Options
 from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
@@ -72,7 +72,7 @@ def _run_padded(options: Options, call: Operands, in_passes: bool) -> Values:
 
 
 def _run_stacked(options: Options, call: Operands) -> Values:
-    """For `xla`: scans over a stack of the segments, which copies the sequences."""
+    """For a call without passes: scans over a stack of the segments, which copies the sequences."""
     axis = options.time_axis
     length, whole, rest = _Division.of(options, call.x.shape[axis])
     sequences = axes.select(call.present(), "x", "flags")
@@ -82,7 +82,7 @@ def _run_stacked(options: Options, call: Operands) -> Values:
 
     def segment(carry: Values, part: Values) -> tuple[Values, jax.Array]:
         narrow = {name: weight.astype(weights[name].dtype) for name, weight in wide.items()}
-        results = reference.run(options, Operands(**narrow, **carry, **part))
+        results = scanned.run(options, Operands(**narrow, **carry, **part))
         return _next_carry(results), results["y"]
 
     def whole_segments(carry: Values) -> tuple[Values, jax.Array]:

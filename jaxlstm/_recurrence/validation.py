@@ -264,6 +264,17 @@ def _check_reverse(reverse: Any) -> Any:
     return jnp.asarray(reverse)
 
 
+def per_step(name: str, value: object, shape: tuple[int, ...], time_major: bool) -> jax.Array:
+    """A user's `mask` or `reset`, as a boolean for each step of each row."""
+    flags, axis = _AS_BOOLEANS[name](name, value), 0 if time_major else len(shape) - 1
+    if flags.shape == (shape[axis],):  # the same for all rows
+        return jax.lax.broadcast_in_dim(flags, shape, (axis,))
+    swapped = Counter(flags.shape) == Counter(shape)
+    hint = f" Check the order of its axes: `time_major` is {time_major}." * swapped
+    arguments.check_shape(name, flags, shape, "that of `x` without its last axis, or [T]", hint)
+    return flags
+
+
 def _flags(
     options: Options,
     shape: tuple[int, ...],
@@ -276,17 +287,10 @@ def _flags(
     """Folds lengths, mask and resets into one byte for each step of each row."""
     axis = options.time_axis
 
-    def per_step(name: str, value: Any) -> jax.Array:
-        value = _AS_BOOLEANS[name](name, value)
-        if value.shape == (shape[axis],):  # the same for all rows
-            return jax.lax.broadcast_in_dim(value, shape, (axis,))
-        swapped = Counter(value.shape) == Counter(shape)
-        hint = f" Check the order of its axes: `time_major` is {options.time_major}." * swapped
-        arguments.check_shape(name, value, shape, "that of `x` without its last axis, or [T]", hint)
-        return value
-
     given = {
-        name: axes.NamedArray(per_step(name, value), options.axes_of("flags"))
+        name: axes.NamedArray(
+            per_step(name, value, shape, options.time_major), options.axes_of("flags")
+        )
         for name, value in {"mask": mask, "reset": reset}.items()
         if value is not None
     }

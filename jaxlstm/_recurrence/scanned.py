@@ -1,0 +1,42 @@
+"""Runs the definition of a layer in `jaxlstm.scan`, for what has no kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxlstm._loops import api, explaining
+from jaxlstm._recurrence import reference
+from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._runtime.axes import Values
+from jaxlstm._runtime.dispatch import Explanation
+
+Result = TypeVar("Result")
+
+
+def is_wanted(options: Options) -> bool:
+    return options.implementation in ("auto", "simd") and options.dtype != jnp.float64
+
+
+def run(options: Options, call: Operands, inspect: bool = False) -> Values:
+    """What `reference.run` returns."""
+    if not is_wanted(options):
+        return reference.run(options, call, inspect=inspect)
+    implementation: api.Implementation = "simd" if options.implementation == "simd" else "auto"
+    loop = functools.partial(api.scan, implementation=implementation)
+    return reference.run(options, call, inspect=inspect, loop=loop, multiplies_x_in_step=True)
+
+
+def fused(options: Options, function: Callable[[], Result]) -> Result:
+    """Calls a function of plain JAX, with its loops fused wherever that is faster."""
+    return api.call("auto" if is_wanted(options) else "xla", function)
+
+
+def explain(options: Options, call: Operands, platform: str) -> Explanation:
+    jaxpr = jax.make_jaxpr(functools.partial(run, options))(call)
+    (loop,) = explaining.explain(jaxpr, platform)
+    extras = " or ".join(f"`{option}`" for option in options.cell.extras)
+    reason = f"no kernel has {extras}, so it runs in `jaxlstm.scan`, where {loop.reason}"
+    return Explanation(loop.implementation, reason)
