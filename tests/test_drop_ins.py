@@ -189,6 +189,7 @@ def test_types(framework, x_type, settings, carry_type):
     )
     x, carry = X.astype(x_type), carry_type and tuple(a.astype(carry_type) for a in CARRY)
     actual, expected = (f(params, x, initial_carry=carry) for f in (ours, theirs))
+    assert "_lstm_" in backends.targets(ours.lower(params, x, initial_carry=carry).as_text())[0]
     assert_same(actual, expected, next(iter(settings.values()), jnp.float32))
 
 
@@ -209,6 +210,7 @@ def test_activations(gate_fn, activation_fn):
     cell = linen.cell(gate_fn=gate_fn, activation_fn=activation_fn)
     params, theirs, ours = linen.both(lambda rnn: rnn(cell, return_carry=True))
     assert_same(ours(params, X), theirs(params, X))
+    assert backends.targets(ours.lower(params, X).as_text()) not in ([], ["simd_loop"])
 
 
 @pytest.mark.parametrize(
@@ -332,63 +334,143 @@ def test_sharded_batch(framework):
         assert_close(program(params, x, seq_lengths=lengths), expected)
 
 
-def test_refused_cells(framework):
-    class Doubled(framework.flax.LSTMCell):
+def assert_steps_like_flax(framework, build, x=X, **options):
+    """The cell's own step runs, natively, and gives Flax's values and gradients."""
+    params, theirs, _ = framework.both(lambda rnn: build(functools.partial(rnn, return_carry=True)))
+    native = functools.partial(framework.ours.RNN, return_carry=True, implementation="simd")
+    ours = compiled(framework.functional(build(native))[1])
+    assert backends.targets(ours.lower(params, x).as_text()) == ["simd_loop"]
+    assert_same(*(with_gradients(f, params, x, None, **options) for f in (ours, theirs)))
+
+
+def doubled(base):
+    class Doubled(base):
         def __call__(self, carry, inputs):
             return super().__call__(carry, 2 * inputs)
 
-    other = Framework(nnx if framework.flax is nn else nn, None)
-    leaky = functools.partial(nn.leaky_relu, 1.0)
-    for cell, error, message in [
-        (framework.cell("SimpleCell"), TypeError, "is a SimpleCell"),
-        (other.cell(), TypeError, f"not a {framework.flax.__name__}"),
-        (framework.cell(Doubled), TypeError, "Doubled.* overrides `LSTMCell.__call__`"),
-        (framework.cell(gate_fn=nn.gelu), ValueError, "`gate_fn` is gelu"),
-        (framework.cell(activation_fn=lambda x: x), ValueError, "`activation_fn` is <lambda>"),
-        (framework.cell(activation_fn=leaky), ValueError, "`activation_fn` is functools.partial"),
-    ]:
-        with pytest.raises(error, match=message):
-            framework.ours.RNN(cell)
-
-
-def test_an_interceptor_gets_one_warning():
-    def halve(call, args, kwargs, context):
-        return (
-            call(*args, **kwargs) / 2 if type(context.module) is nn.Dense else call(*args, **kwargs)
-        )
-
-    params, apply = Framework(nn, None).functional(jaxlstm.linen.RNN(nn.LSTMCell(5)))
-    with pytest.warns(UserWarning, match="interceptor") as caught, nn.intercept_methods(halve):
-        jax.eval_shape(apply, params, X)
-    assert len(caught) == 1
-
-
-def test_refused_nnx_edits():
-    cell = Framework(nnx, None).cell
-    with pytest.raises(ValueError, match=r"`dense_i\.promote_dtype`"):
-        jaxlstm.nnx.RNN(cell(promote_dtype=lambda arrays, dtype: arrays))
-    with pytest.raises(ValueError, match="`state_axes`"):
-        jaxlstm.nnx.RNN(cell(), state_axes={nnx.Param: 0})
-    layer = jaxlstm.nnx.RNN(cell(), state_axes={nnx.Param: None})
-    layer.cell.dense_h.dtype = jnp.bfloat16
-    with pytest.raises(ValueError, match=r"`dense_h\.dtype`"):
-        layer(X)
-    layer.cell.dense_i = nnx.LoRALinear(3, 20, lora_rank=2, rngs=nnx.Rngs(0))
-    with pytest.raises(TypeError, match="`dense_i` is a LoRALinear"):
-        layer(X)
+    return Doubled
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("variable_axes", {"params": 0}),
-        ("variable_broadcast", False),
-        ("split_rngs", {"params": True}),
-    ],
+    "options",
+    [{}, {"reverse": True}, {"reverse": True, "keep_order": True}],
+    ids=lambda options: " ".join(options) or "forward",
 )
-def test_refused_linen_attributes(name, value):
-    with pytest.raises(ValueError, match=f"`{name}`"):
-        jaxlstm.linen.RNN(nn.LSTMCell(5), **{name: value})
+@pytest.mark.parametrize("kind", ["simple", "subclass", "gelu"])
+def test_other_cells(framework, kind, options, lenient):
+    settings = {
+        "simple": {"kind": "SimpleCell"},
+        "subclass": {"kind": doubled(framework.flax.GRUCell)},
+        "gelu": {"activation_fn": nn.gelu},
+    }[kind]
+    options = options | {"seq_lengths": LENGTHS, "valid": VALID}
+    assert_steps_like_flax(framework, lambda rnn: rnn(framework.cell(**settings)), **options)
+
+
+def test_a_subclass_that_computes_the_same_takes_the_kernel(framework):
+    class Logged(framework.flax.LSTMCell):
+        def __call__(self, carry, inputs):
+            return super().__call__(carry, inputs)
+
+    params, theirs, ours = framework.both(lambda rnn: rnn(framework.cell(Logged)))
+    assert backends.targets(ours.lower(params, X).as_text()) == ["simd_lstm_inference"]
+    assert_same(ours(params, X), theirs(params, X))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y / 2,
+        lambda y: y[..., ::-1],
+        jax.lax.stop_gradient,
+        lambda y: y.astype(jnp.bfloat16).astype(y.dtype),
+    ],
+    ids=["halved", "flipped", "frozen", "rounded"],
+)
+@pytest.mark.every_combination
+def test_an_interceptor_changes_the_cell(change):
+    def intercept(call, args, kwargs, context):
+        result = call(*args, **kwargs)
+        return change(result) if context.module.path == ("cell", "hf") else result
+
+    linen = Framework(nn, jaxlstm.linen)
+    with nn.intercept_methods(intercept):
+        assert_steps_like_flax(linen, lambda rnn: rnn(linen.cell("LSTMCell")))
+
+
+def test_lora_that_starts_at_zero():
+    def build(rnn):
+        cell = framework.cell()
+        cell.dense_i = nnx.LoRALinear(3, 20, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0))
+        return rnn(cell)
+
+    framework = Framework(nnx, jaxlstm.nnx)
+    assert_steps_like_flax(framework, build)
+    with pytest.raises(ValueError, match=r"'cuda'.* only the standard LSTM and GRU"):
+        build(functools.partial(jaxlstm.nnx.RNN, implementation="cuda"))(X)
+
+
+def test_a_linen_cell_with_noise_and_variables_of_its_own():
+    class Noisy(nn.GRUCell):
+        def __call__(self, carry, inputs):
+            self.sow("intermediates", "h", carry)
+            kept = jax.random.bernoulli(self.make_rng("dropout"), 0.5, inputs.shape)
+            return super().__call__(carry, inputs * kept.astype(inputs.dtype))
+
+    def run(rnn, **settings):
+        module = rnn(Noisy(5, **INITS), split_rngs={"params": False, "dropout": True}, **settings)
+        variables = jax.jit(module.init)({"params": KEY, "dropout": KEY}, X)
+        apply = functools.partial(module.apply, rngs={"dropout": KEY}, mutable="intermediates")
+        return variables, jax.jit(apply)({"params": variables["params"]}, X)
+
+    for settings in [{}, {"variable_axes": {"intermediates": 0}}]:
+        assert_same(run(jaxlstm.linen.RNN, **settings), run(nn.RNN, **settings))
+
+
+def test_an_nnx_cell_with_noise_and_variables_of_its_own(lenient):
+    class Noisy(nnx.GRUCell):
+        def __init__(self):
+            super().__init__(3, 5, **INITS, rngs=nnx.Rngs(0))
+            self.dropout, self.norm = (
+                nnx.Dropout(0.5, rngs=nnx.Rngs(1)),
+                nnx.BatchNorm(3, rngs=nnx.Rngs(2)),
+            )
+
+        def __call__(self, carry, inputs):
+            return super().__call__(carry, self.dropout(self.norm(inputs)))
+
+    def run(rnn):
+        layer = rnn(Noisy())
+        y = nnx.jit(lambda layer: layer(X, seq_lengths=LENGTHS))(layer)
+        return np.where(VALID, y, 0), layer.cell.norm.mean[...], layer.cell.dropout.rngs.count[...]
+
+    assert_same(run(jaxlstm.nnx.RNN), run(nnx.RNN))
+
+
+def test_a_cell_with_spatial_axes(lenient):
+    x, cell = RNG.normal(size=(2, 3, 4, 4, 2)).astype(np.float32), nn.ConvLSTMCell(3, (3, 3))
+    variables = jax.tree.map(
+        lambda a: RNG.normal(0, 0.3, a.shape).astype(a.dtype),
+        jax.eval_shape(nn.RNN(cell).init, KEY, x),
+    )
+    assert_same(*(jax.jit(rnn(cell).apply)(variables, x) for rnn in (jaxlstm.linen.RNN, nn.RNN)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_both_routes_agree(framework, reverse):
+    """On padding, empty rows, masks, resets, and a carry that is narrow and shared."""
+    options = {"seq_lengths": np.array([9, 0, 3, 5]), "reverse": reverse, "return_carry": True}
+    options |= {"mask": RNG.random((4, 6)) < 0.8, "reset": RNG.random((4, 6)) < 0.3}
+    live = (options["mask"] & (np.arange(6) < options["seq_lengths"][:, None]))[..., None]
+    x, carry = np.where(live, X, np.nan), tuple(a[0].astype(jnp.bfloat16) for a in CARRY)
+    results = []
+    for activation in (jnp.tanh, lambda x: 1 * jnp.tanh(x)):
+        params, apply = framework.functional(
+            framework.ours.RNN(framework.cell(activation_fn=activation))
+        )
+        (of_params, of_x, _), outputs = with_gradients(apply, params, x, carry, **options)
+        results.append((of_params, of_x, outputs))
+    assert_same(*results)
 
 
 def test_bad_arguments(framework):

@@ -11,8 +11,7 @@ import numpy as np
 from flax import linen as nn
 from flax import nnx
 
-from jaxlstm._layers import drop_in, flax_cells
-from jaxlstm.convert import _flax_tree, _join, _proof
+from jaxlstm.convert import _flax_cells, _flax_tree, _join, _proof
 from jaxlstm.convert._converted import Converted
 
 Bidirectional = nn.Bidirectional | nnx.Bidirectional
@@ -71,9 +70,9 @@ def _cells(module: object) -> list[Cell]:
         return _cells(module.forward_rnn) + _cells(module.backward_rnn)
     cell = module.cell if isinstance(module, RNN) else module
     if isinstance(cell, nn.RNNCellBase):
-        drop_in.check_cell(cell, flax_cells.LINEN_CELLS)
+        _flax_cells.check_cell(cell, _flax_cells.LINEN_CELLS)
     elif isinstance(cell, nnx.RNNCellBase):
-        flax_cells.nnx_linears(cell)
+        _flax_cells.nnx_linears(cell)
     else:
         raise TypeError(
             "`source` must be a Flax cell, `RNN` or `Bidirectional`, the parameters of one, or a "
@@ -99,11 +98,11 @@ def _layer(module: Module) -> _join.Layer:
 
 
 def _part(cell: Cell, reverse: bool) -> _join.Part:
-    kinds = [*flax_cells.LINEN_CELLS, *flax_cells.NNX_LINEARS]
+    kinds = [*_flax_cells.LINEN_CELLS, *_flax_cells.NNX_LINEARS]
     base = next(kind for kind in kinds if isinstance(cell, kind))
     is_zero = cell.carry_init in (None, jax.nn.initializers.zeros)
     is_patched = "initialize_carry" in vars(cell)
-    if not is_zero or is_patched or drop_in.overrides(cell, base, "initialize_carry"):
+    if not is_zero or is_patched or _flax_cells.overrides(cell, base, "initialize_carry"):
         raise ValueError(
             "The cell has an initial carry of its own, and our layers start from zero. Pass its "
             "parameters instead, and its carry as `initial_carry` in each call."
@@ -111,7 +110,7 @@ def _part(cell: Cell, reverse: bool) -> _join.Part:
     if isinstance(cell, nnx.Module):
         # A frozen weight is no `Param`, so each is read as its layer reads it.
         names = [
-            name for side in flax_cells.NNX_LINEARS[flax_cells.nnx_base(cell)] for name in side
+            name for side in _flax_cells.NNX_LINEARS[_flax_cells.nnx_base(cell)] for name in side
         ]
         linears = {name: getattr(cell, name) for name in names}
         params = nnx.to_pure_dict(nnx.state(cell, nnx.Param))
@@ -123,7 +122,7 @@ def _part(cell: Cell, reverse: bool) -> _join.Part:
             "The Linen cell has no parameters. Pass `variables`, or the part of the parameter tree "
             "that is the cell's."
         )
-    gate, squash = drop_in.activations(cell)
+    gate, squash = _flax_cells.activations(cell)
     activations = (gate, squash) if _is_gru(cell) else (gate, squash, squash)
     return _flax_tree.part(type(cell).__name__, params, reverse=reverse, activations=activations)
 

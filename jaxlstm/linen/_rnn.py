@@ -1,20 +1,25 @@
 """The stand-in for `flax.linen.RNN`."""
 
+import copy
 import dataclasses
-import warnings
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
-from flax.core.scope import in_filter
-from flax.linen.module import _global_interceptor_stack
+from flax.core import lift
+from flax.linen.transforms import lift_transform
 from jax.typing import ArrayLike
 
 from jaxlstm._cells.gru import GRUWeights
 from jaxlstm._cells.lstm import LSTMWeights
-from jaxlstm._layers import drop_in, flax_cells
+from jaxlstm._layers import drop_in, standard_cells
+from jaxlstm._layers.standard_cells import Probe, StandardCell
+from jaxlstm._loops import api
 from jaxlstm._runtime import arguments
+
+_CELLS = nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell
 
 # The layer and the parameter in which a cell keeps each block of our weights.
 _LSTM_PATHS = LSTMWeights(
@@ -31,19 +36,14 @@ _GRU_PATHS = GRUWeights(
 
 
 class RNN(nn.RNN):
-    """`flax.linen.RNN` around an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell`, on our kernels.
+    """`flax.linen.RNN`, fused, around any cell.
 
-    The attributes, the parameters and the results are Flax's, except that y is 0 past a row's
-    length and that a row of length 0 keeps its carry.
+    A cell that computes just a standard LSTM or GRU runs on their kernels. Any other runs its own
+    step in `jaxlstm.scan`. The attributes, the parameters and the results are Flax's, except that y
+    is 0 past a row's length and that a row of length 0 keeps its carry.
 
     Attributes:
-        cell: The cell. One that cannot be fused raises an error that says why.
-        unroll: Has no effect, since the loop is inside the kernel.
-        variable_axes: Must be empty: nothing is kept for each step.
-        variable_broadcast: Must include "params".
-        variable_carry: Has no effect, since these cells have no other variables.
-        split_rngs: Must not split "params".
-        implementation: As in `jaxlstm.lstm`.
+        implementation: As in `jaxlstm.lstm`, or for another cell as in `jaxlstm.scan`.
 
     Example:
         >>> module, x = jaxlstm.linen.RNN(nn.OptimizedLSTMCell(8)), jnp.ones((2, 10, 3))
@@ -54,23 +54,7 @@ class RNN(nn.RNN):
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
-        drop_in.check_cell(self.cell, flax_cells.LINEN_CELLS)
         arguments.implementation(self.implementation)
-        splits = any(split and in_filter(key, "params") for key, split in self.split_rngs.items())
-        for name, rule, is_broken in [
-            ("variable_axes", "be empty", bool(self.variable_axes)),
-            (
-                "variable_broadcast",
-                "hold 'params'",
-                not in_filter(self.variable_broadcast, "params"),
-            ),
-            ("split_rngs", "not split 'params'", splits),
-        ]:
-            if is_broken:
-                raise ValueError(
-                    f"`{name}` must {rule}, since all steps share their variables, "
-                    f"but is {getattr(self, name)!r}."
-                )
         super().__post_init__()
 
     def __call__(
@@ -92,14 +76,6 @@ class RNN(nn.RNN):
         `mask` and `reset`, which Flax lacks, are as in `jaxlstm.lstm`. They are in the order of
         `inputs`, and a reset sets the carry to zero.
         """
-        cell: Any = self.cell
-        if _global_interceptor_stack:  # Flax has no public way to ask
-            warnings.warn(
-                "`nn.intercept_methods` is active, but jaxlstm.linen.RNN never calls its cell or "
-                "the cell's Dense layers, so an interceptor cannot change them. If it should, use "
-                "Flax's RNN.",
-                stacklevel=1,  # one place, so that Python shows it once
-            )
         options = drop_in.options(
             self,
             return_carry=return_carry,
@@ -107,39 +83,73 @@ class RNN(nn.RNN):
             reverse=reverse,
             keep_order=keep_order,
         )
-        shape = drop_in.step_shape(inputs, options["time_major"])
-        if initial_carry is None:
-            key = jax.random.key(0) if init_key is None else init_key
-            initial_carry = cell.initialize_carry(key, shape)
-        carry = drop_in.check_carry(initial_carry, isinstance(cell, nn.GRUCell))
-        return drop_in.run(
-            cell,
-            _parameters(cell, shape[-1], carry[-1].shape[-1:]),
-            inputs,
-            carry,
-            seq_lengths,
-            mask=mask,
-            reset=reset,
-            dtype=cell.dtype,
-            implementation=self.implementation,
-            **options,
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+        key = jax.random.key(0) if init_key is None else init_key
+        cell = drop_in.Cell(
+            self.cell,
+            any(type(self.cell).__call__ is kind.__call__ for kind in _CELLS),
+            functools.partial(self.cell.initialize_carry, key),
+            functools.partial(_seeming, self.cell),
+            None if self.variable_axes else functools.partial(_probe, self),
+            lambda implementation: functools.partial(_scan, self, implementation),
         )
+        return drop_in.run(cell, inputs, initial_carry, self.implementation, **options, **masking)
 
 
-def _parameters(cell: Any, width: int, state_shape: tuple[int, ...]) -> LSTMWeights | GRUWeights:
-    """The cell's parameters, in blocks. New ones take H from the carry, as in Flax."""
-    is_gru = isinstance(cell, nn.GRUCell)
-    paths, saved = _GRU_PATHS if is_gru else _LSTM_PATHS, cell.variables.get("params", {})
+def _seeming(cell: Any) -> StandardCell | None:
+    if not isinstance(cell, _CELLS):
+        return None
+    paths = _GRU_PATHS if isinstance(cell, nn.GRUCell) else _LSTM_PATHS
+    saved = cell.variables.get("params", {})
     if any(leaf not in saved.get(layer, {}) for part in paths for layer, leaf in part or ()):
-        # One step makes them just as Flax's RNN would, or raises Flax's error for what is missing.
-        state = jnp.zeros(state_shape, cell.param_dtype)
-        with jax.numpy_dtype_promotion("standard"):
-            cell(state if is_gru else (state, state), jnp.zeros(width, cell.param_dtype))
-        saved = cell.variables["params"]
-    parts = type(paths)(
-        *(part and [nn.unbox(saved[layer][leaf]) for layer, leaf in part] for part in paths)
+        return None
+    parts = (part and [nn.unbox(saved[layer][leaf]) for layer, leaf in part] for part in paths)
+    return StandardCell(type(paths)(*parts), cell.gate_fn, cell.activation_fn, cell.dtype)
+
+
+# A module can be called inside a new trace only through one of Flax's lifted transforms.
+def _scan(rnn: RNN, implementation: str, step: Callable[..., Any], carry: Any, xs: Any) -> Any:
+    def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+        def inner(make_scope: Any, repack: Any, variables: Any, rngs: Any) -> Any:
+            def run() -> tuple[Any, Any]:
+                scope = make_scope(variables, rngs)
+                return function(scope), repack(scope)
+
+            return api.call(implementation, run)
+
+        return lift.pack(inner, (True,), (True,), (True,))
+
+    scan = nn.scan(
+        step,
+        unroll=rnn.unroll,
+        variable_axes=rnn.variable_axes,
+        variable_broadcast=rnn.variable_broadcast,
+        variable_carry=rnn.variable_carry,
+        split_rngs=rnn.split_rngs,
     )
-    if isinstance(parts, GRUWeights):
-        (of_n,) = parts.recurrent_bias
-        return parts._replace(recurrent_bias=[jnp.zeros_like(of_n), jnp.zeros_like(of_n), of_n])
-    return parts
+    return lift_transform(fused, lambda cell: scan(cell, carry, xs))(rnn.cell)
+
+
+def _probe(rnn: RNN, carry: Any, x: jax.ShapeDtypeStruct) -> Probe:
+    """The cell sees the variables and the keys that it would in a step, and changes none."""
+
+    def step(cell: Any, carry: Any, x: jax.Array) -> tuple[Any, StandardCell | None]:
+        before = jax.tree.leaves(cell.variables)
+        results = cell(carry, x)
+        is_same = list(map(id, before)) == list(map(id, jax.tree.leaves(cell.variables)))
+        return results, _seeming(cell) if is_same or cell.is_initializing() else None
+
+    def probed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def inner(make_scope: Any, _: Any, variables: Any, rngs: Any) -> tuple[Probe, Any]:
+            def run(state: Any, carry: Any, x: jax.Array) -> Any:
+                scopes = make_scope(*state)
+                for scope in jax.tree.leaves(scopes):
+                    scope.rng_counters = copy.deepcopy(scope.rng_counters)
+                return function(scopes, carry, x)
+
+            return standard_cells.probe(run, (variables, rngs), carry, x), ()
+
+        collections = rnn.variable_broadcast, rnn.variable_carry
+        return lift.pack(inner, collections, collections, tuple(rnn.split_rngs))
+
+    return lift_transform(probed, step)(rnn.cell)

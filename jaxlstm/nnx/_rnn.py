@@ -1,6 +1,7 @@
 """The stand-in for `flax.nnx.RNN`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,28 +11,38 @@ from jax.typing import ArrayLike
 
 from jaxlstm._cells.gru import GRUWeights
 from jaxlstm._cells.lstm import LSTMWeights
-from jaxlstm._layers import drop_in, flax_cells
+from jaxlstm._layers import drop_in, standard_cells
+from jaxlstm._layers.standard_cells import Probe, StandardCell
+from jaxlstm._loops import api, nnx_state
 from jaxlstm._runtime import arguments
+
+# The layers in which each cell keeps its weights on the input and on h, in the order of the gates.
+_LINEARS = {
+    nnx.LSTMCell: (("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
+    nnx.OptimizedLSTMCell: (("dense_i",), ("dense_h",)),
+    nnx.GRUCell: (("dense_i",), ("dense_h",)),
+}
 
 
 class RNN(nnx.RNN):
-    """`flax.nnx.RNN` around an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell`, on our kernels.
+    """`flax.nnx.RNN`, fused, around any cell.
 
-    The arguments, the state and the results are Flax's, except that y is 0 past a row's length and
-    that a row of length 0 keeps its carry. A zero initial carry draws no random keys, so the layer
-    may be closed over by `jax.jit` or `lax.scan`.
+    A cell that computes just a standard LSTM or GRU runs on their kernels. Any other runs its own
+    step in `jaxlstm.scan`. The arguments, the state and the results are Flax's, except that y is 0
+    past a row's length and that a row of length 0 keeps its carry. The zero initial carry of Flax's
+    LSTM and GRU cells draws no random keys, so the layer may be closed over by `jax.jit`.
 
     Args:
-        cell: The cell. One that cannot be fused raises an error that says why.
+        cell: The cell.
         time_major: As in Flax.
         return_carry: As in Flax.
         reverse: As in Flax.
         keep_order: As in Flax.
-        unroll: Has no effect, since the loop is inside the kernel.
-        state_axes: As in Flax, but no state may be scanned over.
-        broadcast_rngs: Has no effect, since a step draws no random numbers.
+        unroll: As in Flax, wherever the loop is left to XLA.
+        state_axes: As in Flax.
+        broadcast_rngs: As in Flax.
         rngs: As in Flax.
-        implementation: As in `jaxlstm.lstm`.
+        implementation: As in `jaxlstm.lstm`, or for another cell as in `jaxlstm.scan`.
 
     Example:
         >>> layer = jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(3, 8, rngs=nnx.Rngs(0)))
@@ -52,12 +63,6 @@ class RNN(nnx.RNN):
         rngs: nnx.Rngs | nnx.RngStream | bool = True,
         implementation: str = "auto",
     ) -> None:
-        flax_cells.nnx_linears(cell)  # checks the cell
-        if state_axes and any(axis not in (None, nnx.Carry) for _, axis in state_axes.items()):
-            raise ValueError(
-                "`state_axes` must map to None or nnx.Carry only, since every step uses the same "
-                f"weights, but is {state_axes!r}."
-            )
         super().__init__(
             cell,
             time_major=time_major,
@@ -90,7 +95,6 @@ class RNN(nnx.RNN):
         `mask` and `reset`, which Flax lacks, are as in `jaxlstm.lstm`. They are in the order of
         `inputs`, and a reset sets the carry to zero.
         """
-        on_input, on_h = flax_cells.nnx_linears(self.cell)  # again, since a module can be edited
         options = drop_in.options(
             self,
             return_carry=return_carry,
@@ -98,36 +102,68 @@ class RNN(nnx.RNN):
             reverse=reverse,
             keep_order=keep_order,
         )
-        shape = drop_in.step_shape(inputs, options["time_major"])
-        if initial_carry is None:
-            initial_carry = self._initial_carry(shape, rngs)
-        is_gru = isinstance(self.cell, nnx.GRUCell)
-        parts = (GRUWeights if is_gru else LSTMWeights)(
-            [linear.kernel[...] for linear in on_input],
-            [linear.kernel[...] for linear in on_h],
-            [linear.bias[...] for linear in (*on_input, *on_h) if linear.use_bias],
-        )
-        return drop_in.run(
+        is_scanned = any(axis not in (None, nnx.Carry) for _, axis in self.state_axes.items())
+        cell = drop_in.Cell(
             self.cell,
-            parts,
-            inputs,
-            drop_in.check_carry(initial_carry, is_gru),
-            seq_lengths,
-            mask=mask,
-            reset=reset,
-            dtype=on_h[0].dtype,
-            precision=on_h[0].precision,
-            implementation=self.implementation,
-            **options,
+            any(type(self.cell).__call__ is kind.__call__ for kind in _LINEARS),
+            functools.partial(self._initial_carry, rngs=rngs),
+            functools.partial(_seeming, self.cell),
+            None if is_scanned else functools.partial(_probe, self.cell),
+            lambda implementation: functools.partial(self._scan, implementation),
         )
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
+        return drop_in.run(cell, inputs, initial_carry, self.implementation, **options, **masking)
 
     def _initial_carry(self, shape: tuple[int, ...], rngs: Any) -> Any:
         cell: Any = self.cell
-        is_own = drop_in.overrides(cell, flax_cells.nnx_base(cell), "initialize_carry")
-        if not is_own and cell.carry_init in (None, jax.nn.initializers.zeros):
+        function = getattr(cell.initialize_carry, "__func__", None)
+        is_flaxs = any(function is kind.initialize_carry for kind in _LINEARS)
+        if is_flaxs and cell.carry_init in (None, jax.nn.initializers.zeros):
             # Flax would draw keys for these zeros, and a closed-over module cannot count them.
             zero = jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype)
             return zero if isinstance(cell, nnx.GRUCell) else (zero, zero)
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs.carry.fork()
         return cell.initialize_carry(shape, self.rngs if rngs is None else rngs)
+
+    def _scan(self, implementation: str, step: Callable[..., Any], carry: Any, xs: Any) -> Any:
+        """The cell's variables go through the steps as they do in Flax."""
+        broadcast = nnx.All(nnx.RngState, self.broadcast_rngs)
+        axes = nnx.StateAxes([(broadcast, None), *self.state_axes.items()])
+        scan = nnx.scan(
+            step, in_axes=(axes, nnx.Carry, 0), unroll=self.unroll, graph=True, graph_updates=True
+        )
+        with_keys = nnx.split_rngs(splits=1, only=self.broadcast_rngs, squeeze=True)(scan)
+        fused = functools.partial(api.call, implementation)
+        return nnx_state.call(fused, with_keys, (self.cell, carry, xs), {})
+
+
+def _seeming(cell: Any) -> StandardCell | None:
+    names = next((names for kind, names in _LINEARS.items() if isinstance(cell, kind)), None)
+    if names is None or not all(hasattr(cell, name) for side in names for name in side):
+        return None
+    on_input, on_h = ([getattr(cell, name) for name in side] for side in names)
+    is_gru = isinstance(cell, nnx.GRUCell)
+    with_bias = on_input if is_gru else on_h
+    if not all(isinstance(linear, nnx.Linear) for linear in on_input + on_h):
+        return None
+    if not all(linear.use_bias for linear in with_bias):
+        return None
+    parts = (GRUWeights if is_gru else LSTMWeights)(
+        [linear.kernel[...] for linear in on_input],
+        [linear.kernel[...] for linear in on_h],
+        [linear.bias[...] for linear in with_bias],
+    )
+    return StandardCell(parts, cell.gate_fn, cell.activation_fn, on_h[0].dtype, on_h[0].precision)
+
+
+def _probe(cell: nnx.RNNCellBase, carry: Any, x: jax.ShapeDtypeStruct) -> Probe:
+    definition, state = nnx.split(cell, graph=True)
+
+    def step(state: nnx.State, carry: Any, x: jax.Array) -> tuple[Any, StandardCell | None]:
+        copy = nnx.merge(definition, state, copy=True)
+        before = nnx_state.arrays_of(copy)
+        results = copy(carry, x)
+        return results, None if nnx_state.changes(copy, before) else _seeming(copy)
+
+    return standard_cells.probe(step, state, carry, x)
