@@ -74,10 +74,10 @@ def quantized(floats: onnx.ModelProto) -> onnx.ModelProto:
         logging.disable(logging.NOTSET)
 
 
-def session(layer: onnx.ModelProto) -> onnxruntime.InferenceSession:
+def session(layer: onnx.ModelProto, threads: int | None = None) -> onnxruntime.InferenceSession:
     """With its default settings, under which its threads spin from one call to the next."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = timing.cores()
+    options.intra_op_num_threads = threads or timing.cores()
     return onnxruntime.InferenceSession(
         layer.SerializeToString(), options, ["CPUExecutionProvider"]
     )

@@ -1,12 +1,14 @@
-"""Times short calls and int8 against ONNX Runtime, steps inside `lax.scan` against Flax, and a
-stack in int8 against itself in float32.
+"""Times `Stream` and int8 against ONNX Runtime, steps inside `lax.scan` against Flax, and a stack
+in int8 against itself in float32.
 
-Every call takes a carry and returns the next. Each library has its inputs in its own arrays, and
-its results are checked before it is timed. Times are in milliseconds.
+Every call goes on from a carry, and its results are checked before it is timed. A `Stream` takes
+and returns NumPy arrays, as ONNX Runtime does. That runs on one thread and on all, and the faster
+counts. Times are in milliseconds.
 """
 
 import argparse
 import collections
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +17,7 @@ import jax
 import lstm_peers
 import numpy as np
 import onnx_layers
+import serving_model
 import timing
 from flax import nnx
 from lstm import STANDARD_SHAPES
@@ -23,7 +26,9 @@ import jaxlstm
 
 Shape = Sequence[int]  # T, B, D, H
 Runners = dict[str, Callable[[], Any]]  # each gives y; the last is the peer of all the others
+ON_ONE_THREAD = "ONNX Runtime on one thread"  # it stands in for the peer wherever it is faster
 
+SMALL_SHAPES = [(1, 1, units, units) for units in (16, 32, 64, 128)]
 SHORT_SHAPES = [
     (steps, batch, units, units)
     for units in (256, 512, 1024)
@@ -52,25 +57,32 @@ def ours(cell: str, x: Any, weights: Any, carry: Any, **options: Any) -> Callabl
     return jitted(lambda *args: layer(*args, time_major=True, **options), x, weights, carry)
 
 
-def onnx_runtime(model: Any, x: Any, carry: Any) -> Callable[[], np.ndarray]:
-    session, feeds = onnx_layers.session(model), onnx_layers.feeds(x, carry)
-    return lambda: session.run(None, feeds)[0]
+def streamed(cell: str, x: np.ndarray, weights: Any, carry: Any) -> Callable[[], np.ndarray]:
+    layer = getattr(jaxlstm, cell)
+    stream = jaxlstm.Stream(lambda carry, x: layer(x, weights, carry, time_major=True), carry, x)
+    return lambda: stream(x)
+
+
+def onnx_runtime(name: str, model: Any, feeds: dict[str, np.ndarray]) -> Runners:
+    def runner(threads: int) -> Callable[[], np.ndarray]:
+        session = onnx_layers.session(model, threads)
+        return lambda: session.run(None, feeds)[0]
+
+    return {ON_ONE_THREAD: runner(1), name: runner(timing.cores())}
 
 
 def in_float32(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
-    return {
-        "jaxlstm": ours(cell, x, weights, carry),
-        "ONNX Runtime": onnx_runtime(onnx_layers.model(weights), x, carry),
-    }
+    peers = onnx_runtime("ONNX Runtime", onnx_layers.model(weights), onnx_layers.feeds(x, carry))
+    return {"Stream": streamed(cell, x, weights, carry), **peers}
 
 
-def in_int8(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
+def in_int8(run: Callable[..., Any], cell: str, x: Any, weights: Any, carry: Any) -> Runners:
     model = onnx_layers.quantized(onnx_layers.model(weights))
     peer = "ONNX Runtime's float32" if cell == "gru" else "ONNX Runtime's int8"
     return {
-        "jaxlstm": ours(cell, x, jaxlstm.quantize(weights), carry),
-        "int8_input=True": ours(cell, x, jaxlstm.quantize(weights, int8_input=True), carry),
-        peer: onnx_runtime(model, x, carry),
+        "jaxlstm": run(cell, x, jaxlstm.quantize(weights), carry),
+        "int8_input=True": run(cell, x, jaxlstm.quantize(weights, int8_input=True), carry),
+        **onnx_runtime(peer, model, onnx_layers.feeds(x, carry)),
     }
 
 
@@ -123,12 +135,31 @@ def in_a_scan(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
 
 
 SUITES: dict[str, tuple[Callable[..., Runners], Sequence[Shape]]] = {
+    "small": (in_float32, SMALL_SHAPES),
     "float32": (in_float32, SHORT_SHAPES),
     "scan": (in_a_scan, SCAN_SHAPES),
-    "int8-short": (in_int8, SHORT_SHAPES),
-    "int8-standard": (in_int8, STANDARD_SHAPES),
+    "int8-short": (functools.partial(in_int8, streamed), SHORT_SHAPES),
+    "int8-standard": (functools.partial(in_int8, ours), STANDARD_SHAPES),
     "int8-stack": (in_a_stack, STANDARD_SHAPES),
 }
+
+
+def time_against_the_faster(runners: Runners, rounds: int) -> dict[str, timing.Timing]:
+    times = timing.interleave(runners, rounds)
+    if alone := times.pop(ON_ONE_THREAD, None):
+        *_, peer = times
+        times[peer] = min(times[peer], alone, key=lambda time: time.milliseconds)
+    return times
+
+
+def run_whole_model(rounds: int) -> None:
+    stream, frames, model, feeds = serving_model.build()
+    runners = {"Stream": lambda: stream(frames), **onnx_runtime("ONNX Runtime", model, feeds)}
+    expected, *others = (run() for run in runners.values())
+    if not (error := max(timing.relative_error(y, expected) for y in others)) < 1e-4:
+        raise SystemExit(f"the whole models differ by {error:.2g}")
+    print("\nmodel\n")
+    timing.Table("Model").add(["examples/stream.py"], time_against_the_faster(runners, rounds))
 
 
 def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int) -> None:
@@ -138,7 +169,7 @@ def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int
     for shape in shapes or usual_shapes:
         args = draw(cell, shape)
         runners = build(cell, *args)
-        *candidates, peer = runners
+        *candidates, peer = (name for name in runners if name != ON_ONE_THREAD)
         if build in (in_a_scan, in_a_stack):
             expected = runners[peer]()
         else:
@@ -147,7 +178,7 @@ def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int
             error = timing.relative_error(np.reshape(run(), expected.shape), expected)
             if not error < (0.05 if suite.startswith("int8") else 1e-4):
                 raise SystemExit(f"{name} is off by {error:.2g} at {shape}")
-        times = timing.interleave(runners, rounds)
+        times = time_against_the_faster(runners, rounds)
         table.add([", ".join(map(str, shape))], times)
         for name in candidates:
             speed_ups[name].append(times[peer].milliseconds / times[name].milliseconds)
@@ -160,7 +191,7 @@ def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    add("--suites", nargs="+", choices=[*SUITES, "model"], default=[*SUITES, "model"])
     add("--cells", nargs="+", choices=("lstm", "gru"), default=["lstm", "gru"])
     add("--shape", nargs=4, type=int, action="append", metavar=("T", "B", "D", "H"))
     add("--rounds", type=int, default=5)
@@ -169,6 +200,9 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("argument --rounds: must be at least 2")
     print(f"{timing.machine()}, {jaxlstm.features().instruction_set}")
     for suite in args.suites:
+        if suite == "model":
+            run_whole_model(args.rounds)
+            continue
         for cell in args.cells:
             run_suite(suite, cell, args.shape, args.rounds)
 

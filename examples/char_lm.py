@@ -5,6 +5,7 @@ import functools
 import pathlib
 import pydoc_data.topics
 
+import char_cells
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,18 +20,18 @@ class Model(nnx.Module):
     def __init__(self, characters: int, args: argparse.Namespace, rngs: nnx.Rngs) -> None:
         unit_normal = jax.nn.initializers.normal(1.0)
         self.embed = nnx.Embed(characters, args.embedding, embedding_init=unit_normal, rngs=rngs)
-        self.lstm = jaxlstm.nnx.LSTM(
-            args.embedding,
-            args.hidden,
-            num_layers=args.layers,
-            implementation=args.implementation,
-            rngs=rngs,
-        )
+        sizes, implementation = (args.embedding, args.hidden), args.implementation
+        if args.cell == "lstm":
+            self.rnn = jaxlstm.nnx.LSTM(
+                *sizes, num_layers=args.layers, implementation=implementation, rngs=rngs
+            )
+        else:
+            self.rnn = char_cells.Stack(args.cell, *sizes, args.layers, implementation, rngs)
         self.output = nnx.Linear(args.hidden, characters, rngs=rngs)
 
     def losses(self, windows: jax.Array) -> jax.Array:
         """The loss in nats of each character but the first in [B, T + 1] windows."""
-        logits = self.output(self.lstm(self.embed(windows[:, :-1])))
+        logits = self.output(self.rnn(self.embed(windows[:, :-1])))
         return jaxlstm.cross_entropy(logits, windows[:, 1:])
 
 
@@ -73,12 +74,12 @@ def evaluate(model: Model, tokens: jax.Array, args: argparse.Namespace) -> float
 @functools.partial(nnx.jit, static_argnames="length")
 def sample(model: Model, first: jax.Array, key: jax.Array, length: int) -> jax.Array:
     def step(state: tuple, key: jax.Array) -> tuple:
-        carry, y = model.lstm.step(state[0], model.embed(state[1]))
+        carry, y = model.rnn.step(state[0], model.embed(state[1]))
         token = jax.random.categorical(key, model.output(y) / 0.8)
         return (carry, token), token
 
-    start = model.lstm.initialize_carry(), first
-    return jax.lax.scan(step, start, jax.random.split(key, length))[1]
+    start = model.rnn.initialize_carry(), first
+    return jaxlstm.scan(step, start, jax.random.split(key, length))[1]
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -89,7 +90,25 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--data", type=pathlib.Path, help="a UTF-8 text file; the default is Python's help text")
     add("--batch", type=training.positive(int), default=32, help="windows in each step")
     add("--window", type=training.positive(int), default=64, help="characters in each window")
-    return parser.parse_args(argv)
+    add("--cell", choices=("lstm", *char_cells.CELLS), default="lstm")
+    args = parser.parse_args(argv)
+    if args.cell == "slstm" and args.hidden % char_cells.SLSTM.heads:
+        parser.error(f"argument --hidden: must be a multiple of {char_cells.SLSTM.heads} for slstm")
+    if args.cell != "lstm" and args.implementation not in ("auto", "simd", "xla"):
+        parser.error(f"argument --implementation: {args.implementation} has no {args.cell}")
+    return args
+
+
+def print_implementation(model: Model, args: argparse.Namespace) -> None:
+    if args.cell == "lstm":
+        options = {"implementation": args.implementation}
+        training.print_implementation(model.rnn, args.batch, args.window, **options)
+    elif args.implementation == "xla":
+        print("implementation xla: it was asked for by name")
+    else:
+        x = jax.ShapeDtypeStruct((args.batch, args.window, args.embedding), jnp.float32)
+        loop, *_ = jaxlstm.explain_loops(model.rnn, x)
+        print(f"implementation {loop.implementation}: {loop.reason}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -102,9 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     held_out = len(tokens) // 10
 
     model = Model(len(alphabet), args, nnx.Rngs(args.seed))
-    training.print_implementation(
-        model.lstm, args.batch, args.window, implementation=args.implementation
-    )
+    print_implementation(model, args)
     with training.open_log(args.logdir) as log:
         train(model, tokens[:-held_out], args, log)
         loss = evaluate(model, tokens[-held_out:], args)

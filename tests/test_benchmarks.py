@@ -71,7 +71,14 @@ def test_idioms():
 
 @stress_only
 def test_serving():
-    assert run("serving.py", "--shape", 3, 2, 20, 24).count("geometric mean") == 16
+    assert run("serving.py", "--shape", 3, 2, 20, 24).count("geometric mean") == 18
+
+
+@stress_only
+def test_loops():
+    output = run("loops.py", "--shape", 3, 2, 32)
+    assert output.count("The geometric mean is") == 4
+    assert "| lorenz 100x4096 | left to XLA | left to XLA |" in output
 
 
 @stress_only

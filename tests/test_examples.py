@@ -83,6 +83,16 @@ def test_char_lm_learns(run, tmp_path):
     assert logged["validation/loss"] == [(155, loss)]
 
 
+@pytest.mark.parametrize("cell", ["slstm", "layer_norm"])
+def test_char_lm_learns_with_another_cell(run, cell, lenient):
+    sizes = "--hidden 32 --window 16 --batch 8"
+    output = run(
+        char_lm, f"--data train.txt --cell {cell} {sizes} --steps 155 --learning-rate 0.02"
+    )
+    assert backends.ON_GPU or output.startswith("implementation simd: all its steps")
+    assert figure("validation loss", output) < 0.3
+
+
 def test_char_lm_runs_as_a_script_on_its_own_text():
     command = [sys.executable, EXAMPLES / "char_lm.py", "--hidden", "8", "--steps", "1"]
     output = subprocess.check_output(command, encoding="utf-8")

@@ -146,10 +146,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--output", type=pathlib.Path, default=stages.ROOT / "runs" / "gpu-check")
     add("--rehearse", action="store_true", help="use the CPU and the emulator")
     args = parser.parse_args()
-    if unknown := set(args.stages) - {*stages.GROUPS, *known}:
+    if unknown := set(args.stages) - {"quick", *known}:
         parser.error(f"the stages are quick, {', '.join(known)}; there is no {', '.join(unknown)}")
     args.is_quick = args.stages == ["quick"]
-    named = (stage for name in args.stages for stage in stages.GROUPS.get(name, [name]))
+    named = (
+        stage for name in args.stages for stage in (stages.QUICK if name == "quick" else [name])
+    )
     args.stages = list(dict.fromkeys(["build", *(named if args.stages else known)]))
     args.output = args.output.resolve()
     return args

@@ -21,15 +21,6 @@ DTYPES = "bfloat16", "float16", "float32"
 # to the next, and the headline's times are there within five minutes.
 QUICK = {"build": 240, "headline": 300, "kernels": 390, "memcheck": 480}
 
-# Other names that the command line takes, each for one or more stages.
-GROUPS = {
-    "quick": list(QUICK),
-    "graphs": ["test-graphs"],
-    "transforms": ["test-transforms"],
-    "benchmark-softmax": ["time-rows"],
-    **{f"benchmark-{dtype}": [f"time-{dtype}"] for dtype in DTYPES},
-}
-
 _IS_FRESH = """
 import sys, jaxlstm._cuda as module
 assert module.__file__.startswith(sys.argv[1]), "an editable jaxlstm hides this build"
@@ -64,6 +55,8 @@ def stages(kernels: Sequence[str], output: pathlib.Path, rehearse: bool) -> dict
     python = (*PYTHON, "-m", "emulated_gpu", "-P") if rehearse else PYTHON
     headline, grid = ("tiny", "tiny") if rehearse else ("headline", "grid")
     sample = ("--lstm", 3, 2, 8) if rehearse else ("--dtype", "bfloat16")
+    loops = ["--only", "gru_with_resets", "layer_norm_lstm", "slstm", "min_gru", "--shape"]
+    loops += ["5", "2", "16"] if rehearse else ["128", "32", "128", "--shape", "128", "64", "512"]
 
     def tool(name: str, *args: object) -> Command:
         return [*python, ROOT / "tools" / f"{name}.py", *args]
@@ -101,6 +94,7 @@ def stages(kernels: Sequence[str], output: pathlib.Path, rehearse: bool) -> dict
             for dtype in DTYPES
         },
         "time-rows": report(240, tool("time_rows", grid, "bfloat16", "float32")),
+        "time-loops": report(240, [*python, ROOT / "benchmarks/loops.py", "training", *loops]),
         **{
             f"table-{dtype}": Stage(
                 360, [tool("measure_table", grid, dtype, output / "measured.json")]
