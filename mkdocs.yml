@@ -1,5 +1,5 @@
 site_name: jaxlstm
-site_description: Fused LSTM, GRU and softmax kernels for JAX
+site_description: Fused recurrent cells and softmax for JAX
 site_dir: build/site
 use_directory_urls: false  # so that the pages can be read from a folder, with no server
 theme:
@@ -11,6 +11,7 @@ nav:
   - install.md
   - tutorial.md
   - How to:
+      - own-cell.md
       - ragged.md
       - reinforcement-learning.md
       - devices.md
@@ -21,6 +22,7 @@ nav:
       - examples.md
   - Bring a model:
       - drop-ins.md
+      - scanned-rnn.md
       - converting.md
       - onnx.md
       - other-libraries.md
