@@ -96,6 +96,7 @@ def test_a_tiny_step_goes_to_xla_on_every_platform():
         (1, 128, jnp.float32, "xla"),
         (1, 128, jnp.bfloat16, "simd"),
         (1, 256, jnp.float32, "simd"),
+        (1, 1024, jnp.float32, "xla"),
         (4096, 8, jnp.float32, "xla"),
         (16, 64, jnp.float32, "xla"),
         (16, 128, jnp.float32, "simd"),

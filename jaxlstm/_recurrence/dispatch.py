@@ -25,6 +25,7 @@ _LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time th
 # work if a core's cache holds the weights, or if there are too few units to fill a vector.
 _MOST_PLAIN_FLOAT32_WORK, _VECTOR_UNITS = 1 << 20, 16
 _CORE_WEIGHTS = 1 << 18  # elements: fewer stay in a core's cache from one step to the next
+_UNCACHED_WEIGHTS = 1 << 23  # elements: these come from memory at every step
 _FEW_UNITS = 2  # no more than this leave nearly all of a vector idle
 _FEWEST_ROWS_FOR_A_READ = 4  # fewer wait for the weights, and not for their arithmetic
 
@@ -168,7 +169,7 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     if steps == 1 and rows * weights < _LEAST_WORK:
         return f"{_ONE_STEP} at this size"
     if steps == 1 and _plain_float32_step_wins(operands, work):
-        return f"{_ONE_STEP} at this size in float32"
+        return f"plain JAX is as fast for one step of this size in float32"
     if weights >= _SMALL_WEIGHTS and _is_training(operands, results):
         fewest = 128 if steps <= 2 else 32 if weights > _CACHED_WEIGHTS else 16
         if steps * rows < fewest:
@@ -215,8 +216,10 @@ def _plain_float32_step_wins(operands: Arrays, work: _Work) -> bool:
     product, and simd is ahead at much smaller sizes. This takes simd where it is level in both."""
     floats = axes.select(operands, "x", *MATRICES).values()
     weights = sum(work.weights.values())
-    if weights >= _CORE_WEIGHTS or any(array.value.dtype != "float32" for array in floats):
+    if any(array.value.dtype != "float32" for array in floats):
         return False
+    if weights >= _CORE_WEIGHTS:  # XLA's product of one row streams them from memory faster
+        return work.rows == 1 and weights >= _UNCACHED_WEIGHTS
     # All the mapped models share the cost of one call.
     is_small = work.models * work.rows * weights <= _MOST_PLAIN_FLOAT32_WORK
     return is_small or work.units < _VECTOR_UNITS

@@ -123,6 +123,23 @@ void Recurrence(const ThreadPool& pool, const RecurrenceShape& s) {
                          &dprojection, &dc, &dh}) {
     a->Print(s.type);
   }
+
+  // Two calls of one model, each with its own gradient of the bias.
+  Array other_dbias = bias, other_dc = c;
+  RecurrenceBackward first{in,       saved,   y.data(), dy.data(),   c.floats(),
+                           h.data(), nullptr, dw,       dc.floats(), nullptr};
+  RecurrenceBackward second = first;
+  second.dw.bias = other_dbias.floats();
+  second.dc = other_dc.floats();
+  RunRecurrence(ActiveKernels(), pool, s, {first, second});
+  for (const Array* a : {&drecurrent, &other_dbias, &dpeephole}) a->Print(s.type);
+
+  // Each operand serves as its own tangent.
+  const Linearization at{x.data(), h.data(),      y.data(),         peephole.floats(),
+                         saved,    kernel.data(), recurrent.data(), projection.data()};
+  RunRecurrence(ActiveKernels(), pool, s,
+                {RecurrenceForward{in, dy.data(), dc.floats(), dh.data(), {}, at}});
+  dy.Print(s.type);
   Int8Recurrence(pool, s, in);
 }
 
@@ -212,8 +229,8 @@ void Output(const ThreadPool& pool, Type type, int64_t rows, int64_t inputs, int
 void Everything(int threads) {
   std::vector<std::thread> helpers;
   const ThreadPool pool{threads, [&](std::function<void()> task) { helpers.emplace_back(task); }};
-  const int64_t sizes[][4] = {
-      {1, 1, 1, 1}, {5, 3, 7, 9}, {11, 70, 19, 67}, {3, 9, 33, 290}, {2, 300, 259, 17}};
+  const int64_t sizes[][4] = {{1, 1, 1, 1},    {5, 3, 7, 9},      {11, 70, 19, 67},
+                              {3, 9, 33, 290}, {2, 300, 259, 17}, {1, 3, 440, 470}};
   for (Type type : {Type::kF32, Type::kBF16, Type::kF16}) {
     for (const auto& [steps, batch, inputs, units] : sizes) {
       RecurrenceShape shape{};

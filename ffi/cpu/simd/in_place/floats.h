@@ -12,8 +12,10 @@ namespace jaxlstm::simd {
 namespace {
 
 // A patch is kPatchVectors wide. It has kRowsPatch words of depth for several rows, and
-// kOneRowPatch for a single one. A deep patch saves passes over the sums.
-constexpr int kRowsPatch = 4;
+// kOneRowPatch for a single one. A deep patch saves passes over the sums. A single row that reads
+// every column of float32 with AVX-512 takes kStreamedPatch, whose runs keep the hardware's
+// prefetcher busiest.
+constexpr int kRowsPatch = 4, kStreamedPatch = 8;
 #if defined(__AVX512F__) || defined(__aarch64__)
 // There are 32 registers. One row waits only for the matrix, which arrives faster in fewer streams.
 constexpr int kPatchVectors = 4, kOneRowPatch = 2;
@@ -33,11 +35,12 @@ static_assert(kOneRowPatch != kRowsPatch, "a patch's depth tells whether it serv
 constexpr int64_t kSweepRows = 32;                        // the most that share a pass
 constexpr int64_t kSweepSums = (24 << 10) / sizeof(Vec);  // vectors; half of the nearest cache
 constexpr int64_t kSweepVectors = 4096 / kLanes;          // the most columns in a pass
+constexpr int64_t kWidestCachedMatrix = 2048;  // columns; a wider layer outgrows the last cache
 
 // One pass of some rows over a block of the matrix's depth and some of its columns.
 struct Sweep {
   int64_t rows, vectors;           // `vectors` is a whole number of patches
-  bool prefetches;                 // whether its runs are too short for the hardware to follow
+  bool prefetches;                 // the next patch down
   int64_t stride;                  // elements from one row of the matrix to the next
   int64_t offsets[kSweepVectors];  // of each vector in a row of the matrix
   ColumnVector columns[kSweepVectors];
@@ -62,7 +65,7 @@ template <class T, class Operand, int kPatchWords, bool kIsWhole>
 JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, int depth,
                              int64_t vector, const float* a) {
   constexpr int kPer = kPerWord<Operand>, kDepth = kPatchWords * kPer;
-  const int64_t stride = sweep.stride, rows = kPatchWords == kOneRowPatch ? 1 : sweep.rows;
+  const int64_t stride = sweep.stride, rows = kPatchWords == kRowsPatch ? sweep.rows : 1;
   Vec patch[kPatchWords][kPatchVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kPatchVectors; ++v) {
@@ -73,7 +76,8 @@ JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, in
       patch[w][v] =
           LoadWordsDown<T, Operand>(matrix, at, stride, w * kPer, kIsWhole ? kDepth : depth, lanes);
     }
-    if (!kPrefetchesPatches || !sweep.prefetches || v * kLanes * sizeof *matrix % 64 != 0) continue;
+    if (!kPrefetchesPatches || kPatchWords == kStreamedPatch || !sweep.prefetches) continue;
+    if (v * kLanes * sizeof *matrix % 64 != 0) continue;
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
       __builtin_prefetch(matrix + at + (kDepth + k) * stride);
@@ -166,6 +170,10 @@ JAXLSTM_INLINE void EachPart(int64_t total, int64_t most, Visit visit) {
   }
 }
 
+bool HasEveryColumn(const InPlaceProduct& p) {
+  return p.first_vector == 0 && p.end_vector * kLanes >= p.matrix.width;
+}
+
 template <class T, class Operand, int kPatchWords>
 void MultiplyInPatches(const InPlaceProduct& p) {
   constexpr int kPer = kPerWord<Operand>;
@@ -173,7 +181,6 @@ void MultiplyInPatches(const InPlaceProduct& p) {
   const int64_t patches = (ColumnWalk::Count(p) + kPatchVectors - 1) / kPatchVectors;
   Sweep sweep;
   sweep.stride = m.groups * m.width;
-  const bool has_every_column = p.first_vector == 0 && p.end_vector * kLanes >= m.width;
   EachPart((m.depth + kPer - 1) / kPer, kDepthBlock, [&](int64_t word, int64_t words) {
     const auto* block =
         static_cast<const typename T::Element*>(m.values) + word * kPer * sweep.stride;
@@ -183,7 +190,9 @@ void MultiplyInPatches(const InPlaceProduct& p) {
       GatherRows<kPatchWords>(sweep, p.a + row, word, words);
       ColumnWalk walk(p, 0);
       const int64_t most = Least(kSweepVectors, kSweepSums / rows) / kPatchVectors;
-      sweep.prefetches = !has_every_column || patches > most;
+      // The hardware follows one unbroken run well enough, as long as it comes from a cache.
+      const bool is_one_run = HasEveryColumn(p) && patches <= most;
+      sweep.prefetches = !is_one_run || sweep.stride > kWidestCachedMatrix;
       EachPart(patches, most, [&](int64_t, int64_t count) {
         TakeColumns(sweep, walk, count, m.width);
         RunSweep<T, Operand, kPatchWords>(sweep, block, depth);
@@ -195,6 +204,9 @@ void MultiplyInPatches(const InPlaceProduct& p) {
 
 template <class T, class Operand>
 void MultiplyFloats(const InPlaceProduct& p) {
+  if constexpr (sizeof(typename T::Element) == sizeof(float) && kLanes == 16) {
+    if (p.rows == 1 && HasEveryColumn(p)) return MultiplyInPatches<T, Operand, kStreamedPatch>(p);
+  }
   if (p.rows == 1) return MultiplyInPatches<T, Operand, kOneRowPatch>(p);
   MultiplyInPatches<T, Operand, kRowsPatch>(p);
 }
