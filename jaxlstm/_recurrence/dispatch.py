@@ -169,7 +169,7 @@ def _simd_loses(operands: Arrays, results: Types) -> str | None:
     if steps == 1 and rows * weights < _LEAST_WORK:
         return f"{_ONE_STEP} at this size"
     if steps == 1 and _plain_float32_step_wins(operands, work):
-        return f"plain JAX is as fast for one step of this size in float32"
+        return "plain JAX is as fast for one step of this size in float32"
     if weights >= _SMALL_WEIGHTS and _is_training(operands, results):
         fewest = 128 if steps <= 2 else 32 if weights > _CACHED_WEIGHTS else 16
         if steps * rows < fewest:
