@@ -132,7 +132,7 @@ def test_other_options(options):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_auto_takes_it_off_the_cpu(platform):
-    p = problem(8, 3, 4, 2)  # too narrow for simd
+    p = problem(8, 1, 64, 64)  # too short for simd
     traced = jax.jit(jax.grad(lambda w: jaxlstm.lstm(p.x, w)[1].sum())).trace(p.weights)
     text = traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
     assert not backends.targets(text)
