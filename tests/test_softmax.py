@@ -224,6 +224,41 @@ def test_lengths_empty_rows_and_a_learned_temperature(exact_backend, name):
     assert float(dtemperature) == pytest.approx(slope, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "axis", "dtype"),
+    [
+        ("softmax", (150, 10), -1, jnp.float32),
+        ("softmin", (37, 3, 5), -1, jnp.bfloat16),
+        ("log_softmax", (19, 3, 70), -1, jnp.float32),
+        ("softmax", (5, 7, 20), 0, jnp.float16),
+    ],
+    ids=str,
+)
+def test_a_temperature_for_each_example(exact_backend, name, shape, axis, dtype):
+    # The offset would cancel digits from a gradient of the temperature that did not take it off.
+    x = normal(shape, dtype) + dtype(1000 if dtype == jnp.float32 else 0)
+    dy, temperatures = normal(shape, dtype, seed=1), 0.5 + abs(normal(shape[0], seed=2))
+
+    def one(x, temperature):
+        options = {"temperature": temperature, "implementation": exact_backend.name}
+        return getattr(jaxlstm, name)(-x, axis, **options)
+
+    def function(x, temperatures, dy):
+        y, pull_back = jax.vjp(jax.vmap(one), x, temperatures)
+        return y, *pull_back(dy)
+
+    y, dx, dtemperatures = exact_backend.run(function, x, temperatures, dy, loops=False)
+    along, sign = axis % (len(shape) - 1) + 1, 1 if name == "softmin" else -1
+    scales = np.expand_dims(sign / wide(temperatures), tuple(range(1, len(shape))))
+    log_p, dy = log_softmax(wide(x) * scales, along), wide(dy)
+    p = np.exp(log_p)
+    dlog_p = dy if name == "log_softmax" else p * dy
+    slopes = scales * (dlog_p - p * dlog_p.sum(along, keepdims=True))
+    assert_close((y, dx), (log_p if name == "log_softmax" else p, slopes), dtype)
+    expected = -(slopes * wide(x)).reshape(shape[0], -1).sum(1) / wide(temperatures)
+    assert_close(dtemperatures, expected)
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_empty(row_backend, shape):
     total = jax.grad(lambda x: jaxlstm.softmax(x, implementation=row_backend.name).sum())

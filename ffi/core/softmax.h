@@ -1,5 +1,6 @@
-// The softmax family as the kernels see it. Arrays are dense and row-major, no output overlaps
-// another array, and all of them outlive the call.
+// The softmax family as the kernels see it. Arrays are dense and row-major, and all of them
+// outlive the call. No output overlaps another array, except that the CPU's kernels may write y
+// over x, dx over dy and dlogits over the logits.
 #pragma once
 
 #include <cstdint>

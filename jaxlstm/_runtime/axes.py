@@ -24,6 +24,7 @@ Axes = tuple[str, ...]
 Item = TypeVar("Item")
 
 _BATCH, _MAPPED = "batch", "mapped"
+_SLOW_TO_SUM = 1 << 14  # elements in each term: see `sum_examples_on_cpu`
 
 
 class ArrayType(NamedTuple):
@@ -141,6 +142,16 @@ def merge(array: NamedArray, groups: Sequence[Axes], sizes: Sizes) -> jax.Array:
     return whole.reshape(merged_shape(groups, sizes))
 
 
+def broadcast(array: NamedArray, names: Axes, sizes: Sizes) -> NamedArray:
+    """The array with these axes. It is repeated along any that it lacks."""
+    return NamedArray(merge(array, [(axis,) for axis in names], sizes), names)
+
+
+def expanded(array: NamedArray, names: Axes) -> jax.Array:
+    """The array with an axis of size 1 for each name that it lacks. Its own are in that order."""
+    return jnp.expand_dims(array.value, [i for i, a in enumerate(names) if a not in array.axes])
+
+
 def merged_shape(groups: Sequence[Axes], sizes: Sizes) -> tuple[Any, ...]:
     return tuple(count(group, sizes) for group in groups)
 
@@ -158,6 +169,21 @@ def to_type(array: NamedArray, wanted: ArrayType) -> NamedArray:
         value = value.sum(summed, accumulator(value.dtype))
     ordered = value.transpose([kept.index(axis) for axis in wanted.axes])
     return NamedArray(ordered.astype(wanted.dtype), wanted.axes)
+
+
+def sum_examples_on_cpu(array: NamedArray, wanted: ArrayType) -> NamedArray:
+    """Does the part of `to_type` at which XLA is slow on a CPU.
+
+    It sums large arrays along a leading axis 10 to 30 times more slowly than it multiplies them by
+    a vector of ones.
+    """
+    while array.axes and is_mapped(array.axes[0]) and array.axes[0] not in wanted.axes:
+        value, rest = array.value, math.prod(array.value.shape[1:])
+        if value.dtype != jnp.float32 or not isinstance(rest, int) or rest < _SLOW_TO_SUM:
+            break
+        ones = jnp.ones(value.shape[:1], value.dtype)
+        array = NamedArray(jnp.tensordot(ones, value, 1, precision="highest"), array.axes[1:])
+    return array
 
 
 def contract(left: NamedArray, right: NamedArray, wanted: ArrayType, precision: Any) -> NamedArray:

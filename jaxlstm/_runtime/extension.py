@@ -72,14 +72,17 @@ def load(implementation: str) -> Extension:
     return Extension(module)
 
 
-def ffi_call(target: str, results: Any, vmap_method: str | None = None) -> Callable[..., Any]:
+def ffi_call(
+    target: str, results: Any, vmap_method: str | None = None, aliases: dict[int, int] | None = None
+) -> Callable[..., Any]:
     """`jax.ffi.ffi_call` of a target of ours, whose name is jaxlstm_<implementation>_<the rest>.
 
     The call names the build that it is for, and a handler of any other build refuses it.
+    `aliases` maps the position of an operand to that of a result that takes its buffer.
     """
     module = load(target.split("_")[1]).module
     assert module is not None
-    call = jax.ffi.ffi_call(target, results, vmap_method=vmap_method)
+    call = jax.ffi.ffi_call(target, results, vmap_method=vmap_method, input_output_aliases=aliases)
     return functools.partial(call, _build=module.build)
 
 

@@ -79,7 +79,9 @@ class _Call:
             found = plain(self.options, operands, results)
         else:
             found = self.function.native(implementation, self.options, operands, results)
-        return {name: axes.to_type(found[name], own) for name, own in results.items()}
+        if not is_off_cpu:
+            found = {name: axes.sum_examples_on_cpu(found[name], results[name]) for name in results}
+        return {name: axes.to_type(found[name], result) for name, result in results.items()}
 
     def definition(self, *values: jax.Array) -> list[jax.Array]:
         """The call in plain JAX."""

@@ -47,12 +47,13 @@ def minus_largest(x: jax.Array, largest: jax.Array) -> jax.Array:
 def log_sum_exp(shifted: jax.Array, axis: int) -> jax.Array:
     """log(sum(exp(shifted))) for rows whose largest entry is 0, accurate even when it is tiny.
 
-    When one entry dominates, the sum is 1 plus terms that adding to 1 would round away. So each
-    term is split in two: the tangent to exp at 0, cut off below 0, and the rest. In such a row the
-    first parts add up to exactly 1, and the second parts keep all their digits.
+    When one entry dominates, the sum is 1 plus terms that adding to 1 would round away. So a second
+    sum leaves that 1 out: the floor of a term is 1 at that entry, and 0 at the others. XLA fuses a
+    floor into the sum, as it would not a selection, and so holds only one array of x's size.
     """
-    tangent = jnp.maximum(1 + jax.lax.stop_gradient(shifted), 0)
-    return jnp.log1p(row_sum(jnp.exp(shifted) - tangent, axis) + (row_sum(tangent, axis) - 1))
+    powers = jnp.exp(shifted)
+    total, others = row_sum(powers, axis), row_sum(powers - jnp.floor(powers), axis)
+    return jnp.log1p(jnp.where(total < 1.5, others, total - 1))
 
 
 def at_most_zero(log_probability: jax.Array) -> jax.Array:

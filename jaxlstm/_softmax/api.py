@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlstm._runtime import arguments, axes, numerics, sharding
+from jaxlstm._runtime import arguments, axes, numerics, sharding, temporaries
 from jaxlstm._softmax import dispatch, gradient, reference
 from jaxlstm._softmax.types import Options
 
@@ -117,6 +117,7 @@ def _normalise(
         axis=axis,
         masked=bool(masks),
         scaled=is_traced or bool(scale != 1),
+        x_is_temporary=temporaries.is_temporary(x),
     )
     return _run(options, x, scale, masks)
 
@@ -155,7 +156,7 @@ def _masks(x: jax.Array, axis: int, where: Any, lengths: Any) -> list[jax.Array]
     if where is not None:
         where = arguments.booleans("where", where)
         sizes = zip(where.shape[::-1], x.shape[::-1], strict=False)
-        if where.ndim > x.ndim or any(own not in (1, wanted) for own, wanted in sizes):
+        if where.ndim > x.ndim or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(
                 f"`where` must broadcast to `x`, {x.shape}, but has shape {where.shape}."
             )

@@ -4,9 +4,11 @@ The forward pass takes x, the scale and any mask, and returns y. The backward pa
 cotangent dy, the scale and any mask, and returns the gradient of x, under the name x.
 """
 
-import jax
+import dataclasses
 
-from jaxlstm._runtime import axes
+import numpy as np
+
+from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types
 from jaxlstm._runtime.native_function import NativeFunction
 from jaxlstm._runtime.op import Op
@@ -15,24 +17,46 @@ from jaxlstm._softmax.types import Options
 
 
 def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
-    y = ArrayType(axes.mapped_axes(operands.values()) + options.axes_of("y"), options.y_dtype)
-    results = _FORWARD(options, operands, {"y": y})
+    mapped, passes = axes.mapped_axes(operands.values()), _of_the_passes(options, wanted)
+    given = operands | {"x": _cast(operands["x"], passes.x_dtype)}
+    y = _FORWARD(passes, given, {"y": ArrayType(mapped + options.axes_of("y"), passes.y_dtype)})
     saved = operands if "scale" in wanted else axes.select(operands, "scale", "mask")
-    return results, saved | results
+    return {"y": _cast(y["y"], options.y_dtype)}, saved | y
 
 
 def _backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
-    gradients: Arrays = {}
-    if "x" in wanted:
-        operands = axes.select(saved, "y", "scale", "mask") | {"dy": cotangents["y"]}
-        gradients |= _BACKWARD(options, operands, axes.select(wanted, "x"))
-    if "scale" in wanted:
-        # From x, because a sum over the rounded dx would cancel away most of its digits.
-        def of_scale(scale: NamedArray) -> Arrays:
-            return _plain_forward(options, axes.select(saved, "x", "mask") | {"scale": scale}, {})
+    passes = _of_the_passes(options, wanted)
+    dy = _cast(cotangents["y"], passes.y_dtype)
+    operands = axes.select(saved, "y", "scale", "mask") | {"dy": dy}
+    if "scale" not in wanted:
+        return _BACKWARD(passes, operands, wanted)
 
-        (gradients["scale"],) = jax.vjp(of_scale, saved["scale"])[1](cotangents)
-    return gradients
+    def plain(given: Arrays) -> Arrays:
+        found = axes.over_mapped_axes(
+            lambda values: {"scale": reference.scale_gradient(options, **values)},
+            axes.select(given, "x", "dx", "scale", "mask"),
+            options.axes_of,
+        )
+        found["x"] = given["dx"]
+        return {name: axes.to_type(found[name], result) for name, result in wanted.items()}
+
+    every_dx = ArrayType(axes.mapped_axes(operands.values()) + options.axes_of("x"), passes.x_dtype)
+    dx = _BACKWARD(passes, operands, {"x": every_dx})["x"]
+    return sharding.run_automatic(
+        plain, axes.select(saved, "x", "scale", "mask") | {"dx": dx}, wanted
+    )
+
+
+def _of_the_passes(options: Options, wanted: Types) -> Options:
+    """The scale's gradient is a sum over dx, which would cancel away the digits of a 16-bit one."""
+    if "scale" not in wanted:
+        return options
+    wide = wanted["scale"].dtype
+    return dataclasses.replace(options, x_dtype=wide, y_dtype=wide)
+
+
+def _cast(array: NamedArray, dtype: np.dtype) -> NamedArray:
+    return NamedArray(array.value.astype(dtype), array.axes)
 
 
 def _plain_forward(options: Options, operands: Arrays, results: Types) -> Arrays:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlstm._runtime import axes, extension, numerics
 from jaxlstm._runtime.axes import Arrays, Types
@@ -59,21 +59,23 @@ def _backward_on_onednn(call: "_Call", y: jax.Array, dy: jax.Array) -> jax.Array
 class _Call:
     """Brings arrays to the handlers' form, in which nothing is shared along a mapped axis.
 
-    The axes along which the scale differs come first. No axes are joined or added, because XLA on a
-    CPU may copy a bfloat16 array to reshape it.
+    The scale must have the leading axes, so it is repeated along any that lie outside its own. No
+    axes are joined or added, because XLA on a CPU may copy a bfloat16 array to reshape it.
     """
 
     def __init__(self, implementation: str, options: Options, operands: Arrays) -> None:
         self.implementation, self.options, self.operands = implementation, options, operands
         self.sizes = axes.sizes(operands)
         check_size(implementation, math.prod(self.sizes.values()))
-        models, own = operands["scale"].axes, options.axes_of("x")
-        mapped = (axis for axis in axes.mapped_axes(operands.values()) if axis not in models)
-        outer, inner = (*mapped, *own[: options.axis]), own[options.axis + 1 :]
+        mapped, of_x = axes.mapped_axes(operands.values()), options.axes_of("x")
+        depth = max((mapped.index(axis) + 1 for axis in operands["scale"].axes), default=0)
+        models, mapped = mapped[:depth], mapped[depth:]
+        outer, inner = (*mapped, *of_x[: options.axis]), of_x[options.axis + 1 :]
         if axes.count(inner, typical_sizes(operands)) < _FEWEST_COLUMNS:
             outer, inner = outer + inner, ()
         self.groups = [(axis,) for axis in (*models, *outer, "classes", *inner)]
-        self.axis, self.scale = len(models + outer), operands["scale"].value
+        self.axis = len(models + outer)
+        self.scale = axes.broadcast(operands["scale"], models, self.sizes).value
         # oneDNN has no scale and one type, so XLA does the rest around a float32 call.
         is_plain = not options.scaled and options.x_dtype == options.y_dtype
         self.needs_help = implementation == "onednn" and not is_plain
@@ -88,8 +90,17 @@ class _Call:
     def merged(self, name: str) -> jax.Array:
         return axes.merge(self.operands[name], self.groups, self.sizes)
 
-    def run(self, name: str, arrays: Sequence[jax.Array], scale: jax.Array, dtype: Any) -> Any:
+    def run(
+        self, name: str, arrays: Sequence[jax.Array], scale: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
         mask = [self.merged("mask")] if self.options.masked else []
         result = jax.ShapeDtypeStruct(axes.merged_shape(self.groups, self.sizes), dtype)
-        call = extension.ffi_call(f"jaxlstm_{self.implementation}_softmax_{name}", result)
+        last = self.operands["x" if name == "forward" else "dy"]
+        is_rearranged = last.axes != tuple(axis for (axis,) in self.groups)
+        is_spare = (self.options.x_is_temporary or is_rearranged) and arrays[-1].dtype == dtype
+        call = extension.ffi_call(
+            f"jaxlstm_{self.implementation}_softmax_{name}",
+            result,
+            aliases={len(arrays) - 1: 0} if is_spare and self.implementation == "simd" else None,
+        )
         return call(*arrays, scale, *mask, log=self.options.log, axis=np.int64(self.axis))

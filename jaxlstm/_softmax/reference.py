@@ -51,6 +51,15 @@ def backward(
     return _keep(mask, dx * scale, 0).astype(options.x_dtype)
 
 
+def scale_gradient(
+    options: Options, x: jax.Array, dx: jax.Array, scale: jax.Array, mask: jax.Array | None = None
+) -> jax.Array:
+    """From the gradient of x. Its rows sum to 0, so x can be shifted, which keeps its digits."""
+    x = _keep(mask, jnp.where(scale < 0, -x, x).astype(scale.dtype), -jnp.inf)
+    shifted = numerics.minus_largest(x, numerics.row_largest(x, options.axis))
+    return (dx * jnp.where(jnp.isfinite(shifted), shifted, 0)).sum() / jnp.abs(scale)
+
+
 def _jacobian_times(y: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
     """The Jacobian of softmax is symmetric, so the vector may be a tangent or a cotangent."""
     product = y * (vector - numerics.row_sum(y * vector, axis))

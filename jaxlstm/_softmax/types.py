@@ -22,6 +22,7 @@ class Options:
     axis: int  # not negative
     masked: bool
     scaled: bool  # whether the scale may be other than 1
+    x_is_temporary: bool  # so `simd` may overwrite it, and dy, which is likely to be one too
 
     def axes_of(self, name: str) -> axes.Axes:
         """Every array but the scale has the shape of x."""

@@ -11,7 +11,7 @@ namespace {
 
 // A thread is worth waking for this many elements, about 20 microseconds of them.
 constexpr int64_t kElementsPerThread = 1 << 16;
-constexpr int64_t kPiecesPerThread = 16;
+constexpr int64_t kPiecesPerThread = 16, kElementsPerPiece = 1 << 13;
 
 // A thread takes a multiple of `granule` items at a time, unless that would leave another idle.
 template <class Call>
@@ -20,7 +20,7 @@ void Divide(const ThreadPool& pool, void (*kernel)(const Call&, int64_t, int64_t
   if (items == 0) return;
   Team team(pool, std::min({pool.threads, items, elements / kElementsPerThread}));
   // Pieces are claimed as they come, so that a core that is late or slow holds up no other.
-  const int64_t pieces = std::clamp<int64_t>(elements / kElementsPerThread, 1, items);
+  const int64_t pieces = std::clamp<int64_t>(elements / kElementsPerPiece, 1, items);
   const int64_t even = CeilDiv(items, std::min(pieces, team.size() * kPiecesPerThread));
   const int64_t each = std::min(RoundUp(even, granule), CeilDiv(items, team.size()));
   std::atomic<int64_t> next{0};

@@ -30,16 +30,28 @@ JAXLSTM_INLINE Vec SoftmaxGradient(bool log, Vec y, Vec dy, Vec total, Vec misse
   return y < Format<Vec>::kExpIsNormal ? dy : (dy - power) - power * e.fraction;
 }
 
+// A lane for each of up to a vector of rows. They may be of different models, since under `vmap`
+// every row may have a temperature of its own.
+JAXLSTM_INLINE Vec ScalesOfRows(const SoftmaxSetup& call, int64_t first, int count) {
+  if (call.models == 1) return Splat(call.scale[0]);
+  if (call.outer == 1) return Load(call.scale, first, count);
+  float scales[kLanes] = {};
+  for (int64_t i = 0, model = first / call.outer; i < count; ++i) {
+    model += first + i == (model + 1) * call.outer;
+    scales[i] = call.scale[model];
+  }
+  return Load(scales, 0);
+}
+
+JAXLSTM_INLINE Vec SignOf(Vec scale) { return scale < 0 ? Splat(-1) : Splat(1); }
+
 // These take `count` rows from `first` down.
 template <class X, class Y, class Line>
 __attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line first, int count,
-                                     float scale) {
+                                     Vec scales) {
   const void* const x = call.x;
   // The largest is subtracted before scaling, where the subtraction is exact.
-  const float sign = scale < 0 ? -1 : 1, size = scale * sign;
-  const auto shifted = [&](Vec largest, int64_t at, int lanes) JAXLSTM_LAMBDA {
-    return (Load<X>(x, at, lanes) * sign - largest) * size;
-  };
+  const Vec signs = SignOf(scales), sizes = scales * signs;
   // Short rows keep their exponentials. Long ones go round and round this, which saves a branch.
   float powers[kMostTogether + kLanes];
   const auto place = [&](int64_t at)
@@ -47,18 +59,23 @@ __attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line firs
   Vec by_lane[kLanes];
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    by_lane[i] = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+    by_lane[i] = line.Largest([&, sign = signs[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
       return line.Keep(Load<X>(x, at, lanes) * sign, at, lanes, -kInfinity);
     });
   }
   const Vec largest = LargestOfEach(by_lane, count);
+  const auto shifted_row = [&](int i) JAXLSTM_LAMBDA {
+    return [x, sign = signs[i], size = sizes[i], top = largest[i]](int64_t at, int lanes)
+               JAXLSTM_LAMBDA { return (Load<X>(x, at, lanes) * sign - top) * size; };
+  };
   SumsOfOthers others;
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
+    const auto shifted = shifted_row(i);
     others.AddRow(
         line,
-        [&, top = Splat(largest[i])](int64_t at, int lanes)
-            JAXLSTM_LAMBDA { return line.Keep(shifted(top, at, lanes), at, lanes, -kInfinity); },
+        [&](int64_t at, int lanes)
+            JAXLSTM_LAMBDA { return line.Keep(shifted(at, lanes), at, lanes, -kInfinity); },
         [&](int64_t at, Vec power) JAXLSTM_LAMBDA {
           Store(power, powers, place(at));
           Prefetch<X>(x, at + count * line.width);
@@ -67,10 +84,11 @@ __attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line firs
   const Vec total = call.log ? Log1p(others.Result()) : 1 / (1 + others.Result());
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    const Vec top = Splat(largest[i]), log_sum = Splat(total[i]), share = log_sum;
+    const auto shifted = shifted_row(i);
+    const Vec log_sum = Splat(total[i]), share = log_sum;
     if (call.log) {
       line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-        return line.Keep(shifted(top, at, lanes) - log_sum, at, lanes, -kInfinity);
+        return line.Keep(shifted(at, lanes) - log_sum, at, lanes, -kInfinity);
       });
     } else if (count * line.width <= kMostTogether) {
       line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
@@ -78,7 +96,7 @@ __attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line firs
       });
     } else {
       line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-        return line.Keep(ExpOfNegative(shifted(top, at, lanes)) * share, at, lanes, 0);
+        return line.Keep(ExpOfNegative(shifted(at, lanes)) * share, at, lanes, 0);
       });
     }
   }
@@ -86,7 +104,7 @@ __attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line firs
 
 template <class X, class Y, class Line>
 __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line first, int count,
-                                     float scale) {
+                                     Vec scales) {
   const void *const ys = call.y, *const dys = call.dy;
   const bool log = call.log;
   Vec by_lane[kLanes], largest_by_lane[kLanes];
@@ -118,7 +136,7 @@ __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line fir
   }
   for (int i = 0; i < count; ++i) {
     const Line line = first.Below(i);
-    const Vec total = Splat(totals[i]), missed = Splat(missed_by_row[i]);
+    const Vec total = Splat(totals[i]), missed = Splat(missed_by_row[i]), scale = Splat(scales[i]);
     line.template Write<X>(call.dx, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       const Vec y = Load<Y>(ys, at, lanes), dy = Load<Y>(dys, at, lanes);
       return line.Keep(SoftmaxGradient(log, y, dy, total, missed) * scale, at, lanes, 0);
@@ -127,17 +145,19 @@ __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line fir
 }
 
 template <class X, class Y>
-__attribute__((noinline)) void Block(const SoftmaxForward& call, const Columns block, float scale) {
+__attribute__((noinline)) void Block(const SoftmaxForward& call, const Columns block,
+                                     const PerColumn& scale) {
   const void* const x = call.x;
-  const float sign = scale < 0 ? -1 : 1, size = scale * sign;
-  PerColumn largest, total;
+  PerColumn sign, size, largest, total;
+  for (int v = 0; v < block.vectors(); ++v)
+    sign[v] = SignOf(scale[v]), size[v] = scale[v] * sign[v];
   const auto shifted = [&](Place p) JAXLSTM_LAMBDA {
     block.FetchAhead<X>(x, p);
-    return (Load<X>(x, p.at, p.lanes) * sign - largest[p.vector]) * size;
+    return (Load<X>(x, p.at, p.lanes) * sign[p.vector] - largest[p.vector]) * size[p.vector];
   };
   block.Largest(largest, [&](Place p) JAXLSTM_LAMBDA {
     block.FetchAhead<X>(x, p);
-    return block.Keep(Load<X>(x, p.at, p.lanes) * sign, p, -kInfinity);
+    return block.Keep(Load<X>(x, p.at, p.lanes) * sign[p.vector], p, -kInfinity);
   });
   // A float32 y can hold the exponentials until their sum is known, which pays while it is cached.
   const bool keeps_powers =
@@ -168,7 +188,7 @@ __attribute__((noinline)) void Block(const SoftmaxForward& call, const Columns b
 
 template <class X, class Y>
 __attribute__((noinline)) void Block(const SoftmaxBackward& call, const Columns block,
-                                     float scale) {
+                                     const PerColumn& scale) {
   const void *const ys = call.y, *const dys = call.dy;
   const bool log = call.log;
   PerColumn total, largest, missed;
@@ -193,12 +213,12 @@ __attribute__((noinline)) void Block(const SoftmaxBackward& call, const Columns 
   block.Write<X>(call.dx, [&](Place p) JAXLSTM_LAMBDA {
     const Vec y = Load<Y>(ys, p.at, p.lanes), dy = Load<Y>(dys, p.at, p.lanes);
     const Vec slope = SoftmaxGradient(log, y, dy, total[p.vector], missed[p.vector]);
-    return block.Keep(slope * scale, p, 0);
+    return block.Keep(slope * scale[p.vector], p, 0);
   });
 }
 
 // Both work in place on transposed copies of `count` rows.
-void NarrowRows(const SoftmaxForward& call, int64_t first, int64_t count, float scale) {
+void NarrowRows(const SoftmaxForward& call, int64_t first, int64_t count, const PerColumn& scale) {
   TransposedRows values(first, count, call.width), mask(first, count, call.width);
   values.Read(call.x_type, call.x);
   const Columns block = values.AsColumns(call.mask ? mask.ReadMask(call.mask) : nullptr);
@@ -206,7 +226,7 @@ void NarrowRows(const SoftmaxForward& call, int64_t first, int64_t count, float 
   values.Write(call.y_type, call.y);
 }
 
-void NarrowRows(const SoftmaxBackward& call, int64_t first, int64_t count, float scale) {
+void NarrowRows(const SoftmaxBackward& call, int64_t first, int64_t count, const PerColumn& scale) {
   TransposedRows y(first, count, call.width), gradient(first, count, call.width);
   TransposedRows mask(first, count, call.width);
   y.Read(call.y_type, call.y);
@@ -216,21 +236,35 @@ void NarrowRows(const SoftmaxBackward& call, int64_t first, int64_t count, float
   gradient.Write(call.x_type, call.dx);
 }
 
+// Unrolls the loops of short float32 rows. XLA is quick at those, and slow at 16-bit ones.
+template <class X, class Y, int kVectors = 2, class Call>
+JAXLSTM_INLINE void UnmaskedLines(const Call& call, int64_t start, int count, Vec scales) {
+  if constexpr (kVectors > 8 || kPerWord<X> != 1 || kPerWord<Y> != 1) {
+    Lines<X, Y>(call, Line<false>{start, call.width, nullptr}, count, scales);
+  } else if (call.width <= kVectors * kLanes) {
+    Lines<X, Y>(call, Line<false, kVectors>{start, call.width, nullptr}, count, scales);
+  } else {
+    UnmaskedLines<X, Y, kVectors + 1>(call, start, count, scales);
+  }
+}
+
 template <class X, class Y, class Call>
 void SomeRows(const Call& call, int64_t begin, int64_t end) {
   const int64_t width = call.width;
   const bool is_narrow = width <= kWidestNarrowRow;
   const int64_t together = is_narrow ? kNarrowRows : RowsTogether(width);
   for (int64_t row = begin, count; row < end; row += count) {
-    const int64_t model = row / call.outer;
-    const float scale = call.scale[model];
-    count = Least(together, Least(end, (model + 1) * call.outer) - row);
+    count = Least(together, end - row);
+    PerColumn scale;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      scale[i / kLanes] = ScalesOfRows(call, row + i, LanesUpTo(i, count));
+    }
     if (is_narrow) {
       NarrowRows(call, row, count, scale);
     } else if (call.mask) {
-      Lines<X, Y>(call, Line<true>{row * width, width, call.mask}, count, scale);
+      Lines<X, Y>(call, Line<true>{row * width, width, call.mask}, count, scale[0]);
     } else {
-      Lines<X, Y>(call, Line<false>{row * width, width, nullptr}, count, scale);
+      UnmaskedLines<X, Y>(call, row * width, count, scale[0]);
     }
   }
 }
@@ -243,7 +277,9 @@ void SomeColumns(const Call& call, int64_t begin, int64_t end) {
     count = Least<int64_t>(kMostColumnVectors, Least(end - index, across - vector));
     const Columns block{outer * call.width * inner + column, call.width, inner,
                         Least(count * kLanes, inner - column), call.mask};
-    Block<X, Y>(call, block, call.scale[outer / call.outer]);
+    PerColumn scale;
+    for (int v = 0; v < count; ++v) scale[v] = Splat(call.scale[outer / call.outer]);
+    Block<X, Y>(call, block, scale);
   }
 }
 
