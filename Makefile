@@ -18,6 +18,7 @@ stress: $(VENV)/.test
 	JAXLSTM_EXAMPLES=100 $(BIN)/pytest -n auto tests/test_properties.py tests/test_convert_properties.py
 	JAXLSTM_PROGRAMS=100 $(BIN)/pytest -n auto tests/test_programs.py
 	JAXLSTM_LOOPS=2000 $(BIN)/pytest -n auto tests/test_loop_properties.py
+	JAXLSTM_PROGRAMS=70 $(BIN)/pytest -n auto tests/test_memory.py
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto --dist worksteal
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest tests/stress
 

@@ -91,6 +91,85 @@ def output_layer(shapes: Shapes) -> Cases:
             yield Case(work, (rows, classes), idiom("auto", wanted), idiom("xla", wanted), args)
 
 
+def dense_loss(x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(x @ kernel + bias, labels).mean()
+
+
+MEAN_LOSSES = functools.partial(jaxlstm.linear_cross_entropy, reduction="mean"), dense_loss
+
+
+def output_layer_in_a_loop(shapes: Shapes) -> Cases:
+    """The gradients of a mean loss at each of 20 steps of lax.scan, with D = 256."""
+
+    def idiom(loss: Program) -> Program:
+        def total(x: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+            def step(total: jax.Array, inputs: Sequence[jax.Array]) -> tuple[jax.Array, None]:
+                return total + loss(jnp.tanh(inputs[0]), kernel, inputs[1], bias), None
+
+            return jax.lax.scan(step, jnp.float32(0), (x, labels))[0]
+
+        return jax.value_and_grad(total, (0, 1, 2))
+
+    for rows, classes in shapes or [(1, 10_000), (16, 10_000), (16, 100), (128, 2000), (512, 1000)]:
+        weights = normal(256, classes, scale=0.1), normal(classes)
+        args = normal(20, rows, 256), *weights, labels(classes, 20, rows)
+        yield Case("training", (rows, classes), *map(idiom, MEAN_LOSSES), args)
+
+
+def mapped_weights(shapes: Shapes) -> Cases:
+    """A mean loss under vmap, for 64 examples that share their kernel, with D = 256."""
+
+    def with_bias(loss: Program, x: jax.Array, kernel: jax.Array, *mapped: jax.Array) -> jax.Array:
+        bias, labels = mapped
+        return jax.vmap(loss, (0, None, 0, 0))(jnp.tanh(x), kernel, labels, bias).mean()
+
+    def weighted_ours(x: jax.Array, kernel: jax.Array, *mapped: jax.Array) -> jax.Array:
+        weights, labels = mapped
+        options: dict[str, Any] = {"class_weights": weights, "reduction": "sum"}
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, **options)
+
+    def weighted_peer(x: jax.Array, kernel: jax.Array, *mapped: jax.Array) -> jax.Array:
+        weights, labels = mapped
+        return optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels) @ weights[labels]
+
+    def with_weights(loss: Program, x: jax.Array, *rest: jax.Array) -> jax.Array:
+        return jax.vmap(loss, (0, None, 0, 0))(jnp.tanh(x), *rest).mean()
+
+    for rows, classes in shapes or [(1, 10_000), (16, 10_000), (16, 100)]:
+        shared = normal(64, rows, 256), normal(256, classes, scale=0.1)
+        args = *shared, abs(normal(64, classes)), labels(classes, 64, rows)
+        for work, idiom, losses, wanted in [
+            ("a bias for each", with_bias, MEAN_LOSSES, (0, 1, 2)),
+            ("class weights for each", with_weights, (weighted_ours, weighted_peer), (0, 1)),
+        ]:
+            ours, peer = (functools.partial(idiom, loss) for loss in losses)
+            yield Case(work, (rows, classes), ours, peer, args)
+            gradients = (jax.value_and_grad(program, wanted) for program in (ours, peer))
+            yield Case(f"{work}, with gradient", (rows, classes), *gradients, args)
+
+
+def mapped_temperature(shapes: Shapes) -> Cases:
+    """softmax under vmap, with a temperature for each row."""
+
+    def ours(x: jax.Array, temperature: jax.Array) -> jax.Array:
+        return jaxlstm.softmax(x * 0.7, temperature=temperature)
+
+    def peer(x: jax.Array, temperature: jax.Array) -> jax.Array:
+        return jax.nn.softmax(x * 0.7 / temperature)
+
+    def value(function: Program) -> Program:
+        return lambda x, temperatures, _: jax.vmap(function)(x, temperatures)
+
+    def gradient(function: Program, wanted: tuple[int, ...]) -> Program:
+        return jax.value_and_grad(lambda *args: (value(function)(*args) * args[2]).sum(), wanted)
+
+    for shape in shapes or [(50_000, 10), (4096, 100), (64, 10_000)]:
+        args = normal(*shape), 0.5 + abs(normal(shape[0])), abs(normal(*shape))
+        yield Case("softmax", shape, value(ours), value(peer), args)
+        for work, wanted in [("with gradient", (0,)), ("with the temperatures' too", (0, 1))]:
+            yield Case(work, shape, gradient(ours, wanted), gradient(peer, wanted), args)
+
+
 def row_tangents(shapes: Shapes) -> Cases:
     """jvp, against xla, with D = 128 for the output layer. These may take 1.5 times as long."""
 
@@ -119,5 +198,14 @@ def row_tangents(shapes: Shapes) -> Cases:
 
 GROUPS = {
     group.__name__: group
-    for group in (narrow_rows, inner_axes, rows_in_a_loop, output_layer, row_tangents)
+    for group in (
+        narrow_rows,
+        inner_axes,
+        rows_in_a_loop,
+        mapped_temperature,
+        output_layer,
+        output_layer_in_a_loop,
+        mapped_weights,
+        row_tangents,
+    )
 }

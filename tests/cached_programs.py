@@ -87,7 +87,9 @@ FAMILIES = [
     (*on_x(jaxlstm.soft_cross_entropy, X / X.sum(-1, keepdims=True)), LOSS | {"axis": [1]}),
     (
         *on_x(jaxlstm.linear_cross_entropy, SQUARE, LABELS),
-        LOSS | PRECISION | {"ignore_index": [1], "chunk_size": [2], "transposed": [True]},
+        LOSS
+        | PRECISION
+        | {"ignore_index": [1], "chunk_size": [2], "transposed": [True], "soft_cap": [0.5, 2.0]},
     ),
     (jaxlstm.scan, scanned, NATIVE | {"length": [8 * SIZE], "reverse": [True], "unroll": [2]}),
     *((*on_x(getattr(jaxlstm.vecmath, name)), SIMD) for name in jaxlstm.vecmath.__all__),

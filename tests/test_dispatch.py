@@ -164,7 +164,7 @@ def test_few_rows_on_a_shared_matrix_go_to_xla(mapped, steps, rows, expected):
 
 
 @pytest.mark.parametrize(
-    ("shape", "calls"), [((1, 10), 0), ((500, 4), 0), ((2000, 4), 4), ((1, 100), 4), ((99, 10), 4)]
+    ("shape", "calls"), [((1, 10), 0), ((500, 4), 0), ((2000, 4), 5), ((1, 100), 5), ((99, 10), 5)]
 )
 def test_a_few_narrow_rows_go_to_xla(shape, calls):
     def total(x):

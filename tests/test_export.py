@@ -142,7 +142,8 @@ def test_auto_with_symbolic_sizes_for_several_platforms():
     function = jax.jit(lambda x, n: jax.grad(loss)(weights, x, n))
     targets = backends.targets(export(function, platforms=["cpu", "tpu"]).mlir_module())
     ops = {target.removesuffix("_forward").removesuffix("_backward") for target in targets}
-    assert ops == {"simd_lstm", "simd_softmax", "simd_exp", "simd_cross_entropy"}
+    losses = {"simd_cross_entropy", "simd_cross_entropy_logits"}
+    assert ops == {"simd_lstm", "simd_softmax", "simd_exp", *losses}
 
 
 def test_our_containers_are_serialised_and_load_in_another_process(tmp_path):

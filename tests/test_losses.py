@@ -1,5 +1,7 @@
 """Every option of the three cross-entropies, against PyTorch in float64 and against Optax."""
 
+import re
+
 import backends
 import jax
 import jax.numpy as jnp
@@ -181,7 +183,8 @@ def check_linear(backend, rows, inputs, classes, dtype, names, **options):
         return jaxlstm.linear_cross_entropy(x, kernel, labels, bias, **options)
 
     def logits_of(x, kernel, bias):
-        return x @ (kernel.T if transposed else kernel) + bias
+        logits, cap = x @ (kernel.T if transposed else kernel) + bias, options.get("soft_cap")
+        return logits if cap is None else cap * (logits / cap).tanh()
 
     return check(backend, loss, logits_of, [*arrays, normal(classes, dtype=dtype)], labels, options)
 
@@ -195,6 +198,9 @@ LINEAR_CASES = {
     "deep": ((41,), 531, 277, F32, "mean", {"transposed": True, "chunk_size": 9}),
     "kept logits": ((5, 31), 45, 791, BF16, "where smooth z", {}),
     "logits formed again": ((603,), 19, 531, F32, "where weights", {"chunk_size": 250}),
+    "capped": ((3, 23), 37, 531, F32, "mean where weights smooth z", {"soft_cap": 1.5}),
+    "capped, kept logits": ((21,), 45, 277, BF16, "sum where", {"soft_cap": 3}),
+    "capped, formed again": ((70,), 9, 29, F32, "smooth", {"soft_cap": 30.0, "chunk_size": 25}),
 }
 
 
@@ -205,25 +211,27 @@ LINEAR_CASES = {
         *(("simd", name) for name in LINEAR_CASES),  # with bfloat16 products, if the CPU has them
         *(("simd-avx2", name) for name in ("chunks", "by row")),
         ("simd-baseline", "tiles"),
-        *(("xla", name) for name in ("deep", "kept logits", "logits formed again")),
+        *(("xla", name) for name in ("deep", "kept logits", "logits formed again", "capped")),
     ),
     indirect=["backend"],
 )
 def test_linear(backend, name):
     *case, options = LINEAR_CASES[name]
     targets, text = check_linear(backend, *case, **options)
-    is_reduced = "mean" in case[-1] or "sum" in case[-1]
+    rows, inputs, *_, names = case
+    saves_gradients = ("mean" in names or "sum" in names) and np.prod(rows) > inputs
     if backend.name == "simd":
-        passes = ["forward"] if is_reduced else ["backward", "forward"]
-        assert sorted(targets) == [f"simd_linear_cross_entropy_{own}" for own in passes]
-    products = 0 if backend.name == "simd" else 4 if name == "logits formed again" else 3
+        passes = ["forward"] if saves_gradients else ["backward", "forward"]
+        assert sorted(targets) == [f"simd_linear_cross_entropy_{kind}" for kind in passes]
+    forms_logits_again = "chunk_size" in options and not saves_gradients
+    products = 0 if backend.name == "simd" else 3 + forms_logits_again
     assert text.count("stablehlo.dot_general") == products
 
 
 @on("cuda-planned")
 @pytest.mark.parametrize("names", ["mean where weights z", "smooth z"])
 def test_linear_on_cuda(backend, names):
-    check_linear(backend, (13,), 6, 19, F32, names, chunk_size=5, transposed=True)
+    check_linear(backend, (13,), 6, 19, F32, names, chunk_size=5, transposed=True, soft_cap=2.0)
 
 
 @on(*SOME)
@@ -262,20 +270,22 @@ def test_the_mean_of_no_rows_is_zero(backend):
     assert jaxlstm.cross_entropy(X[:0], LABELS[:0], reduction="mean") == 0
 
 
-def ours(name, smoothing=0.0, fused=True):
+def ours(name, smoothing=0.0, fused=True, soft_cap=None):
     def loss(kernel, weights, x, labels):
         options = {"reduction": "mean", "class_weights": weights, "z_loss": 0.1}
         options |= {"label_smoothing": smoothing, "implementation": name}
         if fused:
+            options["soft_cap"] = soft_cap
             return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, labels, **options)
         return jaxlstm.cross_entropy(jnp.tanh(x) @ kernel, labels, **options)
 
     return loss
 
 
-def by_hand(smoothing=0.0):
+def by_hand(smoothing=0.0, soft_cap=None):
     def loss(kernel, weights, x, labels):
         logits, one_hot = jnp.tanh(x) @ kernel, jax.nn.one_hot(labels, 33)
+        logits = logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
         weights = jnp.broadcast_to(weights, logits.shape)
         targets = optax.smooth_labels(one_hot, smoothing) * weights
         losses = optax.softmax_cross_entropy(logits, targets)
@@ -301,7 +311,7 @@ TRANSFORMS = {
         lambda k, *rest: squares(jax.vmap(f, BY_MODEL))(models(k), *rest), (0, 2)
     ),
     "jacrev of vmap": lambda f: jax.jacrev(jax.vmap(f, BY_ROW), (0, 2)),
-    "jvp": lambda f: lambda *a: jax.jvp(lambda *own: f(*own, a[3]), a[:3], a[:3]),
+    "jvp": lambda f: lambda *a: jax.jvp(lambda *moving: f(*moving, a[3]), a[:3], a[:3]),
     "grad of grad": lambda f: jax.grad(squares(jax.grad(f, (0, 1))), (0, 1, 2)),
     "remat": lambda f: jax.value_and_grad(jax.checkpoint(f), (0, 2)),
 }
@@ -328,6 +338,175 @@ def test_transform(backend, name, smoothing, fused):
     args = KERNEL, WEIGHTS, X, LABELS
     actual = jax.jit(TRANSFORMS[name](ours(backend.name, smoothing, fused)))(*args)
     assert_close(actual, jax.jit(TRANSFORMS[name](by_hand(smoothing)))(*args))
+
+
+@on("simd", "xla")
+@pytest.mark.parametrize("name", sample(TRANSFORMS, "class weights", "jvp", "grad of grad"))
+def test_transform_with_a_soft_cap(backend, name):
+    args = KERNEL, WEIGHTS, X, LABELS
+    actual = jax.jit(TRANSFORMS[name](ours(backend.name, 0.2, soft_cap=2.0)))(*args)
+    assert_close(actual, jax.jit(TRANSFORMS[name](by_hand(0.2, soft_cap=2.0)))(*args))
+
+
+@on(*SOME)
+def test_logits_at_the_cap_have_no_gradient(backend):
+    def total(bias):
+        options = {"soft_cap": 30.0, "reduction": "sum", "implementation": backend.name}
+        return jaxlstm.linear_cross_entropy(X[0], 0 * KERNEL[:, :4], LABELS[0] % 2, bias, **options)
+
+    loss, dbias = jax.value_and_grad(total)(np.array([-np.inf, 1e30, np.inf, 600], F32))
+    assert_close(loss, 6 * np.log(3) + 60 * np.sum(LABELS[0] % 2 == 0))
+    assert not dbias.any()
+
+
+@pytest.mark.parametrize("soft_cap", [0, -1.0, np.inf, np.nan, 1e30, True, "30", jnp.ones(2)])
+def test_a_bad_soft_cap(soft_cap):
+    with pytest.raises(ValueError, match="`soft_cap` must be None or a number from"):
+        jaxlstm.linear_cross_entropy(X, KERNEL, LABELS, soft_cap=soft_cap)
+    with pytest.raises(ValueError, match="`soft_cap` must be"):
+        jaxlstm.nnx.SoftmaxOutput(5, 33, soft_cap=soft_cap, rngs=nnx.Rngs(0))
+
+
+def test_a_layer_s_soft_cap_is_in_its_call_and_its_loss():
+    layer = jaxlstm.nnx.SoftmaxOutput(5, 33, soft_cap=0.5, rngs=nnx.Rngs(0))
+    module = jaxlstm.linen.SoftmaxOutput(33, soft_cap=0.5)
+    variables = {"params": nnx.to_pure_dict(nnx.state(layer))}
+    in_int8 = jaxlstm.nnx.quantize(layer), module.bind(jaxlstm.linen.quantize(module, variables, X))
+    scales = abs(X).max(-1, keepdims=True) / 127
+    rounded = np.round(X / scales) * scales @ wide(in_int8[0].kernel.get_value().dequantize())
+    exact = wide(X) @ wide(layer.kernel[...])
+    for layers, logits in ((layer, module.bind(variables)), exact), (in_int8, rounded):
+        log_p, plain = (
+            torch.tensor(a).log_softmax(-1).numpy() for a in (np.tanh(2 * logits) / 2, logits)
+        )
+        loss, uncapped = (
+            -np.take_along_axis(a, LABELS[..., None], -1)[..., 0] for a in (log_p, plain)
+        )
+        for bound in layers:
+            assert_close((bound(X), bound.loss(X, LABELS, chunk_size=7)), (log_p, loss))
+            assert_close(bound.loss(X, LABELS, soft_cap=None), uncapped)
+
+
+# For each of two nested maps, of 3 and of 5 examples, the operands that it maps.
+MAPPINGS = {
+    "bias": ("x labels", "x labels bias"),
+    "class weights": ("x labels weights", "x labels where"),
+    "each along its own axis": ("x bias", "x weights where"),
+    "within models": ("kernel bias", "x bias labels"),
+    "one product": ("bias weights", "x labels where"),
+    "labels alone": ("kernel", "labels where"),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "sizes", "wanted"),
+    [
+        ("simd", "bias", (7, 531, 16), "x kernel bias"),  # chunks end within groups
+        ("simd", "bias", (100, 29, None), "bias"),  # threads divide the rows
+        ("simd", "class weights", (1, 300, None), "x kernel bias"),
+        ("simd", "each along its own axis", (4, 33, None), "kernel bias"),
+        ("simd", "within models", (6, 33, None), "x kernel bias"),
+        ("simd", "one product", (3, 33, 8), "x kernel bias"),
+        ("xla", "each along its own axis", (7, 33, 40), "x kernel bias weights"),
+        ("auto", "one product", (6, 33, None), "x kernel bias"),
+        ("auto", "labels alone", (6, 33, 11), "x kernel bias"),
+    ],
+    indirect=["backend"],
+)
+@pytest.mark.every_combination
+def test_any_operand_may_be_mapped(backend, name, sizes, wanted):
+    (rows, classes, chunk_size), rng = sizes, np.random.default_rng(0)
+    maps = [names.split() for names in MAPPINGS[name]]
+
+    def shape(operand, *rest):
+        return *(size for size, names in zip((3, 5), maps, strict=True) if operand in names), *rest
+
+    given = {
+        "x": normal(*shape("x", rows, 40)),
+        "kernel": normal(*shape("kernel", 40, classes)) / F32(4),
+        "bias": normal(*shape("bias", classes)),
+        "weights": rng.uniform(0.2, 3, shape("weights", classes)).astype(F32),
+        "labels": rng.integers(0, classes, shape("labels", rows)),
+        "where": rng.random(shape("where", rows)) < 0.8,
+    }
+
+    def fused(x, kernel, bias, weights, labels, where):
+        options = {"class_weights": weights, "where": where, "label_smoothing": 0.1, "soft_cap": 4}
+        options |= {"reduction": "sum", "chunk_size": chunk_size, "implementation": backend.name}
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, bias, **options)
+
+    def unfused(x, kernel, bias, weights, labels, where):
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, classes), 0.1) * weights[None]
+        losses = optax.softmax_cross_entropy(4 * jnp.tanh((x @ kernel + bias[None]) / 4), targets)
+        return losses.sum(where=where)
+
+    def gradient(loss):
+        def total(some):
+            function = lambda operands: loss(**operands)  # noqa: E731
+            for names in maps[::-1]:
+                function = jax.vmap(function, ({n: 0 if n in names else None for n in given},))
+            return (function(given | some) * abs(normal(3, 5))).sum()
+
+        return jax.jit(jax.value_and_grad(total))
+
+    some = {operand: given[operand] for operand in wanted.split()}
+    lowered = gradient(fused).lower(some)
+    assert_close(lowered.compile()(some), gradient(unfused)(some))
+    # `auto` leaves these to plain JAX, which forms one product for the examples that share it.
+    assert bool(backends.targets(text := lowered.as_text())) == (backend.name == "simd")
+    if "kernel" not in maps[0]:  # so no example may get a kernel, or a gradient, of its own
+        assert not re.search(rf"[35]x(40x{classes}|{classes}x40)xf32", text)
+
+
+def with_each_label(loss):
+    """The losses of several examples that share their logits, and a total that weighs them."""
+
+    def total(logits, weights, labels):
+        losses = jax.vmap(loss, (None, None, 0))(logits, weights, labels)
+        return (losses * abs(normal(*losses.shape))).sum()
+
+    return total
+
+
+@pytest.mark.parametrize("name", ["gradients", "grad of grad", "jvp", "sharded"])
+def test_examples_that_share_their_logits(name):
+    def ours(logits, weights, labels):
+        options = {"class_weights": weights, "z_loss": 0.1, "ignore_index": 5}
+        return jaxlstm.cross_entropy(logits * 3, labels, **options)
+
+    def peer(logits, weights, labels):
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits * 3, labels)
+        losses = losses * (jax.nn.one_hot(labels, 33) @ weights)
+        return jnp.where(labels == 5, 0, losses + 0.1 * jax.nn.logsumexp(logits * 3, -1) ** 2)
+
+    transform = {
+        "grad of grad": lambda f: jax.grad(squares(jax.grad(f))),
+        "jvp": lambda f: lambda *a: jax.jvp(lambda *moving: f(*moving, a[2]), a[:2], a[:2]),
+    }.get(name, lambda f: jax.value_and_grad(f, (0, 1)))
+    logits = normal(6, 33)
+    labels = np.stack([*LABELS[:3], logits.argmax(-1)])
+    args, function = (logits, WEIGHTS, labels), transform(with_each_label(ours))
+    if name == "sharded":
+        actual, text = on_mesh(AxisType.Explicit, function, args, (P(), P(), P("d")))
+    else:
+        compiled = jax.jit(function).lower(*args).compile()
+        actual, text = compiled(*args), compiled.as_text()
+        assert "f32[4,6,33]" not in text  # no example has logits of its own
+    assert_close(actual, jax.jit(transform(with_each_label(peer)))(*args))
+
+
+def test_shared_logits_that_are_confident_ignored_or_invalid():
+    logits = np.array([[0, -30, -np.inf], [np.nan] * 3, [1, 2, 3]], F32)
+    labels = np.array([[0, -1, 3], [0, -1, 1]])
+
+    def losses(logits):
+        options = {"ignore_index": -1}
+        return jax.vmap(lambda labels: jaxlstm.cross_entropy(logits, labels, **options))(labels)
+
+    found, pull_back = jax.vjp(jax.jit(losses), logits)
+    (gradient,), tiny = pull_back(np.ones((2, 3), F32)), np.exp(-30)
+    np.testing.assert_allclose(found, [[tiny, 0, np.nan], [tiny, 0, 1.407606]], rtol=1e-5)
+    np.testing.assert_allclose(gradient, [[-2 * tiny, 2 * tiny, 0], [0] * 3, [np.nan] * 3], 1e-5)
 
 
 @on(*sample(["simd", "xla"], "simd"))

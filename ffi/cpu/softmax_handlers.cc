@@ -25,6 +25,20 @@ auto BindLoss() {
   return BindWithPool().Attr<float>("smoothing").Attr<int64_t>("axis").Attr<bool>("has_targets");
 }
 
+// x -> x, normally in the same buffer. XLA cannot fuse it, which is all that it is for.
+ffi::Error Identity(ffi::ThreadPool, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return Guarded([&] {
+    BufferReader r(args, results);
+    const Type type = r.TypeOf(0, "x");
+    const BufferReader::Shape sizes = r.SizesOf(0, "x");
+    const char* const from = r.Argument("x", ToXla(type), sizes).data;
+    char* const to = r.Result("the result", ToXla(type), sizes).data;
+    r.Finish();
+    if (to != from) std::copy_n(from, Count(sizes, 0, sizes.size()) * SizeOf(type), to);
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kIdentity, Identity, BindWithPool());
 XLA_FFI_DEFINE_HANDLER(kForward, (Run<ReadSoftmaxForward, bool, int64_t>),
                        BindWithPool().Attr<bool>("log").Attr<int64_t>("axis"));
 XLA_FFI_DEFINE_HANDLER(kBackward, (Run<ReadSoftmaxBackward, bool, int64_t>),
@@ -38,7 +52,8 @@ std::vector<Target> SoftmaxTargets() {
   return {{"jaxlstm_simd_softmax_forward", kForward},
           {"jaxlstm_simd_softmax_backward", kBackward},
           {"jaxlstm_simd_cross_entropy_forward", kLoss},
-          {"jaxlstm_simd_cross_entropy_backward", kLossBackward}};
+          {"jaxlstm_simd_cross_entropy_backward", kLossBackward},
+          {"jaxlstm_simd_cross_entropy_logits", kIdentity}};
 }
 
 }  // namespace jaxlstm

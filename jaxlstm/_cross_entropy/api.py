@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference, validation, weighting
-from jaxlstm._cross_entropy.types import IGNORED, INVALID, Options
-from jaxlstm._runtime import arguments, axes, numerics, sharding
+from jaxlstm._cross_entropy.layout import ROW_AXIS
+from jaxlstm._cross_entropy.types import IGNORED, INVALID, ROWS, Options
+from jaxlstm._runtime import arguments, axes, numerics, sharding, temporaries
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray
 from jaxlstm._runtime.dispatch import is_symbolic
 
@@ -61,7 +62,7 @@ def cross_entropy(
     )
     values = {"logits": logits, "labels": validation.ignore(labels, where)}
     values |= validation.class_weights(class_weights, classes, logits.dtype)
-    return _run(dataclasses.replace(options, axis=axis), validation.reduction(reduction), values)
+    return _run(_for_logits(options, logits, axis), validation.reduction(reduction), values)
 
 
 def soft_cross_entropy(
@@ -93,7 +94,7 @@ def soft_cross_entropy(
     options = validation.options(
         implementation, logits.dtype, len(rows), label_smoothing, z_loss, class_weights
     )
-    options = dataclasses.replace(options, has_dense_targets=True, axis=axis)
+    options = dataclasses.replace(_for_logits(options, logits, axis), has_dense_targets=True)
     labels = validation.ignore(jnp.zeros(rows, jnp.int32), where)
     weights = validation.class_weights(class_weights, logits.shape[axis], logits.dtype)
     if (weights or options.smoothing) and targets.size != 0:
@@ -121,6 +122,7 @@ def linear_cross_entropy(
     where: ArrayLike | None = None,
     z_loss: float = 0.0,
     transposed: bool = False,
+    soft_cap: float | None = None,
 ) -> jax.Array:
     """`cross_entropy(x @ kernel + bias, labels)`, holding only a bounded number of the logits.
 
@@ -135,6 +137,8 @@ def linear_cross_entropy(
             to suit the platform.
         precision: As in `jax.lax.dot`. `simd` always has the highest.
         transposed: Whether `kernel` is [V, D], as an embedding's table is.
+        soft_cap: With a number, the logits become `soft_cap * tanh(logits / soft_cap)`, after the
+            bias is added.
 
     Example:
         >>> x, kernel, labels = jnp.ones((3, 8)), jnp.zeros((8, 10)), jnp.array([7, 2, 0])
@@ -157,6 +161,7 @@ def linear_cross_entropy(
     options = dataclasses.replace(
         validation.options(implementation, wide, len(rows), label_smoothing, z_loss, class_weights),
         transposed=transposed,
+        soft_cap=validation.soft_cap(soft_cap),
         chunk_size=validation.chunk_size(chunk_size),
         precision=arguments.precision(precision),
     )
@@ -179,6 +184,7 @@ def cross_entropy_in_chunks(
     class_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
     z_loss: float = 0.0,
+    soft_cap: float | None = None,
 ) -> jax.Array:
     """`linear_cross_entropy` for a layer whose product is another op, as a quantised one's is.
 
@@ -188,11 +194,17 @@ def cross_entropy_in_chunks(
     labels = validation.labels(labels, "`x` without its last axis", rows, classes, ignore_index)
     options = dataclasses.replace(
         validation.options(implementation, wide, len(rows), label_smoothing, z_loss, class_weights),
+        soft_cap=validation.soft_cap(soft_cap),
         chunk_size=validation.chunk_size(chunk_size),
     )
     values = {"x": x, "labels": validation.ignore(labels, where)}
     values |= validation.class_weights(class_weights, classes, wide)
     return _run_in_chunks(options, validation.reduction(reduction), classes, logits_of, values)
+
+
+def _for_logits(options: Options, logits: jax.Array, axis: int) -> Options:
+    is_temporary = temporaries.is_temporary(logits)
+    return dataclasses.replace(options, axis=axis, logits_are_temporary=is_temporary)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -213,7 +225,7 @@ def _run_in_chunks(
     def losses_of(given: axes.Values) -> jax.Array:
         def one_chunk(chunk: axes.Values) -> jax.Array:
             product = jax.tree.unflatten(structure, [given[name] for name in layer])
-            logits = product(chunk["x"], options.implementation)
+            logits = reference.capped(product(chunk["x"], options.implementation), options.soft_cap)
             known = axes.select(given | chunk, "labels", "class_weights") | {"logits": logits}
             return _run(dataclasses.replace(options, batch_rank=logits.ndim - 1), "none", known)
 
@@ -221,9 +233,15 @@ def _run_in_chunks(
         most_rows = options.most_rows(rows, classes)
         if not is_symbolic(rows) and rows <= most_rows:
             return one_chunk(by_row)
-        flat = {n: jax.lax.collapse(array, 0, options.batch_rank) for n, array in by_row.items()}
-        losses = jax.lax.map(one_chunk, chunked.to_chunks(flat, most_rows))
-        return chunked.from_chunks(losses, rows).reshape(given["labels"].shape)
+        flat = {
+            name: NamedArray(
+                jax.lax.collapse(array, 0, options.batch_rank), (ROW_AXIS, *ROWS[name])
+            )
+            for name, array in by_row.items()
+        }
+        losses = jax.lax.map(one_chunk, axes.values(chunked.to_chunks(flat, most_rows)))
+        joined = chunked.from_chunks(NamedArray(losses, (ROW_AXIS,)), rows)
+        return joined.value.reshape(given["labels"].shape)
 
     operands = sharding.align(axes.named(values, options.axes_of) | layer)
     row = ArrayType(options.axes_of("loss"), options.dtype)
@@ -242,11 +260,26 @@ def _run(options: Options, reduction: str, values: axes.Values) -> jax.Array:
         return losses if reduction == "none" else losses.sum()
     if "kernel" in operands and reduction != "none":
         return _linear_total(options, reduction, operands, row)
-    if may_be_native or "kernel" in operands:
+    if "kernel" in operands:
         losses = gradient.LOSSES(options, operands)["loss"].value
+    elif may_be_native:
+        losses = _of_logits(options, operands, row)
     else:
         losses = _by_row(functools.partial(weighting.plain_loss, options), operands, row)
     return _reduced(reduction, losses, operands, row)
+
+
+def _of_logits(options: Options, operands: Arrays, row: ArrayType) -> jax.Array:
+    if "class_weights" not in operands or options.has_dense_targets or options.z_loss:
+        return gradient.LOSSES(options, operands)["loss"].value
+
+    # The weights only scale each loss, so neither a map nor a gradient of them need see the logits.
+    def weighted(given: axes.Values) -> jax.Array:
+        weights = weighting.label_weights(given["labels"], given["class_weights"])
+        return reference.weighted(weights, given["loss"])
+
+    unweighted = gradient.LOSSES(options, axes.select(operands, "logits", "labels"))
+    return _by_row(weighted, axes.select(operands, "labels", "class_weights") | unweighted, row)
 
 
 def _reduced(reduction: str, losses: jax.Array, operands: Arrays, row: ArrayType) -> jax.Array:
@@ -270,7 +303,7 @@ def _share_of_a_row(operands: Arrays, row: ArrayType) -> jax.Array:
     """What a mean multiplies the sum by."""
     if "class_weights" in operands:
         given = axes.select(operands, "labels", "class_weights")
-        total = _by_row(lambda own: weighting.label_weights(**own), given, row).sum()
+        total = _by_row(lambda values: weighting.label_weights(**values), given, row).sum()
     else:
         total = (operands["labels"].value != IGNORED).sum().astype(row.dtype)
     return jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))

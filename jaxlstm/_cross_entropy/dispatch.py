@@ -2,10 +2,14 @@
 
 import functools
 
+from jaxlstm._cross_entropy import layout
 from jaxlstm._cross_entropy.types import Options
 from jaxlstm._runtime import axes, dispatch
 from jaxlstm._runtime.dispatch import Request, lacks_type, rows_are_too_small
 from jaxlstm._runtime.trials.types import Case
+
+# `simd` packs the kernel at every call. XLA multiplies a few rows by it where it lies.
+_MOST_ROWS_UNPACKED, _CACHED_KERNEL = 4, 1 << 17
 
 
 def request(options: Options) -> Request:
@@ -19,10 +23,28 @@ def request(options: Options) -> Request:
     return Request(
         options.implementation,
         lacks,
-        simd_loses=lambda operands, _: rows_are_too_small(operands, "classes"),
+        simd_loses=_simd_loses,
         cuda_case=functools.partial(_cuda_case, options),
         is_training=lambda operands, _: "dloss" in operands,
     )
+
+
+def _simd_loses(operands: axes.Arrays, results: axes.Types) -> str | None:
+    if "kernel" in operands and layout.sharing_a_product(operands, results):
+        return "simd would form the same product for each mapped example"
+    if "kernel" in operands and (reason := _rows_are_too_few(operands, results)):
+        return reason
+    return rows_are_too_small(operands, "classes")
+
+
+def _rows_are_too_few(operands: axes.Arrays, results: axes.Types) -> str | None:
+    sizes, models = dispatch.typical_sizes(operands), layout.mapped_in(operands, results, "kernel")
+    rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
+    if rows == 1 and "kernel" in results:
+        return "XLA forms the kernel's gradient for one row as it adds it up or applies it"
+    if rows <= _MOST_ROWS_UNPACKED and sizes["inputs"] * sizes["classes"] > _CACHED_KERNEL:
+        return f"{rows} rows are too few to repay packing a large kernel"
+    return None
 
 
 def _cuda_case(options: Options, operands: axes.Arrays) -> Case | str:

@@ -6,30 +6,20 @@ divides its own rows into chunks, however the batch is sharded.
 
 import functools
 
-import jax
 import jax.numpy as jnp
 
-from jaxlstm._cross_entropy import chunked, dispatch, fused, native, reference, weighting
-from jaxlstm._cross_entropy.types import IGNORED, WEIGHTS, Options, Passes
+from jaxlstm._cross_entropy import by_row, chunked, dispatch, fused, layout, native, reference
+from jaxlstm._cross_entropy.types import IGNORED, Options
 from jaxlstm._runtime import axes, sharding
-from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types, Values
+from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types
 from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.native_function import NativeFunction
 from jaxlstm._runtime.numerics import accumulator
 from jaxlstm._runtime.op import Op
 
 
-def _rows(passes: Passes, options: Options, operands: Arrays, results: Types) -> Arrays:
-    def run(given: Values) -> Values:
-        if "dloss" in given:
-            return weighting.backward(passes, options, given, results)
-        return weighting.forward(passes, options, given)
-
-    return axes.over_mapped_axes(run, operands, options.axes_of)
-
-
 def _native_rows(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
-    return _rows(native.passes(implementation), options, operands, results)
+    return by_row.run(native.passes(implementation), options, operands, results)
 
 
 def _native_layer(
@@ -41,7 +31,10 @@ def _native_layer(
 
 
 _ROWS = NativeFunction(
-    "cross_entropy", dispatch.request, functools.partial(_rows, reference.PASSES), _native_rows
+    "cross_entropy", dispatch.request, functools.partial(by_row.run, reference.PASSES), _native_rows
+)
+_MATERIALISED = NativeFunction(
+    "materialise", dispatch.request, lambda _, operands, __: operands, native.materialise
 )
 _LAYER = NativeFunction(
     "linear_cross_entropy",
@@ -59,7 +52,7 @@ def _run_pass(options: Options, operands: Arrays, results: Types) -> Arrays:
     # Without a custom call XLA can shard the program, and any runtime can load its export.
     def plain(operands: Arrays) -> Arrays:
         found = function.plain(options, operands, results)
-        return {name: axes.to_type(found[name], own) for name, own in results.items()}
+        return {name: axes.to_type(found[name], result) for name, result in results.items()}
 
     return sharding.run_automatic(plain, operands, results)
 
@@ -71,14 +64,42 @@ def _result_types(options: Options, operands: Arrays, *names: str) -> dict[str, 
 
 
 def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
-    """Saves each row's log-sum-exp. A linear one saves its logits too, if they make one chunk."""
-    names, sizes = ["loss", "largest", "log_sum"], axes.sizes(operands)
-    rows, classes = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes), sizes["classes"]
-    fits = not is_symbolic(rows) and rows <= options.most_rows(rows, classes)
-    if wanted and "kernel" in operands and fits:
-        names.append("logits")
-    results = _run_pass(options, operands, _result_types(options, operands, *names))
+    """Saves each row's log-sum-exp. A linear one saves its logits too, if they are few enough."""
+    types = _result_types(options, operands, "loss", "largest", "log_sum")
+    if wanted and "kernel" in operands and _may_keep_logits(options, operands):
+        types |= _result_types(options, operands, "logits")
+    elif "logits" in wanted and _is_overwritten(options, operands):
+        logits = axes.select(operands, "logits")
+        operands = operands | _MATERIALISED(options, logits, {"logits": logits["logits"].type})
+    results = _run_pass(options, operands, types)
     return {"loss": results.pop("loss")}, operands | results
+
+
+def _is_overwritten(options: Options, operands: Arrays) -> bool:
+    """Whether the backward pass may write over the logits."""
+    return options.logits_are_temporary and not layout.sharing(operands, {}, "logits")
+
+
+def _may_keep_logits(options: Options, operands: Arrays) -> bool:
+    """They must make one chunk. If the user has set no size for it, it may be the kernel's."""
+    if layout.sharing(operands, {}, "x", "kernel", "bias"):  # each example would keep a copy
+        return False
+    rows, classes = _count_rows(operands), axes.sizes(operands)["classes"]
+    if not is_symbolic(rows) and rows <= options.most_rows(rows, classes):
+        return True
+    return options.chunk_size is None and _kernel_outweighs_logits(operands)
+
+
+def _kernel_outweighs_logits(operands: Arrays) -> bool:
+    """Whether it has at least as many elements. Symbolic rows may be any number, so then not."""
+    rows, others = _count_rows(operands), set(operands["kernel"].axes) - {"classes"}
+    weights_per_class = axes.count(others, axes.sizes(operands))
+    return not is_symbolic(rows, weights_per_class) and rows <= weights_per_class
+
+
+def _count_rows(operands: Arrays) -> int:
+    sizes = axes.sizes(operands)
+    return axes.count(filter(axes.is_batch_or_mapped, sizes), sizes)
 
 
 def _backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
@@ -86,11 +107,15 @@ def _backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types
 
 
 def _total_forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
-    """Saves the gradients themselves, since each row's weight in the total, dloss, is known."""
+    """Saves the gradients themselves, since each row's weight in the total, dloss, is known.
+
+    It saves what `_forward` does where that is less, as a loop keeps the residuals of every step.
+    """
     mapped, shares = axes.mapped_axes(operands.values()), operands["dloss"]
-    # Under `vmap` each total has its own cotangent, so each would need a shared weight's gradient.
-    is_shared = any(set(mapped) - set(own.axes) for own in axes.select(wanted, *WEIGHTS).values())
-    if wanted and not is_shared:
+    # Under `vmap` each total has its own cotangent, so each would need a shared operand's gradient.
+    is_shared = any(set(mapped) - set(gradient.axes) for gradient in wanted.values())
+    is_larger = "kernel" in wanted and _kernel_outweighs_logits(operands)
+    if wanted and not is_shared and not is_larger:
         saved = _run_pass(options, operands, _result_types(options, operands, "loss", *wanted))
         losses, saved = saved.pop("loss"), saved | axes.select(operands, "labels")
     else:
@@ -109,7 +134,7 @@ def _total_backward(options: Options, saved: Arrays, cotangents: Arrays, wanted:
         # These rows are 0 already. Forward mode transposes this function, though, and there the
         # selection keeps a NaN in an ignored row's tangent out of the sum.
         dx = gradients["x"]
-        is_ignored = _expanded(saved["labels"], dx.axes) == IGNORED
+        is_ignored = axes.expanded(saved["labels"], dx.axes) == IGNORED
         gradients["x"] = NamedArray(jnp.where(is_ignored, 0, dx.value), dx.axes)
     return {name: axes.to_type(gradients[name], wanted[name]) for name in wanted}
 
@@ -121,12 +146,7 @@ def _without_dloss(operands: Arrays) -> Arrays:
 def _times(left: NamedArray, right: NamedArray) -> NamedArray:
     """The elementwise product. `left` has all the mapped axes."""
     both = left.axes + tuple(axis for axis in right.axes if axis not in left.axes)
-    return NamedArray(_expanded(left, both) * _expanded(right, both), both)
-
-
-def _expanded(array: NamedArray, names: axes.Axes) -> jax.Array:
-    """The array with an axis of size 1 for each name that it lacks. Its own are in that order."""
-    return jnp.expand_dims(array.value, [i for i, a in enumerate(names) if a not in array.axes])
+    return NamedArray(axes.expanded(left, both) * axes.expanded(right, both), both)
 
 
 # The loss of each row, of any kind of cross-entropy.

@@ -13,13 +13,27 @@ import numpy as np
 
 from jaxlstm._cross_entropy.types import Options, Passes
 from jaxlstm._runtime import extension
-from jaxlstm._runtime.axes import Values
+from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
 
 
 def passes(implementation: str) -> Passes:
     return Passes(
         functools.partial(_forward, implementation), functools.partial(_backward, implementation)
     )
+
+
+def materialise(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+    """Makes XLA write the logits once for both passes.
+
+    The backward pass overwrites them, so XLA gives it a copy. It drops a copy that is not needed,
+    unless it has fused it with the op that makes the logits, which then runs twice.
+    """
+    logits = operands["logits"]
+    if implementation != "simd":
+        return operands
+    result = jax.ShapeDtypeStruct(logits.value.shape, logits.value.dtype)
+    call = extension.ffi_call("jaxlstm_simd_cross_entropy_logits", result, aliases={0: 0})
+    return {"logits": NamedArray(call(logits.value), logits.axes)}
 
 
 def _forward(
@@ -70,5 +84,6 @@ def _call(
     if implementation == "simd":
         attributes |= {"axis": np.int64(options.axis), "has_targets": options.has_dense_targets}
     target = f"jaxlstm_{implementation}_cross_entropy_{name}"
-    call = extension.ffi_call(target, results, vmap_method="broadcast_all")
+    in_place = name == "backward" and implementation == "simd" and options.logits_are_temporary
+    call = extension.ffi_call(target, results, "broadcast_all", {0: 0} if in_place else None)
     return call(*(array for array in arguments if array is not None), **attributes)

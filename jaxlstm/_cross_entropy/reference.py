@@ -27,21 +27,34 @@ def forward(
     else:
         largest, log_sum = (by_row(options, residuals[name]) for name in ("largest", "log_sum"))
     shifted = numerics.minus_largest(x, largest)
-    if targets is not None:
-        loss = weighted(widened(options, targets, labels), log_sum - shifted).sum(axis)
-    else:
-        loss = log_sum.squeeze(axis)
-        # A term whose weight is 0 is left out, since it may be infinite.
-        if options.smoothing < 1:
-            at_label = jnp.where(is_label(options, x, labels), shifted, 0).sum(axis)
-            loss -= (1 - options.smoothing) * at_label
-        if options.smoothing > 0:  # each term is weighted first, or their sum could overflow
-            loss -= (shifted * (options.smoothing / x.shape[axis])).sum(axis)
+    at_label = jnp.where(is_label(options, x, labels), shifted, 0).sum(axis)
     return {
-        "loss": by_label(labels, loss),
+        "loss": loss(options, labels, targets, shifted, log_sum, at_label),
         "largest": largest.squeeze(axis),
         "log_sum": log_sum.squeeze(axis),
     }
+
+
+def loss(
+    options: Options,
+    labels: jax.Array,
+    targets: jax.Array | None,
+    shifted: jax.Array,
+    log_sum: jax.Array,
+    at_label: jax.Array,
+) -> jax.Array:
+    """From the logits less the largest, their log-sum-exp, and the one of them at each label."""
+    axis = options.axis
+    if targets is not None:
+        losses = weighted(widened(options, targets, labels), log_sum - shifted).sum(axis)
+        return by_label(labels, losses)
+    losses = log_sum.squeeze(axis)
+    # A term whose weight is 0 is left out, since it may be infinite.
+    if options.smoothing < 1:
+        losses -= (1 - options.smoothing) * at_label
+    if options.smoothing > 0:  # each term is weighted first, or their sum could overflow
+        losses -= (shifted * (options.smoothing / shifted.shape[axis])).sum(axis)
+    return by_label(labels, losses)
 
 
 def backward(
@@ -73,6 +86,15 @@ def backward(
 
 
 PASSES = Passes(forward, backward)
+
+
+def capped(logits: jax.Array, soft_cap: float | None) -> jax.Array:
+    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+
+
+def slope_of_the_cap(logits: jax.Array, soft_cap: float) -> jax.Array:
+    """1 - tanh², from the capped logits."""
+    return ((soft_cap - logits) / soft_cap) * ((soft_cap + logits) / soft_cap)
 
 
 def by_label(labels: jax.Array, value: jax.Array) -> jax.Array:

@@ -52,7 +52,7 @@ class Passes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What is static about a call. The last three are for a linear one only."""
+    """What is static about a call. The last four are for a linear one only."""
 
     implementation: str
     dtype: np.dtype  # of the logits
@@ -61,7 +61,9 @@ class Options:
     z_loss: float
     has_dense_targets: bool  # soft ones, or class weights that smoothing spreads over every row
     axis: int = -1  # of the classes in the logits, counted from the end
+    logits_are_temporary: bool = False  # so `simd` may write their gradient over them
     transposed: bool = False
+    soft_cap: float | None = None
     chunk_size: int | None = None
     precision: jax.lax.PrecisionLike = None
 

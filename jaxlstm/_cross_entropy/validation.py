@@ -14,6 +14,8 @@ from jaxlstm._runtime import arguments, axes, numerics
 from jaxlstm._runtime.dispatch import is_symbolic
 
 _REDUCTIONS = "none", "sum", "mean"
+# Within this range, a logit divided by the cap keeps its digits in float32.
+_LEAST_CAP, _GREATEST_CAP = 1e-18, 1e18
 
 
 def options(
@@ -46,6 +48,18 @@ def reduction(value: str) -> str:
 
 def chunk_size(value: int | None) -> int | None:
     return None if value is None else arguments.count("chunk_size", value)
+
+
+def soft_cap(value: float | None) -> float | None:
+    if value is None:
+        return None
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not _LEAST_CAP <= float(value) <= _GREATEST_CAP:
+        raise ValueError(
+            f"`soft_cap` must be None or a number from {_LEAST_CAP} to {_GREATEST_CAP}, "
+            f"but is {value!r}."
+        )
+    return float(value)
 
 
 def logits(value: ArrayLike, axis: int) -> tuple[jax.Array, int, tuple[int, ...]]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxlstm._cross_entropy import reference, validation
 from jaxlstm._cross_entropy.api import cross_entropy_in_chunks, linear_cross_entropy
 from jaxlstm._int8_product.api import int8_product
 from jaxlstm._layers import initializers
@@ -33,20 +34,23 @@ class Output:
     dtype: Any
     precision: Any
     implementation: str
+    soft_cap: float | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             arguments.float_dtype("dtype", self.dtype)
         arguments.implementation(self.implementation)
+        validation.soft_cap(self.soft_cap)
 
     def log_probabilities(self, x: ArrayLike, weights: Weights) -> jax.Array:
         x = self._cast(x, weights)
-        logits = self._logits(x, weights)
+        logits = reference.capped(self._logits(x, weights), validation.soft_cap(self.soft_cap))
         return log_softmax(logits, dtype=x.dtype, implementation=self.implementation)
 
     def loss(self, x: ArrayLike, weights: Weights, labels: ArrayLike, **options: Any) -> jax.Array:
         x, (kernel, bias, is_tied) = self._cast(x, weights), weights
-        options = {"precision": self.precision, "implementation": self.implementation} | options
+        for name in ("precision", "implementation", "soft_cap"):
+            options.setdefault(name, getattr(self, name))
         if isinstance(kernel, int8.QuantizedMatrix):
             del options["precision"]  # its sums are exact
             logits_of = _int8_layer(kernel, bias)

@@ -73,6 +73,7 @@ class SoftmaxOutput(nn.Module):
     _: dataclasses.KW_ONLY
     embedding: nn.Embed | None = None
     use_bias: bool = True
+    soft_cap: float | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     kernel_init: nn.initializers.Initializer = output.KERNEL_INIT
@@ -90,7 +91,7 @@ class SoftmaxOutput(nn.Module):
 
     @nn.nowrap
     def _settings(self) -> output.Output:
-        return output.Output(self.dtype, self.precision, self.implementation)
+        return output.Output(self.dtype, self.precision, self.implementation, self.soft_cap)
 
     @nn.compact
     def _weights(self, x: Any) -> output.Weights:

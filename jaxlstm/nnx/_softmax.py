@@ -70,6 +70,8 @@ class SoftmaxOutput(nnx.Module):
         embedding: An `nnx.Embed` whose [V, D] table serves as the kernel. The layer then has no
             `kernel` of its own.
         use_bias: Whether there is a bias.
+        soft_cap: With a number, the logits become `soft_cap * tanh(logits / soft_cap)`, both in a
+            call and in the loss.
         dtype: The type to compute in. The default promotes the input's with the kernel's.
         param_dtype: The parameters' type.
         kernel_init: The kernel's initialiser.
@@ -92,6 +94,7 @@ class SoftmaxOutput(nnx.Module):
         *,
         embedding: nnx.Embed | None = None,
         use_bias: bool = True,
+        soft_cap: float | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: nnx.Initializer = output.KERNEL_INIT,
@@ -102,7 +105,7 @@ class SoftmaxOutput(nnx.Module):
     ) -> None:
         self.in_features = arguments.count("in_features", in_features)
         self.num_classes = arguments.count("num_classes", num_classes)
-        self._settings = output.Output(dtype, precision, implementation)
+        self._settings = output.Output(dtype, precision, implementation, soft_cap)
         arguments.float_dtype("param_dtype", param_dtype)
 
         def param(init: nnx.Initializer, *shape: int) -> nnx.Param:
@@ -125,8 +128,8 @@ class SoftmaxOutput(nnx.Module):
         """The loss from `jaxlstm.linear_cross_entropy`, as in `loss(x, labels, reduction="mean")`.
 
         `options` may hold its `reduction`, `where`, `ignore_index`, `class_weights`,
-        `label_smoothing`, `z_loss` and `chunk_size`. A `precision` or an `implementation` among
-        them replaces the layer's.
+        `label_smoothing`, `z_loss` and `chunk_size`. A `soft_cap`, a `precision` or an
+        `implementation` among them replaces the layer's.
         """
         return self._settings.loss(x, self._weights(), labels, **options)
 

@@ -199,20 +199,22 @@ void Rows(const ThreadPool& pool, Type type, int64_t outer, int64_t width, int64
 
 // In one call, and then in two, with and without the logits kept between them.
 void Output(const ThreadPool& pool, Type type, int64_t rows, int64_t inputs, int64_t classes) {
-  Array x(type, rows * inputs, 1), kernel(type, inputs * classes, 0.3f), bias(type, classes, 1);
-  Array class_weights(kWide, classes, 1), dloss(kWide, rows, 1), loss(kWide, rows);
-  Array dx(kWide, x.count), dkernel(kWide, kernel.count), dbias(kWide, classes);
+  Array x(type, rows * inputs, 1), kernel(type, inputs * classes, 0.3f);
+  const int64_t groups = rows % 17 ? 1 : 17;
+  Array bias(kWide, groups * classes, 1), class_weights(kWide, bias.count, 1);
+  Array dloss(kWide, rows, 1), loss(kWide, rows);
+  Array dx(kWide, x.count), dkernel(kWide, kernel.count), dbias(kWide, bias.count);
   Array logits(kWide, rows * classes);
   std::vector<int32_t> labels(rows);
   for (int32_t& label : labels) label = generator() % 5 ? generator() % classes : kIgnoredLabel;
   std::vector<LogSumExp> saved(rows);
   OutputLayer call{};
   call.rows = rows, call.inputs = inputs, call.classes = classes, call.most_rows = 300;
-  call.type = type, call.smoothing = 0.1f, call.z_loss = 0.01f;
-  call.x = x.data(), call.kernel = kernel.data(), call.bias = bias.data();
-  call.labels = labels.data(), call.class_weights = class_weights.floats();
+  call.type = type, call.smoothing = 0.1f, call.z_loss = 0.01f, call.soft_cap = groups > 1 ? 5 : 0;
+  call.x = x.data(), call.kernel = kernel.data(), call.bias = {bias.floats(), groups};
+  call.labels = labels.data(), call.class_weights = {class_weights.floats(), groups};
   call.dloss = dloss.floats(), call.loss = loss.floats(), call.saved = saved.data();
-  call.dx = dx.floats(), call.dkernel = dkernel.floats(), call.dbias = dbias.floats();
+  call.dx = dx.floats(), call.dkernel = dkernel.floats(), call.dbias = {dbias.floats(), groups};
   const auto run = [&](const OutputLayer& own) {
     RunOutputLayers(ActiveKernels(), pool, {own});
     for (const Array* a : {&loss, &dx, &dkernel, &dbias}) a->Print(type);
@@ -221,7 +223,7 @@ void Output(const ThreadPool& pool, Type type, int64_t rows, int64_t inputs, int
   for (float* kept : {logits.floats(), static_cast<float*>(nullptr)}) {
     call.transposed = !call.transposed, call.logits = kept;
     OutputLayer forward = call, backward = call;
-    forward.dloss = forward.dx = forward.dkernel = forward.dbias = backward.loss = nullptr;
+    forward.dloss = forward.dx = forward.dkernel = forward.dbias.data = backward.loss = nullptr;
     run(forward), run(backward);
   }
 }

@@ -34,6 +34,7 @@ struct LogitTile {
   float* const* logits;           // [rows] of [width]
   const float* bias = nullptr;    // [width], if the logits still lack it
   const float* shares = nullptr;  // [width]: what smoothing adds to the target, if anything
+  float soft_cap = 0;             // if there is one. It is applied whenever the bias is.
 };
 
 // What the tiles so far have shown of each row. Before the first it is kLowestFloat, -1 and 0.
@@ -62,7 +63,7 @@ struct RowKernels {
   void (*cross_entropy_backward)(const CrossEntropyBackward&, int64_t begin, int64_t end);
   void (*elementwise)(const Elementwise&, int64_t begin, int64_t end);
 
-  // For the output layer. The first adds the bias to a tile, and then the tile to the sums.
+  // For the output layer. The first applies the bias and the cap, and adds the tile to the sums.
   void (*add_logits)(const LogitTile&, const LogitSums&);
   void (*merge_logit_sums)(const LogitSums& from, int64_t begin, int64_t end,
                            const LogitSums& into);

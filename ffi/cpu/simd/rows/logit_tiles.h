@@ -28,9 +28,30 @@ void MergeLogitSums(const LogitSums& from, int64_t begin, int64_t end, const Log
   }
 }
 
+// Stands in for a bias or shares. They are read for every row, so adding it is quicker than a
+// branch.
+alignas(Vec) constexpr float kZeros[kTileClasses] = {};
+
+// Gives a capped tile its bias and its cap, in place. Returns the bias that a tile then still
+// lacks.
+__attribute__((noinline)) const float* ApplyCap(const LogitTile& tile) {
+  if (!tile.bias) return kZeros;
+  if (tile.soft_cap == 0) return tile.bias;
+  const Line<false> line{0, tile.width, nullptr};
+  const float* const bias = tile.bias;
+  const float cap = tile.soft_cap, inverse = 1 / cap;
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    float* const logits = tile.logits[row];
+    line.Write<F32>(logits, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return cap * Tanh((Load(logits, at, lanes) + Load(bias, at, lanes)) * inverse);
+    });
+  }
+  return kZeros;
+}
+
 void AddLogits(const LogitTile& tile, const LogitSums& sums) {
   const Line<false> line{0, tile.width, nullptr};
-  const float *const bias = tile.bias, *const shares = tile.shares;
+  const float *const bias = ApplyCap(tile), *const shares = tile.shares;
   for (int64_t first = 0; first < tile.rows; first += kLanes) {
     const int count = LanesUpTo(first, tile.rows);
     Vec by_lane[kLanes];
@@ -67,13 +88,12 @@ void LogsOfSums(float* others, int64_t count) {
   }
 }
 
-// The bias and the shares are read for every row, so it is quicker to add zeros than to branch.
 template <class Operand>
 void LogitGradients(const LogitTile& tile, const RowSlope* slopes, float* const* gradients,
                     float* dbias) {
   const Line<false> line{0, tile.width, nullptr};
-  alignas(Vec) static constexpr float kZeros[kTileClasses] = {};
-  const float* const bias = tile.bias ? tile.bias : kZeros;
+  const float* const bias = ApplyCap(tile);
+  const float cap = tile.soft_cap, inverse = cap == 0 ? 0 : 1 / cap;
   const float* const shares = tile.shares ? tile.shares : kZeros;
   Vec totals[kTileClasses / kLanes] = {};
   for (int64_t row = 0; row < tile.rows; ++row) {
@@ -90,15 +110,22 @@ void LogitGradients(const LogitTile& tile, const RowSlope* slopes, float* const*
     const Ints place = has_label ? static_cast<int32_t>(label) - LaneIndices() : Ints{} - 1;
     Vec at_label{};
     if (has_label) {  // p - 1 would cancel if p is close to 1
-      const Vec own = Splat(log_p(label, 1)[0]);
-      at_label = slope.on_label * Expm1OfNegative(own) + slope.on_all * ExpOfNegative(own);
+      const Vec of_label = Splat(log_p(label, 1)[0]);
+      at_label =
+          slope.on_label * Expm1OfNegative(of_label) + slope.on_all * ExpOfNegative(of_label);
     }
     const float on_p = slope.on_label + slope.on_all;
     const auto term = [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
       Prefetch<F32>(ahead, at);
       const Vec elsewhere = ExpOfNegative(log_p(at, lanes)) * on_p;
-      const Vec own = place == static_cast<int32_t>(at) ? at_label : elsewhere;
-      return line.Keep((own - Load(shares, at, lanes)) * slope.dloss, at, lanes, 0);
+      const Vec unsmoothed = place == static_cast<int32_t>(at) ? at_label : elsewhere;
+      Vec dlogit = (unsmoothed - Load(shares, at, lanes)) * slope.dloss;
+      if (cap !=
+          0) {  // The slope of the cap is 1 - tanh^2. In this form it is exactly 0 at the cap.
+        const Vec logit = Load(logits, at, lanes);
+        dlogit *= ((cap - logit) * inverse) * ((cap + logit) * inverse);
+      }
+      return line.Keep(dlogit, at, lanes, 0);
     };
     line.Walk(0, tile.width, term, [&](int64_t at, int, Vec value) JAXLSTM_LAMBDA {
       Store<Operand>(value, gradient, at);

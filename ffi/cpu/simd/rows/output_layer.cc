@@ -35,36 +35,70 @@ struct Layer : OutputLayer {
         gemm(kernels.gemm),
         row_kernels(kernels.rows),
         operand(gemm.Operand(type)),
-        wide_bias(RoundUp(classes, gemm.lanes)),
-        shares(smoothing > 0 ? classes : 0, smoothing / classes) {
-    gemm.widen(type, bias, classes, wide_bias.data());
-    for (size_t i = 0; class_weights && i < shares.size(); ++i) shares[i] *= class_weights[i];
-    all_shares = std::accumulate(shares.begin(), shares.end(), 0.0);
+        shares(smoothing > 0 ? class_weights.groups * classes : 0, smoothing / classes),
+        all_shares(class_weights.groups) {
+    if (shares.empty()) return;
+    for (size_t i = 0; class_weights.data && i < shares.size(); ++i) {
+      shares[i] *= class_weights.data[i];
+    }
+    for (int64_t group = 0; group < class_weights.groups; ++group) {
+      const float* const first = &shares[group * classes];
+      all_shares[group] = std::accumulate(first, first + classes, 0.0);
+    }
   }
 
-  bool IsClass(int32_t label) const { return label >= 0 && label < classes; }
-  float OnLabel(int32_t label) const {
-    return (1 - smoothing) * (class_weights ? class_weights[label] : 1);
+  // Which of so many groups a row is in.
+  int64_t GroupOf(int64_t row, int64_t groups) const {
+    return groups == 1 ? 0 : row / (rows / groups);
   }
+  template <class T>
+  T* OfRow(const ByClass<T>& values, int64_t row) const {
+    return values.data + GroupOf(row, values.groups) * classes;
+  }
+  // The first row after this one that may have another bias or other class weights.
+  int64_t EndOfGroups(int64_t row) const {
+    int64_t end = rows;
+    for (int64_t groups : {bias.groups, class_weights.groups}) {
+      end = std::min(end, (GroupOf(row, groups) + 1) * (rows / groups));
+    }
+    return end;
+  }
+
+  bool HasClass(int64_t row) const { return labels[row] >= 0 && labels[row] < classes; }
+  float OnLabel(int64_t row) const {
+    return (1 - smoothing) * (class_weights.data ? OfRow(class_weights, row)[labels[row]] : 1);
+  }
+  float AllShares(int64_t row) const { return all_shares[GroupOf(row, class_weights.groups)]; }
 
   const GemmKernels& gemm;
   const RowKernels& row_kernels;
   const Type operand;
-  const Scratch wide_bias;
-  std::vector<float> shares;  // the part of every row's target that smoothing gives each class
-  float all_shares;
+  // The part of a row's target that smoothing gives each class, grouped as the class weights are.
+  std::vector<float> shares;
+  std::vector<float> all_shares;  // their sum in each group
 };
 
 struct WeightSums {
-  float *kernel, *bias;  // each is null if it is not wanted
+  float* kernel;  // null if it is not wanted, as the bias's data is
+  ByClass<float> bias;
 };
 
 // Some live rows, and what the threads that divide their classes know of them.
 struct Chunk {
   explicit Chunk(int64_t capacity) : at_labels(capacity), slopes(capacity) {}
 
+  void Take(const Layer& layer, const int64_t* live_rows, int64_t count) {
+    rows = live_rows, size = count;
+    runs.clear();
+    for (int64_t begin = 0; begin < size; begin = runs.back().end) {
+      const int64_t next = layer.EndOfGroups(rows[begin]);
+      runs.push_back({begin, std::lower_bound(rows + begin, rows + size, next) - rows});
+    }
+  }
+
   const int64_t* rows = nullptr;
   int64_t size = 0;
+  std::vector<Range> runs;       // of rows that are in the same groups
   std::vector<float> at_labels;  // each is written by the thread that has the label's class
   std::vector<RowSlope> slopes;
 };
@@ -133,7 +167,9 @@ class ClassRange {
     if (sums.kernel) PlanKernelGradient();
   }
 
-  LogitSums sums() const { return {sums_[0], sums_[1], sums_[2]}; }
+  LogitSums sums(int64_t first = 0) const {
+    return {sums_[0] + first, sums_[1] + first, sums_[2] + first};
+  }
   const float* PartOfDx(int64_t n) const { return dx_[n]; }
 
   void Gather(const Chunk& chunk) {
@@ -153,7 +189,10 @@ class ClassRange {
     std::fill_n(sums().spread, chunk.size, 0.f);
     for (int64_t index = 0; index < tiles_; ++index) {
       const LogitTile tile = FindTile(chunk, index, /*is_formed=*/false);
-      layer_.row_kernels.add_logits(tile, sums());
+      for (const Range run : chunk.runs) {
+        layer_.row_kernels.add_logits(PartOf(tile, chunk, run, /*is_formed=*/false),
+                                      sums(run.begin));
+      }
       for (int64_t n = 0; n < chunk.size; ++n) {
         const uint64_t label = layer_.labels[chunk.rows[n]] - tile.first_class;
         if (label < static_cast<uint64_t>(tile.width)) chunk.at_labels[n] = tile.logits[n][label];
@@ -162,15 +201,21 @@ class ClassRange {
   }
 
   void AddGradients(const Chunk& chunk, bool is_first) {
-    float* const dbias = weight_sums_.bias;
-    if (dbias && is_first) std::fill(dbias + classes_.begin, dbias + classes_.end, 0.f);
+    const ByClass<float> dbias = weight_sums_.bias;
+    for (int64_t group = 0; dbias.data && is_first && group < dbias.groups; ++group) {
+      std::fill_n(dbias.data + group * layer_.classes + classes_.begin, classes_.size(), 0.f);
+    }
+    const bool is_formed = layer_.logits || holds_logits_;
     if (kernel_gradient_ && !layer_.transposed) kernel_gradient_->Gather(chunk.size, 0);
     // From the last tile to the first, since the logits that were formed last are still cached.
     for (int64_t index = tiles_ - 1; index >= 0; --index) {
-      const LogitTile tile = FindTile(chunk, index, /*is_formed=*/layer_.logits || holds_logits_);
-      layer_.row_kernels.logit_gradients(layer_.operand, tile, chunk.slopes.data(),
-                                         dlogit_rows_.data(),
-                                         dbias ? dbias + tile.first_class : nullptr);
+      const LogitTile tile = FindTile(chunk, index, is_formed);
+      for (const Range run : chunk.runs) {
+        layer_.row_kernels.logit_gradients(
+            layer_.operand, PartOf(tile, chunk, run, is_formed), &chunk.slopes[run.begin],
+            &dlogit_rows_[run.begin],
+            dbias.data ? layer_.OfRow(dbias, chunk.rows[run.begin]) + tile.first_class : nullptr);
+      }
       if (kernel_gradient_) AddKernelGradient(tile, /*accumulate=*/!is_first);
       if (!layer_.dx) continue;
       to_dx_.Multiply(TileClasses(index), dlogit_rows_.data(), dx_rows_.data(), chunk.size,
@@ -196,10 +241,18 @@ class ClassRange {
       to_logits_.Multiply(classes, x_rows_.data(), logit_rows_.data(), chunk.size,
                           /*accumulate=*/false);
     }
-    LogitTile tile{chunk.size, classes.begin, classes.size(), logit_rows_.data()};
-    if (!is_formed) tile.bias = layer_.wide_bias.data() + classes.begin;
-    if (!layer_.shares.empty()) tile.shares = layer_.shares.data() + classes.begin;
-    return tile;
+    return {chunk.size, classes.begin, classes.size(), logit_rows_.data()};
+  }
+
+  // One run of a tile's rows, with what the row kernels are to apply to it.
+  LogitTile PartOf(const LogitTile& tile, const Chunk& chunk, Range run, bool is_formed) const {
+    const int64_t row = chunk.rows[run.begin];
+    const ByClass<const float> shares{layer_.shares.data(), layer_.class_weights.groups};
+    LogitTile part{run.size(), tile.first_class, tile.width, tile.logits + run.begin};
+    if (!is_formed) part.bias = layer_.OfRow(layer_.bias, row) + tile.first_class;
+    if (!layer_.shares.empty()) part.shares = layer_.OfRow(shares, row) + tile.first_class;
+    part.soft_cap = layer_.soft_cap;
+    return part;
   }
 
   // The gradient of a transposed kernel is the same product, with its two operands exchanged.
@@ -251,14 +304,14 @@ void FinishLosses(const Layer& layer, const ClassRanges& ranges, const Chunk& ch
   layer.row_kernels.logs_of_sums(sums.others + part.begin, part.size());
   for (int64_t n = part.begin; n < part.end; ++n) {
     const int64_t row = chunk.rows[n];
-    if (!layer.IsClass(layer.labels[row])) {
+    if (!layer.HasClass(row)) {
       layer.loss[row] = kNaN, layer.saved[row] = {};
       continue;
     }
     const float largest = sums.largest[n], log_sum = sums.others[n], total = largest + log_sum;
-    const float on_label = layer.OnLabel(layer.labels[row]);
+    const float on_label = layer.OnLabel(row), all_shares = layer.AllShares(row);
     // A term whose weight is 0 is left out, since it may be infinite.
-    float loss = (layer.all_shares * largest - sums.spread[n]) + layer.all_shares * log_sum;
+    float loss = (all_shares * largest - sums.spread[n]) + all_shares * log_sum;
     if (on_label != 0) loss += on_label * (largest - chunk.at_labels[n] + log_sum);
     if (layer.z_loss != 0) loss += layer.z_loss * total * total;
     layer.loss[row] = loss, layer.saved[row] = {largest, log_sum};
@@ -268,15 +321,14 @@ void FinishLosses(const Layer& layer, const ClassRanges& ranges, const Chunk& ch
 void FindSlopes(const Layer& layer, Chunk& chunk, Range part) {
   for (int64_t n = part.begin; n < part.end; ++n) {
     const int64_t row = chunk.rows[n];
-    const int32_t label = layer.labels[row];
-    const bool is_class = layer.IsClass(label);
+    const bool is_class = layer.HasClass(row);
     RowSlope& slope = chunk.slopes[n];
     slope.saved = layer.saved[row];
-    slope.label = label;
+    slope.label = layer.labels[row];
     slope.dloss = is_class ? layer.dloss[row] : kNaN;
-    slope.on_label = is_class ? layer.OnLabel(label) : 0;
+    slope.on_label = is_class ? layer.OnLabel(row) : 0;
     slope.on_all =
-        layer.all_shares + 2 * layer.z_loss * (slope.saved.largest + slope.saved.log_sum);
+        layer.AllShares(row) + 2 * layer.z_loss * (slope.saved.largest + slope.saved.log_sum);
   }
 }
 
@@ -288,8 +340,8 @@ void RunByClass(const Layer& layer, const int64_t* rows, int64_t count, int64_t 
   ClassRanges ranges(team.size());
   Chunk chunk(capacity);
   for (int64_t index = 0; index < chunks; ++index) {
-    const Range own = Part(count, chunks, index);
-    chunk.rows = rows + own.begin, chunk.size = own.size();
+    const Range taken = Part(count, chunks, index);
+    chunk.Take(layer, rows + taken.begin, taken.size());
     team.Run([&](int thread) {
       if (index == 0) {
         const auto [begin, end] = Part(CeilDiv(layer.classes, lanes), team.size(), thread);
@@ -321,20 +373,20 @@ void RunByClass(const Layer& layer, const int64_t* rows, int64_t count, int64_t 
 // Each thread takes all the classes of its own rows, and sums weight gradients of its own.
 void RunByRow(const Layer& layer, const std::vector<int64_t>& rows, int64_t most_rows, Team& team) {
   const int64_t weights = layer.dkernel ? layer.inputs * layer.classes : 0;
-  const int64_t biases = layer.dbias ? layer.classes : 0;
+  const int64_t biases = layer.dbias.data ? layer.dbias.groups * layer.classes : 0;
   const ScratchMatrix kernels(team.size() - 1, weights), bias(team.size() - 1, biases);
   team.Run([&](int thread) {
     WeightSums sums{layer.dkernel, layer.dbias};
     if (thread > 0 && sums.kernel) sums.kernel = kernels[thread - 1];
-    if (thread > 0 && sums.bias) sums.bias = bias[thread - 1];
-    const Range own = Part(rows.size(), team.size(), thread);
+    if (thread > 0 && sums.bias.data) sums.bias.data = bias[thread - 1];
+    const Range taken = Part(rows.size(), team.size(), thread);
     Team alone;
-    RunByClass(layer, rows.data() + own.begin, own.size(), most_rows, sums, alone);
+    RunByClass(layer, rows.data() + taken.begin, taken.size(), most_rows, sums, alone);
   });
   team.Run([&](int thread) {
     for (int i = 1; i < team.size(); ++i) {
       Add(kernels[i - 1], Part(weights, team.size(), thread), layer.dkernel);
-      Add(bias[i - 1], Part(biases, team.size(), thread), layer.dbias);
+      Add(bias[i - 1], Part(biases, team.size(), thread), layer.dbias.data);
     }
   });
 }
@@ -374,7 +426,7 @@ void RunOne(const Kernels& kernels, const ThreadPool& pool, const OutputLayer& c
   const int64_t rows = live.size();
   if (rows == 0) {
     if (call.dkernel) std::fill_n(call.dkernel, weights, 0.f);
-    if (call.dbias) std::fill_n(call.dbias, call.classes, 0.f);
+    if (call.dbias.data) std::fill_n(call.dbias.data, call.dbias.groups * call.classes, 0.f);
     return;
   }
   const Layer layer(kernels, call);
@@ -405,8 +457,8 @@ void RunOutputLayers(const Kernels& kernels, const ThreadPool& pool,
   // No call can keep all the threads busy, so they take whole calls.
   Team team(pool, ThreadsFor(calls.front(), count * rows, std::min(count, pool.threads)));
   team.Run([&](int thread) {
-    const Range own = Part(count, team.size(), thread);
-    for (int64_t i = own.begin; i < own.end; ++i) RunOne(kernels, {1, nullptr}, calls[i]);
+    const Range taken = Part(count, team.size(), thread);
+    for (int64_t i = taken.begin; i < taken.end; ++i) RunOne(kernels, {1, nullptr}, calls[i]);
   });
 }
 
