@@ -27,9 +27,19 @@ class Carry(NamedTuple):
     lstm: tuple[jaxlstm.Carry, ...]
 
 
+def fourier(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    """Filters that start as pairs of a cosine and a sine, at evenly spaced frequencies."""
+    taps, _, width = shape
+    pair, is_sine = np.divmod(np.arange(width), 2)
+    turns = np.arange(taps)[:, None, None] * pair / width - is_sine / 4
+    return jnp.asarray(np.cos(2 * np.pi * turns) / np.sqrt(taps), dtype)
+
+
 class Model(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.filters = nnx.Conv(1, width, 2 * OVERLAP, OVERLAP, padding="VALID", rngs=rngs)
+        self.filters = nnx.Conv(
+            1, width, 2 * OVERLAP, OVERLAP, padding="VALID", kernel_init=fourier, rngs=rngs
+        )
         self.first = nnx.Conv(width, width, 3, 2, rngs=rngs)
         self.depthwise = nnx.Conv(width, width, 3, feature_group_count=width, rngs=rngs)
         self.second = nnx.Conv(width, width, 3, 2, rngs=rngs)
@@ -93,9 +103,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, count = parser.add_argument, training.positive(int)
     add("--width", type=count, default=128, help="the channels, and the LSTM's units")
-    add("--steps", type=count, default=300, help="of training")
+    add("--steps", type=count, default=200, help="of training")
     add("--batch", type=count, default=32)
-    add("--learning-rate", type=training.positive(float), default=3e-3)
+    add("--learning-rate", type=training.positive(float), default=1e-3)
     add("--int8", action="store_true", help="serve the LSTM and the head in int8")
     add("--streams", type=count, default=1, help="how many each call serves")
     add("--clips", type=count, default=500, help="how many each stream plays")

@@ -14,7 +14,7 @@ import stream
 
 
 def test_it_learns_and_streams(capsys, lenient):
-    flags = "--width 16 --steps 250 --learning-rate 0.01 --streams 3 --clips 50 --int8"
+    flags = "--width 64 --steps 100 --streams 3 --clips 50 --int8"
     with jax.default_device(jax.devices("cpu")[0]):
         stream.main(flags.split())
     output = capsys.readouterr().out

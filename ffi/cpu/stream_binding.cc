@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <stdexcept>
 #include <thread>
 
@@ -48,6 +49,19 @@ void Run(Stream& stream) {
   stream.Run();
 }
 
+// Copies the bytes of a frame into the first buffer, in a fraction of NumPy's time, and runs. It
+// returns false, and does nothing, unless they lie side by side and are as many.
+bool RunOn(Stream& stream, nb::handle frame) {
+  const simd::Memory& memory = stream.buffer(0);
+  Py_buffer view;
+  if (PyObject_GetBuffer(frame.ptr(), &view, PyBUF_SIMPLE) != 0) return PyErr_Clear(), false;
+  const bool fits = view.len == memory.bytes;
+  if (fits) std::memcpy(memory.data, view.buf, view.len);
+  PyBuffer_Release(&view);
+  if (fits) Run(stream);
+  return fits;
+}
+
 nb::ndarray<nb::numpy, uint8_t> BytesOf(Stream& stream, size_t index) {
   const simd::Memory& memory = stream.buffer(index);
   return {memory.data, {static_cast<size_t>(memory.bytes)}, nb::find(stream)};
@@ -60,6 +74,7 @@ void ExportStream(nb::module_& module) {
       .def("__init__", Build)
       .def(nb::init<const Stream&>())
       .def("run", Run)
+      .def("run_on", RunOn)
       .def("bytes_of", BytesOf);
 }
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class Cell:
     """A Flax cell, as each library's drop-in reaches it.
 
     Attributes:
-        has_flax_call: Whether its class has the `__call__` of one of Flax's LSTM and GRU cells.
+        plain_kind: Which of Flax's cells its class has the `__call__` of, if any.
         first_carry: From the shape of one step's input.
         seeming: What the cell would be if it were standard, or None if it is plainly not.
         probe: From a carry and one step's input. It is None if the variables differ in each step.
@@ -32,11 +32,17 @@ class Cell:
     """
 
     module: Any
-    has_flax_call: bool
+    plain_kind: Literal["lstm", "gru"] | None
     first_carry: Callable[[tuple[int, ...]], Any]
     seeming: Callable[[], StandardCell | None]
     probe: Callable[[Any, jax.ShapeDtypeStruct], Probe] | None
     scan: Callable[[str], stepping.Scan]
+
+
+def plain_kind(cell: object, lstms: Iterable[type], gru: type) -> Literal["lstm", "gru"] | None:
+    if any(type(cell).__call__ is lstm.__call__ for lstm in lstms):
+        return "lstm"
+    return "gru" if type(cell).__call__ is gru.__call__ else None
 
 
 def options(rnn: Any, **given: bool | None) -> dict[str, bool]:
@@ -56,12 +62,11 @@ def run(cell: Cell, inputs: Any, carry: Any, implementation: str, **settings: An
     # Flax's cells rely on JAX's default promotion.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         standard = cell.seeming() if feature_axes == 1 else None
-        is_plain = standard is not None and cell.has_flax_call
-        carry = _checked(carry, standard.is_gru) if standard and is_plain else carry
+        carry = _checked(carry, cell.plain_kind == "gru") if cell.plain_kind else carry
         try:
             found = cell.probe(carry, x) if cell.probe else None
         except (TypeError, ValueError, FlaxError):
-            if standard and is_plain and all(standard.activations()):
+            if standard and cell.plain_kind and all(standard.activations()):
                 # The kernels' checks name a wrong shape more clearly than the cell's products do.
                 check = functools.partial(_on_kernels, standard, implementation="xla", **settings)
                 jax.eval_shape(check, inputs, carry)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -69,17 +69,20 @@ class Stream(Generic[Carry, Frame, Output]):
 
     def __call__(self, frame: Frame) -> Output:
         """Takes one step, and returns its output in new NumPy arrays."""
-        arrays = self._of_frame.check(frame)
         if not self._lock.acquire(False):
             _refuse_second_use()
         try:
-            if self._is_bare:  # the same as below, in a third of the time
-                self._frames[0][...] = arrays[0]
-                self._run()
+            # The usual frame is one array that lies as its buffer does, and needs no more checks.
+            if not (
+                type(frame) is np.ndarray
+                and (frame.shape, frame.dtype) == self._usual
+                and self._native.run_on(frame)
+            ):
+                for view, array in zip(self._frames, self._of_frame.check(frame), strict=True):
+                    view[...] = array
+                self._native.run()
+            if self._gives_one_array:
                 return self._outputs[0].copy()  # type: ignore[return-value]
-            for view, array in zip(self._frames, arrays, strict=True):
-                view[...] = array
-            self._run()
             return self._built.output_structure.unflatten([y.copy() for y in self._outputs])
         finally:
             self._lock.release()
@@ -120,10 +123,13 @@ class Stream(Generic[Carry, Frame, Output]):
         )
 
     def _attach(self, native: NativeStream) -> None:
-        self._native, self._run, self._lock = native, native.run, threading.Lock()
+        self._native, self._lock = native, threading.Lock()
         self._frames = [slot.view(native) for slot in self._built.frames]
         self._outputs = [slot.first_view(native) for slot in self._built.outputs]
-        self._is_bare = self._built.output_structure == _ARRAY and len(self._frames) == 1
+        self._gives_one_array = self._built.output_structure == _ARRAY
+        self._usual: tuple[object, ...] = ()
+        if self._of_frame.structure == _ARRAY and self._frames[0].flags.c_contiguous:
+            self._usual = self._of_frame.leaves[0].shape, self._frames[0].dtype
 
     def _write_carry(self, arrays: Sequence[np.ndarray]) -> None:
         with self._in_use():
@@ -155,6 +161,8 @@ class _Leaf(NamedTuple):
     dtypes: tuple[np.dtype, np.dtype]
 
     def check(self, value: object) -> np.ndarray:
+        if type(value) is np.ndarray and value.shape == self.shape and value.dtype in self.dtypes:
+            return value
         array, wanted = np.asarray(keys.unwrapped(value)), self.dtypes[0]
         if type(value) in _PYTHON_NUMBERS and jnp.isdtype(wanted, _PYTHON_NUMBERS[type(value)]):
             array = np.asarray(value, self.dtypes[1])
@@ -173,7 +181,6 @@ class _Expected(NamedTuple):
     name: str
     structure: Structure
     leaves: list[_Leaf]
-    is_bare: bool
 
     @classmethod
     def like(cls, name: str, example: object) -> "_Expected":
@@ -185,24 +192,15 @@ class _Expected(NamedTuple):
             )
             dtypes = array.dtype, jax.dtypes.canonicalize_dtype(array.dtype)
             leaves.append(_Leaf(name + jax.tree_util.keystr(path), array.shape, dtypes))
-        return cls(name, structure, leaves, structure == _ARRAY)
+        return cls(name, structure, leaves)
 
     def check(self, tree: object) -> list[np.ndarray]:
         """Returns its leaves."""
-        if self.is_bare:
-            values: list[Any] = [tree]
-        else:
-            try:
-                values = self.structure.flatten_up_to(tree)
-            except ValueError:
-                raise TypeError(
-                    f"`{self.name}` must have the structure {self.structure}, as when the Stream "
-                    f"was built, but has {structure_of(tree)}."
-                ) from None
-        index = 0  # `enumerate` and `zip` would each cost as much as a small model's step
-        for value in values:
-            _, shape, dtypes = leaf = self.leaves[index]
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype not in dtypes:
-                values[index] = leaf.check(value)
-            index += 1  # noqa: SIM113
-        return values
+        try:
+            values = self.structure.flatten_up_to(tree)
+        except ValueError:
+            raise TypeError(
+                f"`{self.name}` must have the structure {self.structure}, as when the Stream was "
+                f"built, but has {structure_of(tree)}."
+            ) from None
+        return list(map(_Leaf.check, self.leaves, values))

@@ -19,8 +19,6 @@ from jaxlstm._layers.standard_cells import Probe, StandardCell
 from jaxlstm._loops import api
 from jaxlstm._runtime import arguments
 
-_CELLS = nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell
-
 # The layer and the parameter in which a cell keeps each block of our weights.
 _LSTM_PATHS = LSTMWeights(
     kernel=[(f"i{gate}", "kernel") for gate in "ifgo"],
@@ -87,7 +85,7 @@ class RNN(nn.RNN):
         key = jax.random.key(0) if init_key is None else init_key
         cell = drop_in.Cell(
             self.cell,
-            any(type(self.cell).__call__ is kind.__call__ for kind in _CELLS),
+            drop_in.plain_kind(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell], nn.GRUCell),
             functools.partial(self.cell.initialize_carry, key),
             functools.partial(_seeming, self.cell),
             None if self.variable_axes else functools.partial(_probe, self),
@@ -97,7 +95,7 @@ class RNN(nn.RNN):
 
 
 def _seeming(cell: Any) -> StandardCell | None:
-    if not isinstance(cell, _CELLS):
+    if not isinstance(cell, nn.LSTMCell | nn.OptimizedLSTMCell | nn.GRUCell):
         return None
     paths = _GRU_PATHS if isinstance(cell, nn.GRUCell) else _LSTM_PATHS
     saved = cell.variables.get("params", {})

@@ -105,7 +105,7 @@ class RNN(nnx.RNN):
         is_scanned = any(axis not in (None, nnx.Carry) for _, axis in self.state_axes.items())
         cell = drop_in.Cell(
             self.cell,
-            any(type(self.cell).__call__ is kind.__call__ for kind in _LINEARS),
+            drop_in.plain_kind(self.cell, [nnx.LSTMCell, nnx.OptimizedLSTMCell], nnx.GRUCell),
             functools.partial(self._initial_carry, rngs=rngs),
             functools.partial(_seeming, self.cell),
             None if is_scanned else functools.partial(_probe, self.cell),

@@ -14,6 +14,9 @@ using namespace prices;
 
 constexpr double kVector = 2.5;  // cycles for an instruction on one vector, on average
 
+// For a stream to use helpers at all. They may be asleep, or on a far core.
+constexpr double kStreamHelpers = 6e3;
+
 constexpr int64_t kTileBytes = 24 << 10, kMostTileRows = 64;
 constexpr int64_t kMostRowsOfAThread = 64;  // more would gain nothing, and leave its cache
 // A sum rewrites its whole result for each chunk, so it needs more tokens than a product does.
@@ -91,7 +94,8 @@ LoopPlan PlanLoop(const GemmKernels& gemm, const Loop& loop, int64_t most_thread
   LoopPlan plan{Split::kModels, 1, 0, 0, 0, loop.models * alone};
   double least = plan.cycles;
   for (int threads = 2; threads <= most_threads; ++threads) {
-    const double starting = is_stream ? threads * kMeeting : kWaking + (threads - 1) * kHelper;
+    const double starting =
+        is_stream ? kStreamHelpers + threads * kMeeting : kWaking + (threads - 1) * kHelper;
     const auto consider = [&](Split split, double cycles) {
       if (starting + cycles >= least) return;
       least = starting + cycles, plan.split = split, plan.threads = threads;
