@@ -74,7 +74,7 @@ class Stream(Generic[Carry, Frame, Output]):
         try:
             # The usual frame is one array that lies as its buffer does, and needs no more checks.
             if not (
-                type(frame) is np.ndarray
+                isinstance(frame, np.ndarray)
                 and (frame.shape, frame.dtype) == self._usual
                 and self._native.run_on(frame)
             ):
