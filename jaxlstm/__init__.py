@@ -1,4 +1,4 @@
-"""Fused LSTM, GRU and softmax kernels for JAX. Flax layers are in `nnx` and `linen`."""
+"""Fused recurrent cells and softmax for JAX. Flax layers are in `nnx` and `linen`."""
 
 import importlib
 from types import ModuleType
@@ -17,7 +17,7 @@ from jaxlstm._runtime.features import Features, export_checks, features
 from jaxlstm._runtime.int8 import QuantizedMatrix
 from jaxlstm._softmax.api import log_softmax, softmax, softmin
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "Carry",
