@@ -150,7 +150,9 @@ class Trainer:
             }
 
         self.state, self._data, self._samples, self._unit = state, data, samples, unit
-        self._run = jax.jit(run).lower(state, data, 0, 1).compile()
+        state = jax.device_put(state)
+        where = jax.tree.map(lambda array: array.sharding, state)  # so that the next call fits
+        self._run = jax.jit(run, out_shardings=(where, None)).lower(state, data, 0, 1).compile()
         self._speedometer = jaxlstm.tensorboard.Speedometer(log, every=STEPS_PER_CALL, unit=unit)
 
     def train(self, first: int, last: int) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import optax
 import training
 from flax import nnx
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxlstm
 
@@ -99,6 +100,15 @@ def prepare(
     return training.make_step(loss_of, optimizer), state
 
 
+def spread(state: training.State, batches: tuple, devices: int) -> tuple[training.State, tuple]:
+    """Gives each device some rows of the carry and of every batch, and a copy of the rest."""
+    mesh = jax.make_mesh((devices,), ("rows",), (AxisType.Auto,))
+    copied, of_carry, of_batches = (
+        NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], ["rows"], [None, "rows"])
+    )
+    return jax.device_put((state, batches), (training.State(copied, copied, of_carry), of_batches))
+
+
 @nnx.jit
 def total_loss(model: Model, batches: tuple) -> jax.Array:
     def step(carry: Any, batch: tuple) -> tuple[Any, jax.Array]:
@@ -130,11 +140,16 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--flax", action="store_true", help="run on Flax's RNN and Optax's loss")
     add("--steps", type=count, help="stop after this step, if the epochs last that long")
     add("--eval-tokens", type=count, help="score only this many validation and test tokens")
+    add("--devices", type=count, default=1, help="split each batch over this many")
     add("--checkpoints", type=pathlib.Path, help="a folder to save to and resume from")
     parser.set_defaults(**PRESETS[parser.parse_args(argv).preset])
     args = parser.parse_args(argv)
     if not 0 <= args.dropout < 1:
         parser.error(f"argument --dropout: must be in [0, 1), not {args.dropout}")
+    if args.devices > jax.device_count() or args.batch % args.devices:
+        parser.error(
+            f"argument --devices: must divide --batch, and be at most {jax.device_count()}"
+        )
     if args.flax and args.implementation != "auto":
         parser.error("argument --flax: not allowed with --implementation")
     return args
@@ -173,7 +188,8 @@ def main(argv: list[str] | None = None) -> None:
             validation = evaluate(model, data.tokens["validation"], args)[1]
         else:
             tokens = data.tokens["train"][: epoch_steps * words + 1]
-            batches = jax.device_put(corpus.batches(tokens, args.batch, args.window))
+            batches = corpus.batches(tokens, args.batch, args.window)
+            state, batches = spread(state, batches, args.devices)
             trainer = training.Trainer(step, state, batches, log, words, "words")
             for epoch in range(done // epoch_steps, -(-last // epoch_steps)):
                 first, done = done, min((epoch + 1) * epoch_steps, last)

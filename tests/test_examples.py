@@ -168,6 +168,7 @@ def test_a_bad_file_is_refused_in_one_line(tmp_path, example, name, content, mes
         (char_lm, "--steps 0", "--steps: must be positive, not 0"),
         (policy, "--learning-rate nan", "--learning-rate: must be positive"),
         (word_lm, "--dropout 1", "--dropout: must be in [0, 1)"),
+        (word_lm, "--devices 3", "--devices: must divide --batch"),
         (word_lm, "--flax --implementation xla", "not allowed with --implementation"),
     ],
 )
@@ -262,6 +263,13 @@ def test_word_lm_on_flax_is_the_same_model(tie):
         nnx.update(model, state.params)
         losses[flax].append(word_lm.total_loss(model, batches))
     np.testing.assert_allclose(losses["--flax"], losses[""], rtol=1e-5)
+
+
+@pytest.mark.skipif(backends.ON_GPU, reason="needs several devices")
+def test_word_lm_on_two_devices(run):
+    flags = f"{WORD_LM} --batch 4 --steps 5 --devices"
+    one, two = (figure("test perplexity", run(word_lm, f"{flags} {count}")) for count in (1, 2))
+    assert two == pytest.approx(one, abs=0.011)  # it is printed to two places
 
 
 def test_word_lm_learns_its_own_text_in_bfloat16(run):
