@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from jaxlstm import vecmath
 from jaxlstm._cells.any_cell import explain, gates_and_states, quantize, zero_carry
@@ -12,6 +13,7 @@ from jaxlstm._extras.clipping import clip_by_average_norm
 from jaxlstm._extras.crelu import crelu
 from jaxlstm._loops.api import explain_loops, fuse, scan
 from jaxlstm._loops.stream import Stream
+from jaxlstm._runtime.arguments import Implementation as Implementation  # for annotations
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm._runtime.features import Features, export_checks, features
 from jaxlstm._runtime.int8 import QuantizedMatrix
@@ -52,8 +54,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Imports the layers and tools, and what they depend on, on first use."""
-    if name in ("convert", "linen", "nnx", "tensorboard"):
-        return importlib.import_module(f"jaxlstm.{name}")
-    raise AttributeError(f"module 'jaxlstm' has no attribute {name!r}")
+if TYPE_CHECKING:  # which must not see `__getattr__`, or a misspelt name would pass for a module
+    from jaxlstm import convert as convert
+    from jaxlstm import linen as linen
+    from jaxlstm import nnx as nnx
+    from jaxlstm import tensorboard as tensorboard
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports the layers and tools, and what they depend on, on first use."""
+        if name in ("convert", "linen", "nnx", "tensorboard"):
+            return importlib.import_module(f"jaxlstm.{name}")
+        raise AttributeError(f"module 'jaxlstm' has no attribute {name!r}")

@@ -56,7 +56,7 @@ class Speedometer:
         self._total_samples = self._total_seconds = 0.0
 
     def __call__(
-        self, step: int, metrics: Mapping[str, Any], *, samples: ArrayLike
+        self, step: int, metrics: Mapping[str, ArrayLike], *, samples: ArrayLike
     ) -> dict[str, float] | None:
         """Records a step, and returns the values that it logged, if it did.
 
@@ -130,7 +130,7 @@ class ValidationLogger:
         self._scalars = _Scalars(writer, prefix)
 
     def __call__(
-        self, step: int, metrics: Mapping[str, Any], *, weights: Any = None
+        self, step: int, metrics: Mapping[str, ArrayLike], *, weights: object = None
     ) -> dict[str, float]:
         """Logs the mean of each metric, and returns those means.
 
@@ -177,7 +177,7 @@ def _snapshot(value: ArrayLike) -> ArrayLike:
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
 
 
-def _name(name: str, value: Any) -> str:
+def _name(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"`{name}` must be a string, but is {value!r}.")
     if not value:
@@ -185,7 +185,7 @@ def _name(name: str, value: Any) -> str:
     return value
 
 
-def _check(step: Any, metrics: Any) -> None:
+def _check(step: object, metrics: object) -> None:
     """Checks what can be checked without waiting for the device."""
     if not isinstance(metrics, Mapping):
         raise TypeError(f"`metrics` must map names to values, but is a {type(metrics).__name__}.")
@@ -201,21 +201,21 @@ def _label(name: str) -> str:
     return f"metrics[{name!r}]"
 
 
-def _metric(name: str, value: Any) -> Any:
+def _metric(name: str, value: object) -> Any:
     result = _numbers(_label(name), value)
     if not result.size:
         raise ValueError(f"`{_label(name)}` must hold at least one value, but is empty.")
     return result
 
 
-def _amounts(name: str, value: Any) -> np.ndarray:
+def _amounts(name: str, value: object) -> np.ndarray:
     result = _numbers(name, value)
     if (is_bad := ~np.isfinite(result) | (result < 0)).any():
         raise ValueError(f"`{name}` must be finite and at least 0, but has {result[is_bad][0]}.")
     return result
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def _numbers(name: str, value: object) -> np.ndarray:
     """The value on the host, in float64 so that sums of 16-bit values lose nothing."""
     try:
         return np.asarray(value).astype(np.float64, casting="same_kind")

@@ -8,12 +8,13 @@ Each takes an array of any float type, and returns that type. `implementation` i
 import jax
 from jax.typing import ArrayLike
 
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._vecmath.api import apply as _apply
 
 __all__ = ["erf", "exp", "log", "sigmoid", "tanh"]
 
 
-def exp(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+def exp(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """e to the power x.
 
     Example:
@@ -23,7 +24,7 @@ def exp(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
     return _apply("exp", x, implementation)
 
 
-def log(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+def log(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """The natural logarithm.
 
     Example:
@@ -33,7 +34,7 @@ def log(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
     return _apply("log", x, implementation)
 
 
-def erf(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+def erf(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """The error function.
 
     Example:
@@ -43,7 +44,7 @@ def erf(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
     return _apply("erf", x, implementation)
 
 
-def tanh(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+def tanh(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """The hyperbolic tangent.
 
     Example:
@@ -53,7 +54,7 @@ def tanh(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
     return _apply("tanh", x, implementation)
 
 
-def sigmoid(x: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+def sigmoid(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """1 / (1 + exp(-x)).
 
     Example:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Protocol, overload, runtime_checkable
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
@@ -11,20 +11,29 @@ from jaxlstm._cells import gru, lstm
 from jaxlstm._recurrence import dispatch, run, validation
 from jaxlstm._runtime import arguments, int8, sharding
 from jaxlstm._runtime.dispatch import Explanation
+from jaxlstm._runtime.int8 import Matrix, QuantizedMatrix
 
 # Each module has GATES, and the functions check_weights, zeros and prepare.
 _MODULES = {lstm.LSTMWeights: lstm, gru.GRUWeights: gru}
 
-Weights = TypeVar("Weights", lstm.LSTMWeights, gru.GRUWeights)
+Weights = lstm.LSTMWeights[Matrix] | gru.GRUWeights[Matrix]
 
 
 @runtime_checkable
 class Layer(Protocol):
     """An `LSTM` or a `GRU` of `jaxlstm.nnx` or `jaxlstm.linen`."""
 
-    def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation: ...
+    def _explain(self, x: jax.Array, platform: str, **options: object) -> Explanation: ...
 
 
+@overload
+def quantize(
+    weights: lstm.LSTMWeights[Matrix], int8_input: bool = False
+) -> lstm.LSTMWeights[QuantizedMatrix]: ...
+@overload
+def quantize(
+    weights: gru.GRUWeights[Matrix], int8_input: bool = False
+) -> gru.GRUWeights[QuantizedMatrix]: ...
 def quantize(weights: Weights, int8_input: bool = False) -> Weights:
     """The same weights for inference, with matrices in int8, at a quarter of float32's bytes.
 
@@ -51,7 +60,9 @@ def quantize(weights: Weights, int8_input: bool = False) -> Weights:
     return weights._replace(**quantize_fields("weights", weights, int8_input))
 
 
-def quantize_fields(name: str, weights: Any, int8_input: bool) -> dict[str, int8.QuantizedMatrix]:
+def quantize_fields(
+    name: str, weights: Weights, int8_input: bool
+) -> dict[str, int8.QuantizedMatrix]:
     """The matrices of weights whose shapes fit, quantised. Errors call the weights `name`."""
     matrices = validation.matrices_of(weights)
     for field, value in weights._asdict().items():
@@ -82,11 +93,23 @@ def quantize_matrix(
     return int8.quantize(name, sharding.replicated(matrix, last_axes=2), groups)
 
 
+@overload
 def zero_carry(
-    weights: lstm.LSTMWeights | gru.GRUWeights,
+    weights: lstm.LSTMWeights[Matrix],
     batch_shape: int | Sequence[int] = (),
     dtype: DTypeLike | None = None,
-) -> Any:
+) -> lstm.Carry: ...
+@overload
+def zero_carry(
+    weights: gru.GRUWeights[Matrix],
+    batch_shape: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+) -> jax.Array: ...
+def zero_carry(
+    weights: Weights,
+    batch_shape: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+) -> lstm.Carry | jax.Array:
     """A carry of zeros, as `lstm` or `gru` returns it: a `Carry`, or one array.
 
     Args:
@@ -106,7 +129,10 @@ def zero_carry(
 
 
 def gates_and_states(
-    x: ArrayLike, weights: lstm.LSTMWeights | gru.GRUWeights, carry: Any = None, **options: Any
+    x: ArrayLike,
+    weights: Weights,
+    carry: ArrayLike | Sequence[ArrayLike] | None = None,
+    **options: object,
 ) -> dict[str, jax.Array]:
     """Runs `lstm` or `gru`, and returns the gates and the state after every step.
 
@@ -116,7 +142,7 @@ def gates_and_states(
         x: As in `lstm`.
         weights: They say which of the two functions is meant.
         carry: As in that function.
-        **options: Any other arguments of that function, except `implementation`,
+        **options: object other arguments of that function, except `implementation`,
             `checkpoint_every` and `return_sequences`.
 
     Returns:
@@ -135,11 +161,11 @@ def gates_and_states(
 
 
 def explain(
-    x: Any,
-    weights: lstm.LSTMWeights | gru.GRUWeights | Layer,
+    x: ArrayLike | jax.ShapeDtypeStruct,
+    weights: Weights | Layer,
     *,
     platform: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Explanation:
     """Says which implementation `lstm`, `gru` or a layer would run, and why, or raises as it would.
 
@@ -152,7 +178,7 @@ def explain(
             may stand here. The reason then has a line for each of its layers, and if they differ,
             the implementation lists theirs, as in "simd, xla".
         platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
-        **options: Any other arguments of that function, or of a call of the layer.
+        **options: object other arguments of that function, or of a call of the layer.
 
     Example:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
@@ -178,7 +204,7 @@ def explain(
     return explanations[0]
 
 
-def _module_of(weights: Any) -> ModuleType:
+def _module_of(weights: object) -> ModuleType:
     for container, module in _MODULES.items():
         if isinstance(weights, container):
             return module

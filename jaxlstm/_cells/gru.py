@@ -1,19 +1,22 @@
 """The GRU: its weights, its arithmetic and its public functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._recurrence import activations as activation_functions
 from jaxlstm._recurrence import validation
+from jaxlstm._recurrence.activations import ActivationLike
 from jaxlstm._recurrence.cell import Blocks, Cell, Multiplier, as_blocks
 from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import arguments, sharding
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._runtime.axes import Values
+from jaxlstm._runtime.int8 import Floats, Matrix, MatrixType
 from jaxlstm._runtime.numerics import accumulator
 
 GATES = 3
@@ -21,7 +24,7 @@ STANDARD = ("sigmoid", "tanh")
 
 
 @validation.public_container
-class GRUWeights(NamedTuple):
+class GRUWeights(NamedTuple, Generic[MatrixType]):
     """The weights of one layer and direction. The gates lie side by side as r, z, n.
 
     Attributes:
@@ -35,10 +38,10 @@ class GRUWeights(NamedTuple):
         >>> weights = jaxlstm.GRUWeights(kernel, recurrent_kernel, bias=jnp.zeros(3 * 8))
     """
 
-    kernel: Any
-    recurrent_kernel: Any
-    bias: Any = None
-    recurrent_bias: Any = None
+    kernel: MatrixType
+    recurrent_kernel: MatrixType
+    bias: Floats | None = None
+    recurrent_bias: Floats | None = None
 
 
 class GRU(Cell):
@@ -98,7 +101,7 @@ class ResetBeforeGRU(Cell):
 
 def gru(
     x: ArrayLike,
-    weights: GRUWeights,
+    weights: GRUWeights[Matrix],
     carry: ArrayLike | None = None,
     *,
     reset_after: bool = True,
@@ -107,10 +110,10 @@ def gru(
     reset: ArrayLike | None = None,
     reverse: bool | jax.Array = False,
     time_major: bool = False,
-    activations: Sequence[Any] = STANDARD,
+    activations: Sequence[ActivationLike] = STANDARD,
     precision: jax.lax.PrecisionLike = None,
     checkpoint_every: int | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     return_sequences: bool = True,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs one GRU layer over a batch of sequences.
@@ -166,14 +169,14 @@ def gru(
 
 def gru_step(
     x_t: ArrayLike,
-    weights: GRUWeights,
+    weights: GRUWeights[Matrix],
     carry: ArrayLike,
     *,
     reset_after: bool = True,
     reset: ArrayLike | None = None,
-    activations: Sequence[Any] = STANDARD,
+    activations: Sequence[ActivationLike] = STANDARD,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     mask: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs a single step. T calls of this equal one call of `gru`.
@@ -204,7 +207,8 @@ def gru_step(
         weights,
         carry,
         reset_after=reset_after,
-        **masking,
+        mask=masking.get("mask"),
+        reset=masking.get("reset"),
         time_major=True,
         activations=activations,
         precision=precision,
@@ -213,7 +217,7 @@ def gru_step(
     return new_carry, y[0]
 
 
-def choose_cell(activations: Any, reset_after: Any) -> Cell:
+def choose_cell(activations: Sequence[ActivationLike], reset_after: bool) -> Cell:
     """From users' arguments."""
     functions = activation_functions.check(activations, ["the gates", "the candidate"])
     if not arguments.flag("reset_after", reset_after):
@@ -222,7 +226,7 @@ def choose_cell(activations: Any, reset_after: Any) -> Cell:
     return GRU() if is_standard else GeneralGRU(functions)
 
 
-def check_weights(weights: Any) -> GRUWeights:
+def check_weights(weights: GRUWeights[Matrix]) -> GRUWeights[Matrix]:
     """Returns the weights as JAX arrays whose shapes fit each other."""
     weights = validation.check_container(weights, GRUWeights, GRU.gates)
     units = validation.check_kernels(weights, GRU.gates)
@@ -231,19 +235,19 @@ def check_weights(weights: Any) -> GRUWeights:
     return weights
 
 
-def zeros(weights: GRUWeights, batch: tuple[int, ...], dtype: Any) -> jax.Array:
+def zeros(weights: GRUWeights[Matrix], batch: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """The carry for input of this type."""
     return jnp.zeros((*batch, weights.recurrent_kernel.shape[0]), accumulator(dtype))
 
 
 def prepare(
-    x: Any,
-    weights: Any,
-    carry: Any = None,
+    x: ArrayLike,
+    weights: GRUWeights[Matrix],
+    carry: ArrayLike | None = None,
     *,
-    reset_after: Any = True,
-    activations: Any = STANDARD,
-    time_major: Any = False,
+    reset_after: bool = True,
+    activations: Sequence[ActivationLike] = STANDARD,
+    time_major: bool = False,
     **options: Any,
 ) -> tuple[Options, Operands]:
     """Checks the arguments of `gru`."""
@@ -265,6 +269,7 @@ def prepare(
     )
     n = 2 * units  # where that gate starts; the two biases of r and z just add
     bias = jnp.concatenate([of_x[:n] + of_h[:n], of_x[n:], of_h[n:]])
-    call = Operands(x, weights.kernel, weights.recurrent_kernel, bias, c=h, h=h)
+    kernel, recurrent_kernel = map(validation.as_operand, weights[:2])
+    call = Operands(x, kernel, recurrent_kernel, bias, c=h, h=h)
     cell = choose_cell(activations, reset_after)
     return validation.prepare(cell, call, time_major=time_major, **options)

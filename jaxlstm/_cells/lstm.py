@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._recurrence import activations as activation_functions
 from jaxlstm._recurrence import validation
+from jaxlstm._recurrence.activations import ActivationLike
 from jaxlstm._recurrence.cell import Blocks, Cell
 from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._runtime.axes import Values
+from jaxlstm._runtime.int8 import Floats, Matrix, MatrixType
 from jaxlstm._runtime.numerics import accumulator
 
 GATES = 4
@@ -21,7 +24,7 @@ STANDARD = ("sigmoid", "tanh", "tanh")
 
 
 @validation.public_container
-class LSTMWeights(NamedTuple):
+class LSTMWeights(NamedTuple, Generic[MatrixType]):
     """The weights of one layer and direction. The gates lie side by side as i, f, g, o.
 
     Attributes:
@@ -36,11 +39,11 @@ class LSTMWeights(NamedTuple):
         >>> weights = jaxlstm.LSTMWeights(kernel, recurrent_kernel, bias=jnp.zeros(4 * 8))
     """
 
-    kernel: Any
-    recurrent_kernel: Any
-    bias: Any = None
-    peephole: Any = None
-    projection: Any = None
+    kernel: MatrixType
+    recurrent_kernel: MatrixType
+    bias: Floats | None = None
+    peephole: Floats | None = None
+    projection: MatrixType | None = None
 
 
 @validation.public_container
@@ -101,7 +104,7 @@ class GeneralLSTM(Cell):
 
 def lstm(
     x: ArrayLike,
-    weights: LSTMWeights,
+    weights: LSTMWeights[Matrix],
     carry: Sequence[ArrayLike] | None = None,
     *,
     seq_lengths: ArrayLike | None = None,
@@ -109,11 +112,11 @@ def lstm(
     reset: ArrayLike | None = None,
     reverse: bool | jax.Array = False,
     time_major: bool = False,
-    activations: Sequence[Any] = STANDARD,
+    activations: Sequence[ActivationLike] = STANDARD,
     cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     checkpoint_every: int | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     return_sequences: bool = True,
 ) -> tuple[Carry, jax.Array]:
     """Runs one LSTM layer over a batch of sequences.
@@ -183,14 +186,14 @@ def lstm(
 
 def lstm_step(
     x_t: ArrayLike,
-    weights: LSTMWeights,
+    weights: LSTMWeights[Matrix],
     carry: Sequence[ArrayLike],
     *,
     reset: ArrayLike | None = None,
-    activations: Sequence[Any] = STANDARD,
+    activations: Sequence[ActivationLike] = STANDARD,
     cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     mask: ArrayLike | None = None,
 ) -> tuple[Carry, jax.Array]:
     """Runs a single step. T calls of this equal one call of `lstm`.
@@ -221,7 +224,8 @@ def lstm_step(
         x,
         weights,
         carry,
-        **masking,
+        mask=masking.get("mask"),
+        reset=masking.get("reset"),
         time_major=True,
         activations=activations,
         cell_clip=cell_clip,
@@ -231,7 +235,9 @@ def lstm_step(
     return new_carry, y[0]
 
 
-def choose_cell(activations: Any, cell_clip: Any, has_peepholes: bool) -> Cell:
+def choose_cell(
+    activations: Sequence[ActivationLike], cell_clip: float | None, has_peepholes: bool
+) -> Cell:
     """From users' arguments."""
     functions = activation_functions.check(
         activations, ["the gates", "the candidate", "the output"]
@@ -250,7 +256,7 @@ def choose_cell(activations: Any, cell_clip: Any, has_peepholes: bool) -> Cell:
     return GeneralLSTM(functions, clip, extras) if extras else LSTM()
 
 
-def check_weights(weights: Any) -> LSTMWeights:
+def check_weights(weights: LSTMWeights[Matrix]) -> LSTMWeights[Matrix]:
     """Returns the weights as JAX arrays whose shapes fit each other."""
     weights = validation.check_container(weights, LSTMWeights, LSTM.gates)
     units = validation.check_kernels(weights, LSTM.gates, weights.projection)
@@ -259,7 +265,7 @@ def check_weights(weights: Any) -> LSTMWeights:
     return weights
 
 
-def zeros(weights: LSTMWeights, batch: tuple[int, ...], dtype: Any) -> Carry:
+def zeros(weights: LSTMWeights[Matrix], batch: tuple[int, ...], dtype: DTypeLike) -> Carry:
     """The carry for input of this type."""
     outputs, gates = weights.recurrent_kernel.shape
     c = jnp.zeros((*batch, gates // 4), accumulator(dtype))
@@ -267,13 +273,13 @@ def zeros(weights: LSTMWeights, batch: tuple[int, ...], dtype: Any) -> Carry:
 
 
 def prepare(
-    x: Any,
-    weights: Any,
-    carry: Any = None,
+    x: ArrayLike,
+    weights: LSTMWeights[Matrix],
+    carry: Sequence[ArrayLike] | None = None,
     *,
-    activations: Any = STANDARD,
-    cell_clip: Any = None,
-    time_major: Any = False,
+    activations: Sequence[ActivationLike] = STANDARD,
+    cell_clip: float | None = None,
+    time_major: bool = False,
     **options: Any,
 ) -> tuple[Options, Operands]:
     """Checks the arguments of `lstm`."""
@@ -282,16 +288,18 @@ def prepare(
     x, batch = validation.check_input(x, weights.kernel, time_major)
     c, h = zeros(weights, batch, x.dtype) if carry is None else _check_carry(carry, weights, batch)
     bias = validation.per_unit(weights.bias, weights.kernel.shape[1], x.dtype)
-    call = Operands(
-        x, weights.kernel, weights.recurrent_kernel, bias, c, h, projection=weights.projection
-    )
+    kernel, recurrent_kernel = map(validation.as_operand, weights[:2])
+    call = Operands(x, kernel, recurrent_kernel, bias, c, h)
+    if weights.projection is not None:
+        call = call._replace(projection=validation.as_operand(weights.projection))
     if weights.peephole is not None:
-        call = call._replace(peephole=weights.peephole.astype(x.dtype).astype(bias.dtype))
+        peephole = jnp.asarray(weights.peephole)
+        call = call._replace(peephole=peephole.astype(x.dtype).astype(bias.dtype))
     cell = choose_cell(activations, cell_clip, weights.peephole is not None)
     return validation.prepare(cell, call, time_major=time_major, **options)
 
 
-def _check_carry(carry: Any, weights: LSTMWeights, batch: tuple[int, ...]) -> Carry:
+def _check_carry(carry: object, weights: LSTMWeights[Matrix], batch: tuple[int, ...]) -> Carry:
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         length = f" of {len(carry)}" if isinstance(carry, tuple | list) else ""
         raise TypeError(f"`carry` must be a pair (c, h), but is a {type(carry).__name__}{length}.")

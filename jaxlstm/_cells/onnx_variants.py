@@ -51,7 +51,7 @@ def variant_of(cell: Cell, clip: float | None, input_forget: bool) -> Cell:
     activations: list[Any] = list(cell.activations or standard)
     if clip is not None:  # ONNX Runtime does not bound c on its way to the output's activation
         activations[:2] = [_Clipped(activation, clip) for activation in activations[:2]]
-    kind: Any = _CoupledLSTM if input_forget else _ClippedLSTM
+    kind: type[Cell] = _CoupledLSTM if input_forget else _ClippedLSTM
     if not is_lstm:
         kind = gru.ResetBeforeGRU if isinstance(cell, gru.ResetBeforeGRU) else _ClippedGRU
     extras = ("clip",) * (clip is not None) + ("input_forget",) * input_forget

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlstm._cells import gru, lstm
 from jaxlstm._cross_entropy.api import cross_entropy
@@ -36,7 +37,9 @@ def make(case: Case, rng: np.random.Generator) -> Problem:
     return _MAKERS[case.function](case, rng)
 
 
-def normal(rng: np.random.Generator, shape: Any, dtype: Any, scale: float = 1) -> np.ndarray:
+def normal(
+    rng: np.random.Generator, shape: Sequence[int], dtype: DTypeLike, scale: float = 1
+) -> np.ndarray:
     return (scale * rng.standard_normal(shape, np.float32)).astype(jnp.dtype(dtype))
 
 
@@ -79,13 +82,27 @@ def _recurrence(
     return Problem(function, inputs, constants)
 
 
-def _lstm(x: Any, kernel: Any, recurrent_kernel: Any, bias: Any, state: Any, **rest: Any) -> Arrays:
+def _lstm(
+    x: jax.Array,
+    kernel: jax.Array,
+    recurrent_kernel: jax.Array,
+    bias: jax.Array,
+    state: jax.Array,
+    **rest: Any,
+) -> Arrays:
     weights = lstm.LSTMWeights(kernel, recurrent_kernel, bias, rest.pop("peephole", None))
     (c, h), y = lstm.lstm(x, weights, (state, state), **rest)
     return {"y": y, "c": c, "h": h}
 
 
-def _gru(x: Any, kernel: Any, recurrent_kernel: Any, bias: Any, state: Any, **rest: Any) -> Arrays:
+def _gru(
+    x: jax.Array,
+    kernel: jax.Array,
+    recurrent_kernel: jax.Array,
+    bias: jax.Array,
+    state: jax.Array,
+    **rest: Any,
+) -> Arrays:
     h, y = gru.gru(x, gru.GRUWeights(kernel, recurrent_kernel, bias, bias), state, **rest)
     return {"y": y, "h": h}
 

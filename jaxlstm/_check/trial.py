@@ -3,8 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +77,7 @@ class Trial:
         return Times(cuda=min(turns["cuda"]), xla=min(turns["xla"]))
 
 
-def milliseconds(program: Any, args: Any) -> float:
+def milliseconds(program: Callable[..., object], args: Sequence[object]) -> float:
     """The time of one call of a compiled program."""
 
     def run(calls: int) -> None:

@@ -1,6 +1,6 @@
 """Gradient clipping by average norm."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ def clip_by_average_norm(max_norm: ArrayLike) -> "optax.GradientTransformation":
         if not isinstance(bound, jax.core.Tracer) and not bound > 0:
             raise ValueError(f"`max_norm` must be positive, but is {max_norm}.")
 
-    def clip(updates: Any, params: Any) -> Any:
+    def clip(updates: "optax.Updates", params: object) -> "optax.Updates":
         return jax.tree.map(lambda update: _clip(update, max_norm), updates)
 
     return optax.stateless(clip)

@@ -1,22 +1,24 @@
 """Takes apart the carry that a user gives to a stack, and puts the final one together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxlstm._layers.stack import Stack
+from jaxlstm._layers.stack import CellCarry, Stack
 from jaxlstm._recurrence import validation
 
-ByLayer = list[list[Any]]  # for each layer, the carry of each of its directions
+# For each layer, the carry of each of its directions. None stands for zero.
+ByLayer = Sequence[Sequence[CellCarry | None]]
 
 _LSTM_FIELDS = {"c", "h"}, {"hidden", "cell"}  # ours and Haiku's
 
 
-def split(stack: Stack, carry: Any, name: str) -> ByLayer:
+def split(stack: Stack, carry: object, name: str) -> ByLayer:
     """Checks the carry's nesting. A model of one layer may be given that layer's entry alone."""
     layers, fields = stack.structure.layers, stack.carry_fields
-    array = jax.ShapeDtypeStruct((), jnp.float32)
+    array: Any = jax.ShapeDtypeStruct((), jnp.float32)  # only the nesting matters
     one = stack.make_carry(array, array)
     entries = [(one, one) if len(layer.directions) == 2 else one for layer in layers]
     is_bare = len(layers) == 1 and _outline(carry) == _outline(entries[0])
@@ -33,7 +35,7 @@ def split(stack: Stack, carry: Any, name: str) -> ByLayer:
     return jax.tree.unflatten(jax.tree.structure(form), jax.tree.leaves(carry))
 
 
-def join(finals: ByLayer, given: Any) -> Any:
+def join(finals: ByLayer, given: object) -> Any:
     """The final carry. It has the containers of the one given, if any, as `lax.scan` requires."""
     if given is None:
         return tuple(tuple(pair) if len(pair) == 2 else pair[0] for pair in finals)
@@ -69,7 +71,7 @@ def _check_named_tuples(stack: Stack, node: object, name: str) -> None:
         _check_named_tuples(stack, child, name)
 
 
-def _outline(node: Any) -> str:
+def _outline(node: object) -> str:
     """A carry's nesting, whatever its containers are."""
     if isinstance(node, tuple | list):
         return "(" + ", ".join(map(_outline, node)) + "," * (len(node) == 1) + ")"

@@ -2,7 +2,9 @@
 
 import dataclasses
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
+
+import jax
 
 from jaxlstm._cells import gru, lstm
 from jaxlstm._layers.initializers import Initializer, Shape
@@ -43,10 +45,10 @@ class LSTMStack(Stack):
             fields["projection"] = self.projection_init, (units, self.projection_features)
         return fields
 
-    def cell_options(self, direction: Direction) -> dict[str, Any]:
+    def cell_options(self, direction: Direction) -> dict[str, object]:
         return {"cell_clip": self.cell_clip}
 
-    def make_carry(self, c: Any, h: Any) -> Any:
+    def make_carry(self, c: jax.Array, h: jax.Array) -> lstm.Carry:
         return lstm.Carry(c, h)
 
 
@@ -66,8 +68,8 @@ class GRUStack(Stack):
             return {"recurrent_bias": (self.bias_init, (3 * direction.hidden_features,))}
         return {}
 
-    def cell_options(self, direction: Direction) -> dict[str, Any]:
+    def cell_options(self, direction: Direction) -> dict[str, object]:
         return {"reset_after": direction.reset_after}
 
-    def make_carry(self, c: Any, h: Any) -> Any:
+    def make_carry(self, c: jax.Array, h: jax.Array) -> jax.Array:
         return c  # a GRU's memory is its h, before that is rounded to the input's type

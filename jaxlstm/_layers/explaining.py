@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxlstm._layers.running import Runner
 from jaxlstm._layers.stack import Params, Stack
@@ -20,9 +21,9 @@ def explain(
     platform: str,
     *,
     initial_carry: object = None,
-    seq_lengths: object = None,
-    mask: object = None,
-    reset: object = None,
+    seq_lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
     return_carry: bool = False,
     return_sequences: bool = True,
     return_layers: bool = False,

@@ -1,7 +1,6 @@
 """What the NNX and Linen layers need in order to hold int8 matrices."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from flax import serialization
@@ -46,14 +45,14 @@ def of_stack(
     }
 
 
-def matrix_in(params: Mapping[str, Any], name: str) -> QuantizedMatrix | None:
+def matrix_in(params: Mapping[str, object], name: str) -> QuantizedMatrix | None:
     """The named parameter of a Linen layer, if it is quantised."""
     value = params.get(name)
     int8.check_restored(name, value)
     return value if isinstance(value, QuantizedMatrix) else None
 
 
-def no_layer(model: Any) -> ValueError:
+def no_layer(model: object) -> ValueError:
     return ValueError(
         f"This {type(model).__name__} has no jaxlstm LSTM, GRU or SoftmaxOutput to quantise. The "
         "drop-in RNN stays in floats."

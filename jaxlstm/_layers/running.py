@@ -3,22 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxlstm._cells import onnx_variants
+from jaxlstm._cells.any_cell import Weights
 from jaxlstm._layers import carries, requirements, structure
-from jaxlstm._layers.stack import Params, Stack
+from jaxlstm._layers.stack import CellCarry, Params, Stack
 from jaxlstm._layers.structure import Direction, Layer
 from jaxlstm._recurrence import run as recurrence
 from jaxlstm._recurrence import validation
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.int8 import QuantizedMatrix
 
 Dropout = Callable[[jax.Array], jax.Array]
+Tree = TypeVar("Tree")
 
 # How the outputs of a layer's two directions are joined, unless they lie side by side.
 _MERGES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
@@ -45,13 +49,13 @@ class Runner:
 
     def __call__(
         self,
-        x: Any,
-        carry: Any,
+        x: ArrayLike,
+        carry: object,
         *,
-        return_carry: Any,
-        return_sequences: Any,
-        return_layers: Any,
-        **masking: Any,
+        return_carry: bool,
+        return_sequences: bool,
+        return_layers: bool,
+        **masking: ArrayLike | None,
     ) -> Any:
         return_sequences = arguments.flag("return_sequences", return_sequences)
         if arguments.flag("return_layers", return_layers) and not return_sequences:
@@ -76,7 +80,9 @@ class Runner:
             (carries.join(finals, carry), y) if arguments.flag("return_carry", return_carry) else y
         )
 
-    def step(self, carry: Any, x_t: Any, **masking: Any) -> tuple[Any, jax.Array]:
+    def step(
+        self, carry: object, x_t: ArrayLike, *, mask: ArrayLike | None, reset: ArrayLike | None
+    ) -> tuple[Any, jax.Array]:
         stack = self.stack
         for layer in stack.structure.layers:
             if any(direction.reverse for direction in layer.directions):
@@ -84,8 +90,8 @@ class Runner:
                 raise ValueError(f"`step` needs `{name}=False`: later inputs are not known yet.")
         first = stack.weights(self.params["layer_0"])
         validation.check_order("x_t", x_t, carry, first)
-        requirements.check_step(stack.requires, carry, masking["mask"])
-        x, masking = validation.check_step(x_t, first.kernel, **masking)
+        requirements.check_step(stack.requires, carry, mask)
+        x, masking = validation.check_step(x_t, first.kernel, mask=mask, reset=reset)
         starts = self._starts(carry, "carry")
         if stack.learn_initial_state and "reset" in masking:
             is_reset = masking.pop("reset")[0]
@@ -96,7 +102,9 @@ class Runner:
         finals, outputs = self._run(x, starts, True, checkpoint_every=None, **masking)
         return carries.join(finals, carry), jnp.squeeze(outputs[-1], stack.time_axis)
 
-    def gates_and_states(self, x: Any, carry: Any, **masking: Any) -> dict[str, Any]:
+    def gates_and_states(
+        self, x: ArrayLike, carry: object, **masking: ArrayLike | None
+    ) -> dict[str, Values]:
         self._check_call(carry, **masking)
         x, found = self._cast(x), {}
         for index, starts in enumerate(self._starts(carry, "initial_carry")):
@@ -118,12 +126,12 @@ class Runner:
                 "state. `step` resets to that state, so run it in a `lax.scan`."
             )
 
-    def _starts(self, carry: Any, name: str) -> carries.ByLayer:
+    def _starts(self, carry: object, name: str) -> carries.ByLayer:
         """The carry that each direction starts from, where None stands for zero."""
         if carry is not None:
             return carries.split(self.stack, carry, name)
 
-        def start(name: str) -> Any:
+        def start(name: str) -> CellCarry | None:
             is_learned = self.stack.learn_initial_state
             return self.stack.learned_carry(self.params[name]) if is_learned else None
 
@@ -132,12 +140,12 @@ class Runner:
             for index, layer in enumerate(self.stack.structure.layers)
         ]
 
-    def _cast(self, x: Any) -> jax.Array:
+    def _cast(self, x: ArrayLike) -> jax.Array:
         x = arguments.floats("x", x)
         return x.astype(self.stack.compute_dtype(x.dtype))
 
     def _run(
-        self, x: Any, starts: carries.ByLayer, return_sequences: bool, **options: Any
+        self, x: ArrayLike, starts: carries.ByLayer, return_sequences: bool, **options: object
     ) -> tuple[carries.ByLayer, list[jax.Array]]:
         """The final carry and the output of each layer."""
         layers, x = self.stack.structure.layers, self._cast(x)
@@ -155,19 +163,29 @@ class Runner:
             outputs.append(x)
         return finals, outputs
 
-    def _weights(self, name: str) -> Any:
+    def _weights(self, name: str) -> Weights:
         """One direction's weights for this call."""
         weights = self.stack.weights(self.params[name])
         if isinstance(weights.recurrent_kernel, QuantizedMatrix):  # which is never trained
             return weights
-        return weights._replace(recurrent_kernel=self.weight_dropout(weights.recurrent_kernel))
+        dropped = self.weight_dropout(cast(jax.Array, weights.recurrent_kernel))
+        return weights._replace(recurrent_kernel=dropped)
 
     def _run_layer(
-        self, layer: Layer, x: jax.Array, names: Sequence[str], starts: list[Any], **options: Any
-    ) -> tuple[list[Any], jax.Array]:
+        self,
+        layer: Layer,
+        x: jax.Array,
+        names: Sequence[str],
+        starts: Sequence[CellCarry | None],
+        **options: object,
+    ) -> tuple[list[CellCarry], jax.Array]:
         def run(
-            names: Sequence[str], direction: Direction, weights: Any, start: Any, reverse: Any
-        ) -> Any:
+            names: Sequence[str],
+            direction: Direction,
+            weights: Weights,
+            start: CellCarry | None,
+            reverse: bool | jax.Array,
+        ) -> tuple[CellCarry, jax.Array]:
             call = self._prepare(direction, x, weights, start, reverse=reverse, **options)
             if self.observe is not None:
                 self.observe(names, *call)
@@ -187,7 +205,12 @@ class Runner:
         return [final for final, _ in each], _merge(layer, [y for _, y in each])
 
     def _prepare(
-        self, direction: Direction, x: jax.Array, weights: Any, start: Any, **options: Any
+        self,
+        direction: Direction,
+        x: jax.Array,
+        weights: Weights,
+        start: CellCarry | None,
+        **options: object,
     ) -> tuple[Options, Operands]:
         """Checks the call of one direction. `options` replace the stack's own."""
         stack = self.stack
@@ -207,7 +230,7 @@ class Runner:
         return checked, call
 
 
-def _can_share_a_call(layer: Layer, starts: Sequence[Any]) -> bool:
+def _can_share_a_call(layer: Layer, starts: Sequence[CellCarry | None]) -> bool:
     """Whether the layer has two directions that differ only in their order and their values."""
     if len(layer.directions) == 1:
         return False
@@ -216,7 +239,7 @@ def _can_share_a_call(layer: Layer, starts: Sequence[Any]) -> bool:
     return first._replace(reverse=second.reverse) == second and first_start == second_start
 
 
-def _stacked(trees: Sequence[Any]) -> Any:
+def _stacked(trees: Sequence[Tree]) -> Tree:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 

@@ -6,16 +6,27 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
+from jaxlstm._cells import lstm
+from jaxlstm._cells.any_cell import Weights
 from jaxlstm._layers import initializers, requirements, structure
 from jaxlstm._layers.initializers import Initializer, Shape
 from jaxlstm._layers.structure import Direction, Structure
 from jaxlstm._recurrence.activations import is_number
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.int8 import Floats
+
+CellCarry = lstm.Carry | jax.Array  # of one direction of an LSTM, or of a GRU
+# An entry for each layer: its cell's carry or a pair of them, which only a layer's settings decide.
+StackCarry = tuple[Any, ...]
+CarryLike = Floats | Sequence[object]  # what a user may give
+GivenCarry = TypeVar("GivenCarry", bound=CarryLike)  # its containers come back in the final carry
 
 Fields = Mapping[str, Any]  # the parameters of one direction
 Params = Mapping[str, Fields]  # by `structure.names`
@@ -41,14 +52,14 @@ class Stack(abc.ABC):
     use_bias: bool
     learn_initial_state: bool
     time_major: bool
-    dtype: Any
-    param_dtype: Any
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
     kernel_init: Initializer
     recurrent_kernel_init: Initializer
     bias_init: Initializer
     per_gate_init: bool
     forget_bias: float
-    precision: Any
+    precision: jax.lax.PrecisionLike
     checkpoint_every: int | None
     implementation: str
     requires: tuple[str, ...]
@@ -93,11 +104,11 @@ class Stack(abc.ABC):
         """The weights that only this cell has, in the order in which they are drawn."""
 
     @abc.abstractmethod
-    def cell_options(self, direction: Direction) -> dict[str, Any]:
+    def cell_options(self, direction: Direction) -> dict[str, object]:
         """The arguments that only this cell's function takes."""
 
     @abc.abstractmethod
-    def make_carry(self, c: Any, h: Any) -> Any:
+    def make_carry(self, c: jax.Array, h: jax.Array) -> CellCarry:
         """One direction's carry, from the cell's memory and its output."""
 
     @property
@@ -138,22 +149,25 @@ class Stack(abc.ABC):
             in_features = layer.width([*map(self.output_features, layer.directions)])
         return tree
 
-    def weights(self, fields: Fields) -> Any:
+    def weights(self, fields: Fields) -> Weights:
         """One direction's parameters in the cell's container, which has no initial state."""
         return self.container(**{n: fields[n] for n in self.container._fields if n in fields})
 
-    def learned_carry(self, fields: Fields) -> Any:
+    def learned_carry(self, fields: Fields) -> CellCarry:
         """The learned state among one direction's parameters, as a carry without batch axes."""
         return self.make_carry(fields[f"initial_{self.carry_fields[0]}"], fields["initial_h"])
 
     def initialize_carry(
-        self, batch_shape: int | Sequence[int], dtype: Any, params: Params | None = None
-    ) -> tuple[Any, ...]:
+        self,
+        batch_shape: int | Sequence[int],
+        dtype: DTypeLike | None,
+        params: Params | None = None,
+    ) -> StackCarry:
         """The learned state if there is one and `params` are given, and otherwise zeros."""
         dtype = self.compute_dtype(self.param_dtype if dtype is None else dtype)
         batch = arguments.shape("batch_shape", batch_shape)
 
-        def carry(name: str, direction: Direction) -> Any:
+        def carry(name: str, direction: Direction) -> CellCarry:
             fields = self._direction_parameters(direction, in_features=1).items()
             shapes = {field: jax.ShapeDtypeStruct(shape, dtype) for field, (_, shape) in fields}
             zeros = self.module.zeros(self.weights(shapes), batch, dtype)
@@ -171,7 +185,7 @@ class Stack(abc.ABC):
         )
         return tuple(pair if len(pair) == 2 else pair[0] for pair in layers)
 
-    def compute_dtype(self, input_dtype: Any) -> Any:
+    def compute_dtype(self, input_dtype: DTypeLike) -> np.dtype:
         if self.dtype is not None:
             return jnp.dtype(self.dtype)
         with jax.numpy_dtype_promotion("standard"):

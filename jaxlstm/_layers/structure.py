@@ -5,11 +5,15 @@ cannot describe, such as two directions of different widths. The converters then
 `Structure` itself, as the private argument `_structure`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, get_args
 
-from jaxlstm._recurrence.activations import with_names
+from jaxlstm._recurrence.activations import ActivationLike, with_names
 from jaxlstm._runtime import arguments
+
+Merge = Literal["concat", "sum", "separate"]
+# The same for all the layers, or those of each.
+LayerActivations = Sequence[ActivationLike] | Sequence[Sequence[ActivationLike]]
 
 # The arguments that make a structure, with the defaults that the layers have.
 DEFAULTS = {
@@ -19,14 +23,14 @@ DEFAULTS = {
     "reverse": False,
     "reset_after": True,
 }
-_MERGES = ("concat", "sum", "separate")  # an imported layer may also have "mul" or "ave"
+_MERGES = get_args(Merge)  # an imported layer may also have "mul" or "ave"
 
 
 class Direction(NamedTuple):
     """What one direction of one layer computes. `clip` and `input_forget` are ONNX's."""
 
     hidden_features: int
-    activations: tuple[Any, ...]
+    activations: tuple[ActivationLike, ...]
     reverse: bool = False
     reset_after: bool = True
     clip: float | None = None
@@ -68,8 +72,8 @@ def of_layers(layers: Sequence[Layer], flip_output: bool = False) -> Structure:
         is_between_layers = layer.merge == "separate" and index < len(layers) - 1
         return "concat" if is_between_layers or len(layer.directions) == 1 else layer.merge
 
-    own = (layer._replace(merge=merge(index, layer)) for index, layer in enumerate(layers))
-    return Structure(tuple(own), flip_output)
+    merged = (layer._replace(merge=merge(index, layer)) for index, layer in enumerate(layers))
+    return Structure(tuple(merged), flip_output)
 
 
 def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_features") -> Structure:
@@ -81,14 +85,14 @@ def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_feature
     if merge not in _MERGES:
         raise ValueError(f"`merge` must be one of {_MERGES}, but is {merge!r}.")
     layers = []
-    for own in _for_each_layer(settings, width_name):
+    for of_layer in _for_each_layer(settings, width_name):
         forward = Direction(
-            arguments.count(width_name, own[width_name]),
-            own["activations"],
-            arguments.flag("reverse", own["reverse"]),
+            arguments.count(width_name, of_layer[width_name]),
+            of_layer["activations"],
+            arguments.flag("reverse", of_layer["reverse"]),
             arguments.flag("reset_after", settings["reset_after"]),
         )
-        if not arguments.flag("bidirectional", own["bidirectional"]):
+        if not arguments.flag("bidirectional", of_layer["bidirectional"]):
             layers.append(Layer((forward,)))
         elif forward.reverse:
             raise ValueError("`reverse=True` needs `bidirectional=False`.")
@@ -104,7 +108,7 @@ def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_feature
 def to_settings(structure: Structure) -> dict[str, Any]:
     """Undoes `from_settings`. The result has `_structure` only if no other arguments would do."""
 
-    def one_or_each(values: Sequence[Any]) -> Any:
+    def one_or_each(values: Sequence[Hashable]) -> Hashable:
         return values[0] if len(set(values)) == 1 else tuple(values)
 
     layers = structure.layers
@@ -113,9 +117,9 @@ def to_settings(structure: Structure) -> dict[str, Any]:
         "hidden_features": one_or_each([first.hidden_features for first in firsts]),
         "num_layers": len(layers),
         "bidirectional": one_or_each([len(layer.directions) == 2 for layer in layers]),
-        "merge": next((own.merge for own in layers if own.merge in _MERGES[1:]), "concat"),
+        "merge": next((layer.merge for layer in layers if layer.merge in _MERGES[1:]), "concat"),
         "reverse": one_or_each(
-            [own.directions[0].reverse and not own.directions[1:] for own in layers]
+            [layer.directions[0].reverse and not layer.directions[1:] for layer in layers]
         ),
         "activations": one_or_each([first.activations for first in firsts]),
         "reset_after": firsts[0].reset_after,
@@ -148,7 +152,7 @@ def _for_each_layer(settings: Mapping[str, Any], width_name: str) -> list[dict[s
     return [given | {name: value[k] for name, value in varying.items()} for k in range(depth)]
 
 
-def _varies(name: str, value: Any) -> bool:
+def _varies(name: str, value: object) -> bool:
     if not isinstance(value, tuple):
         return False
     if name != "activations":

@@ -14,6 +14,8 @@ import jax.scipy.special
 
 # A name, or a name and its parameters.
 Named = str | tuple[str | float, ...]
+# What a user may give for one activation.
+ActivationLike = str | Sequence[str | float] | Callable[..., jax.Array]
 
 
 def _hard_sigmoid(x: jax.Array, a: float, b: float) -> jax.Array:
@@ -65,7 +67,7 @@ class Activation(NamedTuple):
         return _FUNCTIONS[self.name][0](x, *self.parameters)
 
 
-def check(activations: Any, roles: Sequence[str]) -> tuple[Activation, ...]:
+def check(activations: object, roles: Sequence[str]) -> tuple[Activation, ...]:
     """From a user's `activations`, which must have an entry for each role."""
     if not isinstance(activations, tuple | list) or len(activations) != len(roles):
         count = ["one entry", "two entries", "three entries"][len(roles) - 1]
@@ -74,7 +76,7 @@ def check(activations: Any, roles: Sequence[str]) -> tuple[Activation, ...]:
     return tuple(_check_activation(index, value) for index, value in enumerate(activations))
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
@@ -121,7 +123,7 @@ def _is_copy(function: Any, known: Callable[..., jax.Array]) -> bool:
         return False
 
 
-def _check_activation(index: int, value: Any) -> Activation:
+def _check_activation(index: int, value: object) -> Activation:
     where = f"`activations[{index}]`"
     named = name_of(value) if callable(value) and not isinstance(value, tuple) else value
     if isinstance(named, str) and named == "identity":

@@ -7,11 +7,12 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxlstm._recurrence.activations import Activation
 from jaxlstm._runtime.axes import Values
@@ -21,7 +22,7 @@ Blocks = Sequence[jax.Array]  # one [..., H] for each gate, sum or peephole
 Multiplier = Callable[[slice], Callable[[jax.Array], jax.Array]]
 
 # The slopes of the activations that may be saved, from their results.
-_SLOPES: dict[str | None, Callable[[jax.Array], Any]] = {
+_SLOPES: dict[str | None, Callable[[jax.Array], ArrayLike]] = {
     "sigmoid": lambda y: y * (1 - y),
     "tanh": lambda y: 1 - y * y,
     None: lambda y: 1,
@@ -121,7 +122,7 @@ class Cell(abc.ABC):
     def activate(self, sums: Blocks) -> Blocks:
         """The gates, as `step` takes them and as the backward pass keeps them."""
         pairs = zip(self._saved, sums, strict=True)
-        return [own if name is None else Activation(name)(own) for name, own in pairs]
+        return [total if name is None else Activation(name)(total) for name, total in pairs]
 
     def pull_back(
         self, gates: Blocks, old_c: jax.Array, peepholes: Blocks, dc: jax.Array, dh: jax.Array
@@ -144,7 +145,7 @@ class Cell(abc.ABC):
         tangents = self._times_slopes(gates, dsums), old_dc, dpeepholes
         return jax.jvp(self.forward, (gates, old_c, peepholes), tangents)[1]
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         """The attributes of an FFI call, as ffi/xla/cell_options.h reads them."""
         names, parameters = {}, {"clip": self.clip or math.inf}
         padded = *self.activations, *[Activation("tanh")] * 3  # the cell reads only its own

@@ -4,7 +4,6 @@ gradient.py says what each takes and returns, and ffi/xla/recurrence_buffers.h i
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +121,7 @@ class _Call:
         check_size(implementation, tokens * inputs, *(gates * n for n in (tokens, inputs, units)))
 
     def run(
-        self, name: str, arguments: Sequence[str], results: Sequence[str], **attributes: Any
+        self, name: str, arguments: Sequence[str], results: Sequence[str], **attributes: object
     ) -> Arrays:
         def merged(name: str) -> jax.Array:
             array = self.operands[name]

@@ -144,7 +144,7 @@ class _Call:
         self.rows = (*shared, *options.batch_axes)
         self.model_count = axes.count(self.models, self.sizes)
         self.row_count = axes.count(self.rows, self.sizes)
-        self.tf32 = jax.lax.Precision.HIGHEST not in options.precision
+        self.tf32 = not options.has_highest_precision
 
     def merged(self, name: str, arrays: Arrays) -> jax.Array:
         return axes.merge(arrays[name], self._groups(name), self.sizes)

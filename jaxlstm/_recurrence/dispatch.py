@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jaxlstm._recurrence import cpu, cuda, scanned
@@ -121,7 +120,7 @@ def cuda_case(options: Options, operands: Arrays) -> Case | str:
     per_model = axes.select(operands, "recurrent_kernel", "reverse", "peephole")
     models = axes.count(axes.mapped_axes(per_model.values()), sizes)
     rows = axes.count(filter(axes.is_batch_or_mapped, sizes), sizes) // models
-    is_exact = options.dtype.itemsize == 4 and jax.lax.Precision.HIGHEST in options.precision
+    is_exact = options.dtype.itemsize == 4 and options.has_highest_precision
     has_trait = {
         "masked": "flags" in operands,
         "peepholes": "peephole" in operands,

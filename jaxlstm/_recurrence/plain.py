@@ -100,7 +100,7 @@ def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
 
     # A second gradient would otherwise store every factor of every step.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(carry: Any, inputs: Any) -> tuple[Any, Values]:
+    def step(carry: reference.Carry, inputs: Any) -> tuple[reference.Carry, Values]:
         (dc, dh), flags, outputs = carry, inputs.get("flags"), {}
         d_output = dh + inputs["dy"].astype(wide)
         if options.projected:

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxlstm._recurrence.cell import as_blocks
 from jaxlstm._recurrence.types import LIVE, RESET, Operands, Options
@@ -13,6 +14,11 @@ from jaxlstm._runtime import int8
 from jaxlstm._runtime.axes import Values
 from jaxlstm._runtime.numerics import accumulator
 
+State = TypeVar("State")
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
+Carry = tuple[jax.Array, jax.Array]  # c and h
+StepInputs = tuple[jax.Array | None, jax.Array]  # one step's flags, and x or its part of the sums
 Loop = Callable[..., tuple[Any, Any]]  # a function with the meaning of `lax.scan`
 
 
@@ -41,10 +47,10 @@ def run(
 
     def input_part(flags: jax.Array | None, x: jax.Array) -> jax.Array:
         """x's part of the sums, with its bias, in the accumulator's type."""
-        own_bias = jnp.expand_dims(cell.input_part(call.bias), range(x.ndim - 1))
-        return times_kernel(if_live(flags, x)) + own_bias
+        bias = jnp.expand_dims(cell.input_part(call.bias), range(x.ndim - 1))
+        return times_kernel(if_live(flags, x)) + bias
 
-    def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+    def step(carry: Carry, inputs: StepInputs) -> tuple[Carry, dict[str, Any]]:
         flags, from_x = inputs
         kept_c, kept_h = (unless_reset(flags, state) for state in carry)
         old_c, old_h = if_live(flags, kept_c), if_live(flags, kept_h)
@@ -59,7 +65,7 @@ def run(
             outputs |= {name: if_live(flags, value) for name, value in values.items()}
         return (if_live(flags, c, kept_c), if_live(flags, h, kept_h)), outputs
 
-    def whole_step(carry: Any, inputs: tuple[jax.Array | None, jax.Array]) -> tuple[Any, Any]:
+    def whole_step(carry: Carry, inputs: StepInputs) -> tuple[Carry, dict[str, Any]]:
         return step(carry, (inputs[0], input_part(*inputs)))
 
     if not (options.return_sequences or save):
@@ -93,7 +99,7 @@ def _multiplier(
     return lambda rows: product(options, rows.astype(dtype), wide.astype(dtype))
 
 
-def _fold(options: Options, call: Operands, step: Callable[..., Any], loop: Loop) -> Any:
+def _fold(options: Options, call: Operands, step: Callable[..., Carry], loop: Loop) -> Carry:
     """The carry after `step(carry, flags, x)` has taken each step in turn.
 
     It reads each step where it lies, where `scan` would copy x to put time first.
@@ -101,7 +107,7 @@ def _fold(options: Options, call: Operands, step: Callable[..., Any], loop: Loop
     steps = call.x.shape[options.time_axis]
     reverse = bool(options.reverse) if call.reverse is None else call.reverse
 
-    def body(state: Any, _: None) -> tuple[Any, None]:
+    def body(state: tuple[jax.Array, Carry], _: None) -> tuple[tuple[jax.Array, Carry], None]:
         done, carry = state
         time = jnp.where(reverse, steps - 1 - done, done)
         flags, x = jax.tree.map(
@@ -116,14 +122,14 @@ def _fold(options: Options, call: Operands, step: Callable[..., Any], loop: Loop
 
 def scan(
     options: Options,
-    step: Callable[..., Any],
-    carry: Any,
-    inputs: Any,
+    step: Callable[[State, Inputs], tuple[State, Outputs]],
+    carry: State,
+    inputs: Inputs,
     traced_reverse: jax.Array | None,
     backward: bool = False,
     flatten: bool = False,
     loop: Loop = jax.lax.scan,
-) -> tuple[Any, Any]:
+) -> tuple[State, Outputs]:
     """`lax.scan` along the time axis, in the call's direction or, if `backward`, against it.
 
     `flatten` changes no result. It suits inputs that come from a custom call: to put their time
@@ -136,7 +142,7 @@ def scan(
     inputs = jax.tree.map(lambda a: orient(jnp.moveaxis(a, options.time_axis, 0)), inputs)
     held = jax.tree.map(lambda a: jax.lax.collapse(a, 1), inputs) if flatten else inputs
 
-    def body(carry: Any, current: Any) -> Any:
+    def body(carry: State, current: Inputs) -> tuple[State, Outputs]:
         return step(carry, jax.tree.map(lambda a, like: a.reshape(like.shape[1:]), current, inputs))
 
     carry, outputs = loop(body, carry, held, reverse=bool(options.reverse) != backward)
@@ -149,7 +155,7 @@ def product(options: Options, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 # These select rather than multiply, so that a NaN on the other side has no effect.
-def if_live(flags: jax.Array | None, value: jax.Array, otherwise: Any = 0) -> jax.Array:
+def if_live(flags: jax.Array | None, value: jax.Array, otherwise: ArrayLike = 0) -> jax.Array:
     return value if flags is None else jnp.where(flags[..., None] & LIVE != 0, value, otherwise)
 
 

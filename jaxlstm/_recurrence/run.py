@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +73,9 @@ def _final_carry(options: Options, call: Operands) -> Values:
 
 
 @functools.partial(_final_carry.defjvp, symbolic_zeros=True)
-def _differentiate_final_carry(options: Options, primals: Any, tangents: Any) -> Any:
+def _differentiate_final_carry(
+    options: Options, primals: tuple[Operands], tangents: tuple[Operands]
+) -> tuple[Values, Values]:
     (call,), (dcall,) = primals, tangents
     moving = {
         name: tangent

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxlstm._recurrence import gradient, scanned
 from jaxlstm._recurrence.types import LIVE, WEIGHTS, Operands, Options
@@ -14,6 +15,9 @@ from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
 from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.op import Op
+
+State = TypeVar("State")
+_Progress = tuple[Arrays, NamedArray]  # the carry, and y as far as it is written
 
 
 def run(options: Options, call: Operands, in_passes: bool) -> Values:
@@ -40,11 +44,11 @@ class _Division(NamedTuple):
     """`whole` segments of `length` steps, and then a short one of `rest` steps, if any."""
 
     length: int
-    whole: Any
-    rest: Any
+    whole: int
+    rest: int
 
     @classmethod
-    def of(cls, options: Options, steps: Any) -> "_Division":
+    def of(cls, options: Options, steps: int) -> "_Division":
         length = options.checkpoint_every
         assert length is not None
         length = length if is_symbolic(steps) else min(length, steps)
@@ -62,7 +66,7 @@ def _run_padded(options: Options, call: Operands, in_passes: bool) -> Values:
     length = _Division.of(options, steps).length
     added = (steps + length - 1) // length * length - steps
 
-    def pad(a: jax.Array, count: Any = added) -> jax.Array:
+    def pad(a: jax.Array, count: int = added) -> jax.Array:
         widths = [(0, count if i == axis else 0, 0) for i in range(a.ndim)]
         return jax.lax.pad(a, jnp.zeros((), a.dtype), widths)
 
@@ -112,14 +116,19 @@ def _run_stacked(options: Options, call: Operands) -> Values:
 class _PerSegment(NamedTuple):
     """A value for each segment: a stack for the whole ones, and the short one's."""
 
-    whole: Any = None
-    short: Any = None
+    whole: Arrays | None = None
+    short: Arrays | None = None
 
 
-def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Any]:
+_Saved = tuple[Arrays, _PerSegment]  # the operands, and the carry that each segment starts from
+
+
+def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, _Saved]:
     """Reads and writes each segment where it lies, and saves the carry that it starts from."""
 
-    def segment(state: Any, start: Any, size: int, _: Any) -> tuple[Any, Arrays]:
+    def segment(
+        state: _Progress, start: ArrayLike, size: int, _: object
+    ) -> tuple[_Progress, Arrays]:
         carry, y = state
         results, _ = gradient.forward(options, _window(operands, start, size) | carry, wanted={})
         return (_next_carry(results), _write(y, results["y"], start)), carry
@@ -129,21 +138,22 @@ def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays,
     return {"y": y, "final_c": final["c"], "final_h": final["h"]}, (operands, carries)
 
 
-def _backward(options: Options, saved: Any, cotangents: Arrays, wanted: Types) -> Arrays:
+def _backward(options: Options, saved: _Saved, cotangents: Arrays, wanted: Types) -> Arrays:
     """Runs both passes of each segment. JAX's own would add up a whole dx for every segment."""
     operands, carries = saved
     mapped = axes.mapped_axes(operands.values())
     per_segment = {name: options.type_of(name, mapped) for name in ("c", "h")}
     per_segment |= axes.select(wanted, "x")
-    for name, own in axes.select(wanted, *WEIGHTS).items():  # summed in the wide type
-        per_segment[name] = options.type_of(name, axes.mapped_axes([own]))
+    for name, weight in axes.select(wanted, *WEIGHTS).items():  # summed in the wide type
+        per_segment[name] = options.type_of(name, axes.mapped_axes([weight]))
 
-    def segment(totals: Arrays, start: Any, size: int, carry: Arrays) -> tuple[Arrays, None]:
+    def segment(totals: Arrays, start: ArrayLike, size: int, carry: Arrays) -> tuple[Arrays, None]:
         _, residuals = gradient.forward(
             options, _window(operands, start, size) | carry, per_segment
         )
-        own = _window(cotangents, start, size) | {"final_c": totals["c"], "final_h": totals["h"]}
-        found = gradient.backward(options, residuals, own, per_segment)
+        of_carry = {"final_c": totals["c"], "final_h": totals["h"]}
+        of_segment = _window(cotangents, start, size) | of_carry
+        found = gradient.backward(options, residuals, of_segment, per_segment)
         for name in axes.select(found, *WEIGHTS):
             found[name] = jax.tree.map(jnp.add, totals[name], found[name])
         if "x" in found:
@@ -154,15 +164,17 @@ def _backward(options: Options, saved: Any, cotangents: Arrays, wanted: Types) -
     segment = jax.checkpoint(segment, prevent_cse=False, static_argnums=2)
     totals = sharding.zeros(operands, per_segment) | _next_carry(cotangents)
     totals, _ = _sweep(options, operands, segment, totals, carries, backward=True)
-    return {name: axes.to_type(totals[name], own) for name, own in wanted.items()}
+    return {name: axes.to_type(totals[name], result) for name, result in wanted.items()}
 
 
-def _push_forward(options: Options, saved: Any, tangents: Arrays) -> Arrays:
+def _push_forward(options: Options, saved: _Saved, tangents: Arrays) -> Arrays:
     """Runs the forward pass of each segment again, and takes the tangents through it."""
     operands, carries = saved
     wanted = {name: tangent.type for name, tangent in tangents.items()}
 
-    def segment(state: Any, start: Any, size: int, carry: Arrays) -> tuple[Any, None]:
+    def segment(
+        state: _Progress, start: ArrayLike, size: int, carry: Arrays
+    ) -> tuple[_Progress, None]:
         dcarry, dy = state
         _, residuals = gradient.forward(options, _window(operands, start, size) | carry, wanted)
         found = gradient.push_forward(options, residuals, _window(tangents, start, size) | dcarry)
@@ -176,31 +188,34 @@ def _push_forward(options: Options, saved: Any, tangents: Arrays) -> Arrays:
 _IN_PLACE = Op("recurrence_in_segments", _forward, _backward, _push_forward)
 
 
-def _initial_state(options: Options, operands: Arrays, given: Arrays) -> tuple[Arrays, NamedArray]:
+def _initial_state(options: Options, operands: Arrays, given: Arrays) -> _Progress:
     """The given c and h, or zeros, and a y to fill. A loop's state needs every mapped axis."""
     mapped = axes.mapped_axes(operands.values())
     state = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "c", "h")})
-    for name, own in axes.select(given, "c", "h").items():
+    for name, start in axes.select(given, "c", "h").items():
         full = state[name]
-        lacking = [i for i, axis in enumerate(full.axes) if axis not in own.axes]
-        state[name] = NamedArray(full.value + jnp.expand_dims(own.value, lacking), full.axes)
+        lacking = [i for i, axis in enumerate(full.axes) if axis not in start.axes]
+        state[name] = NamedArray(full.value + jnp.expand_dims(start.value, lacking), full.axes)
     return axes.select(state, "c", "h"), state["y"]
 
 
 def _sweep(
     options: Options,
     operands: Arrays,
-    segment: Callable[[Any, Any, int, Any], tuple[Any, Any]],
-    state: Any,
+    segment: Callable[[State, ArrayLike, int, Any], tuple[State, Arrays | None]],
+    state: State,
     inputs: _PerSegment,
     backward: bool = False,
-) -> tuple[Any, _PerSegment]:
+) -> tuple[State, _PerSegment]:
     """A scan of `segment(state, start, size, input)`, in the call's direction or against it."""
     length, whole, rest = _Division.of(options, axes.sizes(operands)["time"])
-    reverse, short = bool(options.reverse) != backward, None
+    reverse = bool(options.reverse) != backward
+    short: Arrays | None = None
 
-    def whole_segment(state: Any, own: Any) -> tuple[Any, Any]:
-        start, given = own
+    def whole_segment(
+        state: State, current: tuple[jax.Array, Arrays | None]
+    ) -> tuple[State, Arrays | None]:
+        start, given = current
         return segment(state, start, length, given)
 
     if rest and reverse:
@@ -212,11 +227,11 @@ def _sweep(
     return state, _PerSegment(stack, short)
 
 
-def _next_carry(results: Any) -> Any:
+def _next_carry(results: Mapping[str, axes.Item]) -> dict[str, axes.Item]:
     return {"c": results["final_c"], "h": results["final_h"]}
 
 
-def _window(arrays: Arrays, start: Any, size: int) -> Arrays:
+def _window(arrays: Arrays, start: ArrayLike, size: int) -> Arrays:
     """The arrays, with each sequence cut down to `size` steps."""
 
     def cut(array: NamedArray) -> NamedArray:
@@ -226,7 +241,7 @@ def _window(arrays: Arrays, start: Any, size: int) -> Arrays:
     return {name: cut(array) if "time" in array.axes else array for name, array in arrays.items()}
 
 
-def _write(sequence: NamedArray, part: NamedArray, start: Any) -> NamedArray:
+def _write(sequence: NamedArray, part: NamedArray, start: ArrayLike) -> NamedArray:
     time = sequence.axes.index("time")
     updated = jax.lax.dynamic_update_slice_in_dim(sequence.value, part.value, start, time)
     return NamedArray(updated, sequence.axes)

@@ -1,7 +1,6 @@
 """Forward-mode derivatives in plain JAX, from the residuals of any implementation."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ def _push_forward(options: Options, given: Values) -> Values:
             dh += product(output, given["dprojection"])
         return dh
 
-    def step(carry: Any, inputs: Values) -> tuple[Any, jax.Array]:
+    def step(carry: reference.Carry, inputs: Values) -> tuple[reference.Carry, jax.Array]:
         flags = inputs.get("flags")
         kept_dc, kept_dh = (unless_reset(flags, state) for state in carry)
         from_h = product(kept_dh, given["recurrent_kernel"])

@@ -1,7 +1,7 @@
 """The one form in which every implementation takes a call, with any cell."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlstm._recurrence.cell import Cell
 from jaxlstm._runtime import axes
+from jaxlstm._runtime.arguments import Precision
 from jaxlstm._runtime.numerics import accumulator
 
 # The bits of `Operands.flags`, as in ffi/core/recurrence.h.
@@ -103,7 +104,7 @@ class Options:
     batch_rank: int
     time_major: bool
     reverse: bool | None  # None if it is an operand
-    precision: Any
+    precision: Precision
     cell: Cell
     projected: bool
     checkpoint_every: int | None
@@ -115,6 +116,10 @@ class Options:
     @property
     def quantized(self) -> bool:
         return bool(self.int8_matrices)
+
+    @property
+    def has_highest_precision(self) -> bool:
+        return isinstance(self.precision, tuple) and jax.lax.Precision.HIGHEST in self.precision
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -151,7 +156,7 @@ class Options:
         dtype = accumulator(self.dtype) if is_wide else self.dtype
         return axes.ArrayType(mapped + self.axes_of(name), dtype)
 
-    def attributes(self, operands: axes.Arrays) -> dict[str, Any]:
+    def attributes(self, operands: axes.Arrays) -> dict[str, object]:
         """The attributes that every FFI call has."""
         layout = {"time_major": self.time_major, "peepholes": "peephole" in operands}
         return layout | self.cell.attributes()

@@ -1,20 +1,33 @@
 """Checks the arguments that all cells share, and brings a call to the implementations' form."""
 
 from collections import Counter
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxlstm._recurrence import cuda
 from jaxlstm._recurrence.cell import Cell
 from jaxlstm._recurrence.types import LIVE, MATRICES, RESET, Operands, Options
 from jaxlstm._runtime import arguments, axes, int8, sharding
 from jaxlstm._runtime.dispatch import is_symbolic
+from jaxlstm._runtime.int8 import Floats, Matrix
 from jaxlstm._runtime.numerics import accumulator
 
 Container = TypeVar("Container")
+
+
+class Kernels(Protocol):
+    """The fields that the weights of every cell have."""
+
+    @property
+    def kernel(self) -> Matrix: ...
+
+    @property
+    def recurrent_kernel(self) -> Matrix: ...
+
 
 _NARROW = {jnp.dtype("bfloat16")}, {jnp.dtype("float16")}  # see `Operands`
 
@@ -42,7 +55,7 @@ def check_container(weights: Any, container: Any, gates: int) -> Any:
             f"`weights` must be a jaxlstm.{container.__name__}, but is a {type(weights).__name__}."
         )
 
-    def checked(name: str, value: Any) -> Any:
+    def checked(name: str, value: object) -> Matrix | None:
         if value is None and name in container._field_defaults:
             return None
         if name in MATRICES and isinstance(value, int8.QuantizedMatrix):
@@ -61,7 +74,7 @@ def check_container(weights: Any, container: Any, gates: int) -> Any:
     return weights
 
 
-def matrices_of(weights: Any) -> dict[str, Any]:
+def matrices_of(weights: Kernels) -> dict[str, Any]:
     """The matrices that some weights or operands have."""
     return {n: matrix for n in MATRICES if (matrix := getattr(weights, n, None)) is not None}
 
@@ -71,7 +84,12 @@ def groups_of(matrix: str, gates: int) -> int:
     return 1 if matrix == "projection" else gates
 
 
-def check_kernels(weights: Any, gates: int, projection: jax.Array | None = None) -> int:
+def as_operand(matrix: Matrix) -> jax.Array:
+    """A checked matrix, for the `Operands` that `prepare` takes. That unpacks a quantised one."""
+    return cast(jax.Array, matrix)
+
+
+def check_kernels(weights: Kernels, gates: int, projection: Matrix | None = None) -> int:
     """`weights.kernel` and `weights.recurrent_kernel` must have so many gates. Returns H."""
     kernel, recurrent = weights.kernel, weights.recurrent_kernel
     if projection is not None:
@@ -96,13 +114,15 @@ def check_kernels(weights: Any, gates: int, projection: jax.Array | None = None)
     return width // gates
 
 
-def check_optional(weights: Any, field: str, *shape: int) -> None:
+def check_optional(weights: Kernels, field: str, *shape: int) -> None:
     """One field of the weights must have this shape, if it is there."""
     if (value := getattr(weights, field)) is not None:
         arguments.check_shape(f"weights.{field}", value, shape, _to_match(weights))
 
 
-def check_input(x: Any, kernel: jax.Array, time_major: Any) -> tuple[jax.Array, tuple[int, ...]]:
+def check_input(
+    x: ArrayLike, kernel: Matrix, time_major: bool
+) -> tuple[jax.Array, tuple[int, ...]]:
     """Returns x as a JAX array, and the sizes of its batch axes."""
     time_major, x = arguments.flag("time_major", time_major), arguments.floats("x", x)
     if x.ndim < 2:
@@ -115,7 +135,7 @@ def check_input(x: Any, kernel: jax.Array, time_major: Any) -> tuple[jax.Array, 
     return x, _batch_shape(x, time_major)
 
 
-def check_step(x_t: Any, kernel: jax.Array, **masking: Any) -> tuple[jax.Array, dict[str, Any]]:
+def check_step(x_t: ArrayLike, kernel: Matrix, **masking: object) -> tuple[jax.Array, axes.Values]:
     """Returns one step's input, and its mask and resets if given, as time-major sequences."""
     x_t = arguments.floats("x_t", x_t)
     _check_width("x_t", x_t, kernel)
@@ -125,7 +145,7 @@ def check_step(x_t: Any, kernel: jax.Array, **masking: Any) -> tuple[jax.Array, 
     return x_t[None], {name: value[None] for name, value in given.items()}
 
 
-def check_order(name: str, x: object, carry: object, weights: Any) -> None:
+def check_order(name: str, x: object, carry: object, weights: Kernels) -> None:
     """Refuses a carry in the place of the input. Stacked into one array, it might even fit."""
     if not getattr(carry, "shape", ()):
         return
@@ -154,7 +174,7 @@ def check_carry_fields(name: str, carry: object) -> None:
 
 
 def check_state(
-    name: str, value: Any, batch: tuple[int, ...], width: int, letter: str = "H"
+    name: str, value: object, batch: tuple[int, ...], width: int, letter: str = "H"
 ) -> jax.Array:
     """Returns one array of the carry, with batch axes. `letter` is what the docs call its width."""
     state = arguments.floats(name, value)
@@ -165,25 +185,27 @@ def check_state(
     return state
 
 
-def per_unit(weight: jax.Array | None, size: int, dtype: np.dtype) -> jax.Array:
+def per_unit(weight: Floats | None, size: int, dtype: np.dtype) -> jax.Array:
     """A bias or the like, or zeros. It is cast to x's type as every weight is, and then widened."""
     wide = accumulator(dtype)
-    return jnp.zeros(size, wide) if weight is None else weight.astype(dtype).astype(wide)
+    if weight is None:
+        return jnp.zeros(size, wide)
+    return jnp.asarray(weight).astype(dtype).astype(wide)
 
 
 def prepare(
     cell: Cell,
     call: Operands,
     *,
-    seq_lengths: Any = None,
-    mask: Any = None,
-    reset: Any = None,
-    reverse: Any = False,
-    time_major: Any = False,
-    precision: Any = None,
-    checkpoint_every: Any = None,
-    implementation: Any = "auto",
-    return_sequences: Any = True,
+    seq_lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reverse: bool | jax.Array = False,
+    time_major: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    checkpoint_every: int | None = None,
+    implementation: str = "auto",
+    return_sequences: bool = True,
 ) -> tuple[Options, Operands]:
     """Completes a call whose shapes are checked: casts its arrays, and checks its options."""
     if checkpoint_every is not None:
@@ -223,7 +245,7 @@ def prepare(
         c=call.c.astype(accumulator(x.dtype)),
         h=call.h.astype(x.dtype),
         flags=_flags(options, x.shape[:-1], batch, reverse, **masking) if options.masking else None,
-        reverse=reverse if options.reverse is None else None,
+        reverse=None if isinstance(reverse, bool) else reverse,
     )
 
 
@@ -231,7 +253,7 @@ def _batch_shape(x: jax.Array, time_major: bool) -> tuple[int, ...]:
     return x.shape[1:-1] if time_major else x.shape[:-2]
 
 
-def _to_match(weights: Any) -> str:
+def _to_match(weights: Kernels) -> str:
     return f"to match `weights.recurrent_kernel` of shape {weights.recurrent_kernel.shape}"
 
 
@@ -246,7 +268,7 @@ def _likely_mistake(shape: tuple[int, ...], gates: int) -> str:
     return ""
 
 
-def _check_width(name: str, x: jax.Array, kernel: jax.Array) -> None:
+def _check_width(name: str, x: jax.Array, kernel: Matrix) -> None:
     if x.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
             f"The last axis of `{name}` must have size {kernel.shape[0]}, to match "
@@ -254,7 +276,7 @@ def _check_width(name: str, x: jax.Array, kernel: jax.Array) -> None:
         )
 
 
-def _check_reverse(reverse: Any) -> Any:
+def _check_reverse(reverse: object) -> bool | jax.Array:
     if not isinstance(reverse, jax.Array | np.ndarray):
         return arguments.flag("reverse", reverse)
     if reverse.shape != () or reverse.dtype != bool:
@@ -279,10 +301,10 @@ def _flags(
     options: Options,
     shape: tuple[int, ...],
     batch: tuple[int, ...],
-    reverse: Any,
-    seq_lengths: Any,
-    mask: Any,
-    reset: Any,
+    reverse: bool | jax.Array,
+    seq_lengths: ArrayLike | None,
+    mask: ArrayLike | None,
+    reset: ArrayLike | None,
 ) -> jax.Array:
     """Folds lengths, mask and resets into one byte for each step of each row."""
     axis = options.time_axis

@@ -2,19 +2,31 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlstm._runtime import extension
+
+Implementation = Literal["auto", "xla", "simd", "onednn", "cuda"]
+Precision = (
+    tuple[jax.lax.Precision, jax.lax.Precision] | jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset
+)
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
 
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
 
 
-def array(name: str, value: Any) -> jax.Array:
+def array(name: str, value: object) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
@@ -22,7 +34,7 @@ def array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"`{name}` must be an array of numbers, but got {kind}.") from error
 
 
-def float_dtype(name: str, value: Any) -> np.dtype:
+def float_dtype(name: str, value: DTypeLike) -> np.dtype:
     rule = f"`{name}` must be float32, bfloat16, float16 or float64"
     try:
         dtype = jnp.dtype(value)
@@ -33,13 +45,13 @@ def float_dtype(name: str, value: Any) -> np.dtype:
     return dtype
 
 
-def floats(name: str, value: Any) -> jax.Array:
+def floats(name: str, value: object) -> jax.Array:
     result = array(name, value)
     float_dtype(name, result.dtype)
     return result
 
 
-def booleans(name: str, value: Any) -> jax.Array:
+def booleans(name: str, value: object) -> jax.Array:
     """Integers are true where not 0. Floats are refused: they may be weights, or 0 and -inf."""
     result = array(name, value)
     if not jnp.isdtype(result.dtype, ("bool", "integral")):
@@ -55,7 +67,7 @@ def nonzero(name: str, value: object) -> jax.Array:
     return result.astype(bool)
 
 
-def lengths(name: str, value: Any, limit: Any) -> jax.Array:
+def lengths(name: str, value: object, limit: int) -> jax.Array:
     """Integers of any type, clamped to [0, limit] as int32. The limit may be symbolic."""
     if jax.export.is_symbolic_dim(limit):
         return jnp.minimum(lengths(name, value, 2**31 - 1), jnp.asarray(limit, jnp.int32))
@@ -69,13 +81,13 @@ def lengths(name: str, value: Any, limit: Any) -> jax.Array:
     return jnp.clip(result, 0, min(limit, jnp.iinfo(result.dtype).max)).astype(jnp.int32)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
     return bool(value)
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"`{name}` must be an integer, but is {value!r}.")
     if value < 1:
@@ -83,23 +95,21 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
-def implementation(value: Any) -> str:
+def implementation(value: object) -> str:
     names = ("auto", "xla", *extension.PLATFORMS)
     if not isinstance(value, str) or value not in names:
         raise ValueError(f"`implementation` must be one of {names}, but is {value!r}.")
     return value
 
 
-def check_shape(
-    name: str, value: jax.Array | np.ndarray, shape: Sequence[int], why: str, hint: str = ""
-) -> None:
+def check_shape(name: str, value: Shaped, shape: Sequence[int], why: str, hint: str = "") -> None:
     if value.shape != tuple(shape):
         raise ValueError(
             f"`{name}` must have shape {tuple(shape)}, {why}, but has {value.shape}.{hint}"
         )
 
 
-def precision(value: Any) -> Any:
+def precision(value: Any) -> Precision:
     """What `jax.lax.dot` would make of it now: a pair of `Precision`, or a dot algorithm."""
     if value is None:
         value = jax.config.values["jax_default_matmul_precision"] or "default"
@@ -133,7 +143,7 @@ def shape(name: str, value: Any) -> tuple[Any, ...]:
     return sizes
 
 
-def platform(value: Any) -> str:
+def platform(value: str | None) -> str:
     """The platform's name as lowering rules know it. None means that of the default device."""
     if value is None:
         value = jax.default_backend()

@@ -12,7 +12,7 @@ A result that lacks a batch axis or a mapped axis is a sum over it, as a weight'
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class NamedArray:
 Arrays = dict[str, NamedArray]
 Types = Mapping[str, ArrayType]
 Values = dict[str, jax.Array]
-Sizes = Mapping[str, Any]  # integers, or the symbolic sizes of `jax.export`
+Sizes = Mapping[str, int]  # here and elsewhere, a symbolic size of `jax.export` passes for an int
 
 
 def batch_axes(count: int) -> Axes:
@@ -109,7 +109,7 @@ def sizes(arrays: Arrays) -> Sizes:
     }
 
 
-def count(axes: Iterable[str], sizes: Sizes) -> Any:
+def count(axes: Iterable[str], sizes: Sizes) -> int:
     """How many indices the axes have together."""
     return math.prod(sizes[axis] for axis in axes)
 
@@ -125,7 +125,9 @@ def over_mapped_axes(
     for depth, axis in reversed(list(enumerate(mapped))):
         # The maps around this one have taken their axes away.
         left = {name: [a for a in arrays[name].axes if a not in mapped[:depth]] for name in arrays}
-        positions = {name: own.index(axis) if axis in own else None for name, own in left.items()}
+        positions = {
+            name: axes.index(axis) if axis in axes else None for name, axes in left.items()
+        }
         function = jax.vmap(function, (positions,))
     return named(function(values(arrays)), lambda name: mapped + axes_of(name))
 
@@ -133,11 +135,11 @@ def over_mapped_axes(
 def merge(array: NamedArray, groups: Sequence[Axes], sizes: Sizes) -> jax.Array:
     """The array with one axis for each group of axes. It is repeated along any that it lacks."""
     order = _flatten(groups)
-    own = [axis for axis in order if axis in array.axes]
+    present = [axis for axis in order if axis in array.axes]
     whole = jax.lax.broadcast_in_dim(
-        array.value.transpose([array.axes.index(axis) for axis in own]),
+        array.value.transpose([array.axes.index(axis) for axis in present]),
         [sizes[axis] for axis in order],
-        [order.index(axis) for axis in own],
+        [order.index(axis) for axis in present],
     )
     return whole.reshape(merged_shape(groups, sizes))
 
@@ -152,7 +154,7 @@ def expanded(array: NamedArray, names: Axes) -> jax.Array:
     return jnp.expand_dims(array.value, [i for i, a in enumerate(names) if a not in array.axes])
 
 
-def merged_shape(groups: Sequence[Axes], sizes: Sizes) -> tuple[Any, ...]:
+def merged_shape(groups: Sequence[Axes], sizes: Sizes) -> tuple[int, ...]:
     return tuple(count(group, sizes) for group in groups)
 
 
@@ -186,7 +188,9 @@ def sum_examples_on_cpu(array: NamedArray, wanted: ArrayType) -> NamedArray:
     return array
 
 
-def contract(left: NamedArray, right: NamedArray, wanted: ArrayType, precision: Any) -> NamedArray:
+def contract(
+    left: NamedArray, right: NamedArray, wanted: ArrayType, precision: jax.lax.PrecisionLike
+) -> NamedArray:
     """The product of two arrays, summed over every axis that is not wanted."""
     axes = wanted.axes
 
@@ -207,8 +211,8 @@ def contract(left: NamedArray, right: NamedArray, wanted: ArrayType, precision: 
         precision=precision,
         preferred_element_type=wanted.dtype,
     )
-    own = (axis for axis in left.axes + right.axes if axis not in both)
-    return to_type(NamedArray(product, (*kept, *own)), wanted)
+    unshared = (axis for axis in left.axes + right.axes if axis not in both)
+    return to_type(NamedArray(product, (*kept, *unshared)), wanted)
 
 
 def _flatten(groups: Sequence[Axes]) -> Axes:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxlstm._runtime import axes, cards, extension
 from jaxlstm._runtime.trials import choice
@@ -77,10 +78,10 @@ class Request:
         them, the choice for a GPU may wait for a trial.
         """
         if self.name != "auto":
-            own = extension.PLATFORMS.get(self.name, platform)
+            its_platform = extension.PLATFORMS.get(self.name, platform)
             refusal = None if self.name == "xla" else self._refusal(self.name)
-            if own != platform:
-                refusal = f"it is for the {own} platform, not {platform}"
+            if its_platform != platform:
+                refusal = f"it is for the {its_platform} platform, not {platform}"
             if refusal:
                 raise ValueError(f"`implementation={self.name!r}` cannot run: {refusal}.")
             return Explanation(self.name, "it was asked for by name")
@@ -122,7 +123,7 @@ class Request:
         return self.lacks(name) or (cards.too_old(loaded.module) if name == "cuda" else None)
 
 
-def is_symbolic(*sizes: Any) -> bool:
+def is_symbolic(*sizes: int) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
@@ -131,7 +132,7 @@ def typical_sizes(operands: axes.Arrays) -> dict[str, int]:
     return {axis: typical_size(size) for axis, size in axes.sizes(operands).items()}
 
 
-def typical_size(size: Any) -> int:
+def typical_size(size: int) -> int:
     return TYPICAL_SIZE if is_symbolic(size) else size
 
 
@@ -159,7 +160,7 @@ def case_of_rows(whole: Case) -> Case | str:
     return dataclasses.replace(whole, rows=min(whole.rows, lines // columns), columns=columns)
 
 
-def check_size(name: str, *element_counts: Any) -> None:
+def check_size(name: str, *element_counts: int) -> None:
     """oneDNN counts in 32 bits in places. This is for one device's part of a call."""
     elements = max((count for count in element_counts if not is_symbolic(count)), default=0)
     if name == "onednn" and elements >= 2**31:
@@ -169,7 +170,7 @@ def check_size(name: str, *element_counts: Any) -> None:
         )
 
 
-def lacks_type(name: str, *dtypes: Any) -> str | None:
+def lacks_type(name: str, *dtypes: DTypeLike) -> str | None:
     """Why a native implementation cannot compute in one of these types."""
     if jnp.float64 in dtypes:
         return "it has no float64"

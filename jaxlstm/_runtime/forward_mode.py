@@ -10,29 +10,40 @@ transpose takes tangents the other way. `_tangents_p` stands for that transpose:
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, jaxpr_as_fun, unmapped_aval
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Leaves = Sequence[jax.Array]
+Tangents = Sequence[jax.Array | ad.Zero]
+Positions = Sequence[int | None]  # of the mapped axis in each array
 Linear = Callable[[Leaves, Leaves], Leaves]  # from residuals, and the arrays in which it is linear
 
 
-def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def jvp(
+    function: Callable[..., Result], primals: Leaves, tangents: Tangents
+) -> tuple[Result, Result]:
     """`jax.jvp` for a primitive's rule, where a tangent may be a symbolic zero."""
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def of_moving(*values: jax.Array) -> Any:
+    def of_moving(*values: jax.Array) -> Result:
         given = dict(zip(moving, values, strict=True))
         return function(*(given.get(i, primal) for i, primal in enumerate(primals)))
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def push_forward(pull_back: Any, push: Any, tangents: Leaves, results: Leaves) -> Leaves:
+def push_forward(
+    pull_back: Callable[[Leaves], Leaves],
+    push: Callable[[Leaves], Leaves] | None,
+    tangents: Leaves,
+    results: Leaves,
+) -> Leaves:
     """The tangents of `results`, from those of the operands.
 
     Args:
@@ -54,7 +65,7 @@ def push_forward(pull_back: Any, push: Any, tangents: Leaves, results: Leaves) -
         _, push = jax.tree.unflatten(structure, residuals)
         if push is not None:
             return push(tangents)
-        zeros = [ad.zeros_like_aval(own) for own in types]
+        zeros = [ad.zeros_like_aval(aval) for aval in types]
         return jax.vjp(functools.partial(pulled, residuals), zeros)[1](list(tangents))[0]
 
     return _Derivative(pushed, pulled, len(residuals), types).bind([*residuals, *tangents])
@@ -79,35 +90,39 @@ class _Derivative:
     def __repr__(self) -> str:
         return "derivative"
 
-    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def split(self, args: Sequence[Item]) -> tuple[list[Item], list[Item]]:
         return list(args[: self.residual_count]), list(args[self.residual_count :])
 
     def definition(self, *args: jax.Array) -> Leaves:
         return self.push(*self.split(args))
 
-    def bind(self, args: Sequence[Any]) -> Leaves:
+    def bind(self, args: Leaves) -> Leaves:
         # `push` may make native calls. JAX must find their `custom_partitioning` before it lowers
         # anything, and it does in this jaxpr, which is much quicker to trace than that of `push`.
         transposed = jax.make_jaxpr(self.pull)(self.split(args)[0], list(self.types))
         return _tangents_p.bind(*args, derivative=self, transposed=transposed)
 
 
-def _evaluate(*args: jax.Array, derivative: _Derivative, transposed: Any) -> Leaves:
+def _evaluate(*args: jax.Array, derivative: _Derivative, transposed: ClosedJaxpr) -> Leaves:
     return derivative.definition(*args)
 
 
-def _differentiate(primals: Any, tangents: Any, **params: Any) -> Any:
+def _differentiate(primals: Leaves, tangents: Tangents, **params: Any) -> tuple[Leaves, Leaves]:
     return jvp(lambda *args: _evaluate(*args, **params), primals, tangents)
 
 
-def _transpose(cotangents: Any, *args: Any, derivative: _Derivative, transposed: Any) -> Any:
+def _transpose(
+    cotangents: Tangents, *args: jax.Array, derivative: _Derivative, transposed: ClosedJaxpr
+) -> Sequence[jax.Array | None]:
     residuals, tangents = derivative.split(args)
     gradients = jaxpr_as_fun(transposed)(*residuals, *map(ad.instantiate_zeros, cotangents))
     pairs = zip(tangents, gradients, strict=True)
     return [None] * len(residuals) + [g if ad.is_undefined_primal(t) else None for t, g in pairs]
 
 
-def _batch(axis: Any, args: Any, positions: Any, *, derivative: _Derivative, **params: Any) -> Any:
+def _batch(
+    axis: Any, args: Leaves, positions: Positions, *, derivative: _Derivative, **params: object
+) -> tuple[Leaves, Positions]:
     if all(position is None for position in positions):  # JAX calls this rule even then
         results = _tangents_p.bind(*args, derivative=derivative, **params)
         return results, [None] * len(results)

@@ -7,7 +7,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ STRIP, QUAD = 16, 4  # the columns and rows whose weights lie together
 MOST_ROWS = 1 << 17  # beyond which a sum might not fit 32 bits
 _SMALLEST_RANGE = 2.0**-100  # smaller entries are scaled as for this, so that no factor overflows
 
+Result = TypeVar("Result")
 _Static = tuple[tuple[int, int], str, bool]  # the fields of a QuantizedMatrix that are no arrays
 
 
@@ -62,6 +63,12 @@ class QuantizedMatrix:
         if self.scales is None:
             return jnp.asarray(self.values, jnp.float32)
         return unpack(self.values, *self.shape).astype(jnp.float32) * self.scales[None]
+
+
+Floats = jax.Array | np.ndarray
+Matrix = Floats | QuantizedMatrix
+# Weights are generic in this, so that a type checker knows whether they are quantised.
+MatrixType = TypeVar("MatrixType", bound=Matrix, covariant=True)
 
 
 def leaves(matrix: QuantizedMatrix) -> dict[str, Any]:
@@ -212,10 +219,10 @@ mlir.register_lowering(product_p, mlir.lower_fun(_product, multiple_results=Fals
 batching.primitive_batchers[product_p] = _map_product
 
 
-def without_derivative(function: Callable[..., Any]) -> Callable[..., Any]:
+def without_derivative(function: Callable[..., Result]) -> Callable[..., Result]:
     """The function, made to refuse differentiation. The slope of rounding would be a silent 0."""
 
-    def refuse(*_: Any) -> Any:
+    def refuse(*_: object) -> NoReturn:
         raise TypeError(
             "Quantised weights are for inference, and cannot be differentiated. Train the float "
             "weights and quantise them afterwards, or put `jax.lax.stop_gradient` on all the "

@@ -12,21 +12,25 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
+from jax.tree_util import PyTreeDef
 
 from jaxlstm._runtime import axes, cache_key, forward_mode, partitioning, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, Types
 from jaxlstm._runtime.dispatch import Request
+from jaxlstm._runtime.forward_mode import Leaves, Positions, Tangents
 from jaxlstm._runtime.trials.types import Lowering
+
+Options = TypeVar("Options")
 
 
 @dataclasses.dataclass(frozen=True)
-class NativeFunction:
+class NativeFunction(Generic[Options]):
     """A function of named arrays that has native code on some platforms.
 
     Both versions take an op's options, its operands with any mapped axes, and the types of the
@@ -44,25 +48,25 @@ class NativeFunction:
     """
 
     name: str
-    request: Callable[[Any], Request]
-    plain: Callable[[Any, Arrays, Types], Arrays]
-    native: Callable[[str, Any, Arrays, Types], Arrays]
-    plain_off_cpu: Callable[[Any, Arrays, Types], Arrays] | None = None
-    fused: Callable[[Any, Callable[[], Any]], Any] = lambda _, function: function()
+    request: Callable[[Options], Request]
+    plain: Callable[[Options, Arrays, Types], Arrays]
+    native: Callable[[str, Options, Arrays, Types], Arrays]
+    plain_off_cpu: Callable[[Options, Arrays, Types], Arrays] | None = None
+    fused: Callable[[Options, Callable[[], Leaves]], Leaves] = lambda _, function: function()
 
-    def __call__(self, options: Any, operands: Arrays, results: Types) -> Arrays:
+    def __call__(self, options: Options, operands: Arrays, results: Types) -> Arrays:
         values, structure = jax.tree.flatten(operands)
         call = _Call(self, options, structure, tuple(sorted(results.items())))
         return call.named(_call_p.bind(*values, call=call, program=call.trace(values)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _Call(Generic[Options]):
     """All that is static about a call. The primitives take and return the flattened dicts."""
 
-    function: NativeFunction
-    options: Any
-    operands: Any  # the tree's structure, which holds the names and the axes
+    function: NativeFunction[Options]
+    options: Options
+    operands: PyTreeDef  # the tree's structure, which holds the names and the axes
     results: tuple[tuple[str, ArrayType], ...]  # in the order of their names
 
     def __repr__(self) -> str:
@@ -70,7 +74,7 @@ class _Call:
 
     def named(self, values: Sequence[jax.Array]) -> Arrays:
         pairs = zip(self.results, values, strict=True)
-        return {name: axes.NamedArray(value, own.axes) for (name, own), value in pairs}
+        return {name: axes.NamedArray(value, result.axes) for (name, result), value in pairs}
 
     def run(self, implementation: str, operands: Arrays, is_off_cpu: bool = False) -> Arrays:
         results = dict(self.results)
@@ -88,7 +92,7 @@ class _Call:
         run, operands = functools.partial(self.run, "xla"), self.operands.unflatten(values)
         return jax.tree.leaves(sharding.run_automatic(run, operands, dict(self.results)))
 
-    def trace(self, values: Sequence[Any]) -> Any:
+    def trace(self, values: Sequence[jax.Array | jax.core.ShapedArray]) -> ClosedJaxpr:
         """The jaxpr that `_call_p` lowers to.
 
         It has to be a parameter of the primitive, because JAX looks through a program for any
@@ -105,12 +109,16 @@ class _Call:
         return jax.make_jaxpr(program)(*values)
 
 
-def _abstract_results(*avals: Any, call: _Call, **_: Any) -> list[Any]:
+def _abstract_results(
+    *avals: jax.core.ShapedArray, call: _Call, **_: object
+) -> list[jax.core.ShapedArray]:
     operands = call.operands.unflatten(avals)
     return list(sharding.abstract_results(operands, dict(call.results)).values())
 
 
-def _lower_device(ctx: Any, *args: Any, call: _Call, platform: str = "") -> Any:
+def _lower_device(
+    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: _Call, platform: str = ""
+) -> Sequence[mlir.ir.Value]:
     module = ctx.module_context
     lowering = Lowering(module.backend, module.lowering_parameters.for_export)
 
@@ -125,10 +133,14 @@ def _lower_device(ctx: Any, *args: Any, call: _Call, platform: str = "") -> Any:
     return lower_without_mesh(run, ctx, *args)
 
 
-def lower_without_mesh(function: Callable[..., Sequence[jax.Array]], ctx: Any, *args: Any) -> Any:
+def lower_without_mesh(
+    function: Callable[..., Sequence[jax.Array]],
+    ctx: mlir.LoweringRuleContext,
+    *args: mlir.ir.Value,
+) -> Sequence[mlir.ir.Value]:
     """Lowers a function that takes and returns plain arrays, whatever mesh their types record."""
 
-    def local(avals: Sequence[Any]) -> list[Any]:
+    def local(avals: Sequence[Any]) -> list[jax.core.ShapedArray]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
     with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
@@ -146,7 +158,9 @@ for _platform in ("cpu", "cuda"):
     )
 
 
-def _lower_call(ctx: Any, *args: Any, call: _Call, program: Any) -> Any:
+def _lower_call(
+    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: _Call, program: ClosedJaxpr
+) -> Sequence[mlir.ir.Value]:
     # This raises if a named implementation is for another platform. Later, inside XLA's
     # partitioner, the error would lose its type.
     for platform in ctx.platforms or ctx.module_context.platforms:
@@ -166,27 +180,33 @@ def _compiled(call: _Call, *values: jax.Array) -> Sequence[jax.Array]:
     return _call_p.bind(*values, call=call, program=call.trace(values))
 
 
-def _run_call(*values: jax.Array, call: _Call, program: Any) -> Sequence[jax.Array]:
+def _run_call(*values: jax.Array, call: _Call, program: ClosedJaxpr) -> Sequence[jax.Array]:
     with jax.disable_jit(False):
         return _compiled(call, *values)
 
 
-def _differentiate_call(primals: Any, tangents: Any, *, call: _Call, program: Any) -> Any:
-    def definition(*values: jax.Array) -> list[jax.Array]:
+def _differentiate_call(
+    primals: Leaves, tangents: Tangents, *, call: _Call, program: ClosedJaxpr
+) -> tuple[Leaves, Leaves]:
+    def definition(*values: jax.Array) -> Leaves:
         return call.function.fused(call.options, functools.partial(call.definition, *values))
 
     return forward_mode.jvp(definition, primals, tangents)
 
 
-def _batch_call(_: Any, values: Any, positions: Any, *, call: _Call, program: Any) -> Any:
+def _batch_call(
+    _: object, values: Leaves, positions: Positions, *, call: _Call, program: ClosedJaxpr
+) -> tuple[Leaves, Positions]:
     if all(position is None for position in positions):  # JAX calls this rule even then
         return _call_p.bind(*values, call=call, program=program), [None] * len(call.results)
     axis, operands = axes.add_mapped_axis(call.operands.unflatten(values), positions)
-    types = {name: ArrayType((axis, *own.axes), own.dtype) for name, own in call.results}
+    types = {name: ArrayType((axis, *result.axes), result.dtype) for name, result in call.results}
     return jax.tree.leaves(call.function(call.options, operands, types)), [0] * len(types)
 
 
-def _drop_unused_results(is_used: Sequence[bool], *others: Any) -> tuple[list[bool], Any]:
+def _drop_unused_results(
+    is_used: Sequence[bool], *others: Any
+) -> tuple[list[bool], JaxprEqn | None]:
     """XLA cannot see into a custom call, so it could not leave out what nobody reads."""
     equation = others[-1]  # newer versions of JAX pass the inputs' liveness before it
     if not any(is_used):

@@ -4,14 +4,13 @@ XLA may evaluate one value several times, fused with different neighbours and so
 different ways. Nothing here may go wrong when two evaluations of a value differ in the last place.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 
-def accumulator(*dtypes: Any) -> np.dtype:
+def accumulator(*dtypes: DTypeLike) -> np.dtype:
     """The type of sums over values of these types."""
     return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
 

@@ -1,16 +1,16 @@
 """Checks and runs a call of `jaxlstm.vecmath`."""
 
 import functools
-from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxlstm._runtime import arguments
 from jaxlstm._vecmath import dispatch, gradient, reference
 from jaxlstm._vecmath.types import Options
 
 
-def apply(function: str, x: Any, implementation: Any) -> jax.Array:
+def apply(function: str, x: ArrayLike, implementation: str) -> jax.Array:
     x, name = arguments.floats("x", x), arguments.implementation(implementation)
     if name == "auto" and not dispatch.is_worth_a_call(function, x):
         name = "xla"

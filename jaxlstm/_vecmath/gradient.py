@@ -1,7 +1,6 @@
 """Makes the native call differentiable. Given its result, derivatives are cheap in plain JAX."""
 
 import functools
-from typing import Any
 
 import jax
 
@@ -19,7 +18,9 @@ def apply(options: Options, x: jax.Array) -> jax.Array:
 
 
 @apply.defjvp
-def _differentiate(options: Options, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _differentiate(
+    options: Options, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     (x,), (dx,) = primals, tangents
     y = apply(options, x)
     return y, reference.tangent(options, x, y, dx)

@@ -5,7 +5,7 @@ package. The `from_converted` of `LSTM` and `GRU`, in `jaxlstm.nnx` and `jaxlstm
 layer from what the readers return.
 """
 
-from typing import Any
+from collections.abc import Mapping
 
 from jaxlstm.convert._carry import from_carry, to_carry
 from jaxlstm.convert._converted import Converted
@@ -31,7 +31,9 @@ __all__ = [
 ]
 
 
-def from_flax(source: Any, variables: Any = None) -> Converted:
+def from_flax(
+    source: object, variables: Mapping[str, Mapping[str, object]] | None = None
+) -> Converted:
     """Reads an `LSTMCell`, `OptimizedLSTMCell` or `GRUCell` of NNX or Linen.
 
     A module is run, and refused unless it computes what the converted layer does.

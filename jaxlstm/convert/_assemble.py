@@ -82,7 +82,7 @@ def reorder(array: np.ndarray, old: str, new: str) -> np.ndarray:
     return np.concatenate([blocks[gate] for gate in new], axis=-1)
 
 
-def describe(cell: str, inputs: Any, units: Any, directions: int = 1, layers: int = 1) -> str:
+def describe(cell: str, inputs: object, units: object, directions: int = 1, layers: int = 1) -> str:
     """For errors that list a model's layers."""
     text = f"{NAMES[cell]} from {inputs} features to {units} units"
     return (
@@ -95,7 +95,7 @@ def assemble(
     *,
     transposed: bool,
     orders: Mapping[str, str] = GATES,
-    **settings: Any,
+    **settings: object,
 ) -> Converted:
     """Joins the directions of each layer, which must all have the same fields.
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxlstm._layers import carries
-from jaxlstm._layers.stack import Stack
+from jaxlstm._layers.stack import Stack, StackCarry
 from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import tensor
 
 
-def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
+def to_carry(layer: object, h: Any, c: Any = None) -> StackCarry:
     """The carry for a layer, from a state in the form that other libraries use.
 
     Args:
@@ -58,7 +58,7 @@ def to_carry(layer: Any, h: Any, c: Any = None) -> tuple[Any, ...]:
     return jax.tree.unflatten(jax.tree.structure(template), interleaved)
 
 
-def from_carry(layer: Any, carry: Any) -> Any:
+def from_carry(layer: object, carry: object) -> Any:
     """Undoes `to_carry`. Returns (h, c) for an LSTM, and h for a GRU.
 
     Each is [layers * directions, *batch, H], or a list if the layers differ in width.
@@ -80,7 +80,7 @@ def from_carry(layer: Any, carry: Any) -> Any:
 
     carries.split(stack, carry, "carry")  # which refuses another library's order of the arrays
 
-    def stacked(arrays: list[jax.Array]) -> Any:
+    def stacked(arrays: list[jax.Array]) -> jax.Array | list[jax.Array]:
         return jnp.stack(arrays) if len({array.shape for array in arrays}) == 1 else arrays
 
     if stack.cell == "lstm":
@@ -88,7 +88,7 @@ def from_carry(layer: Any, carry: Any) -> Any:
     return stacked(leaves)
 
 
-def _template(layer: Any) -> tuple[Stack, Any]:
+def _template(layer: Any) -> tuple[Stack, StackCarry]:
     """The layer's settings, and the shapes of its carry for one sequence."""
     if not hasattr(layer, "_as_converted"):
         raise TypeError(
@@ -99,5 +99,5 @@ def _template(layer: Any) -> tuple[Stack, Any]:
     return stack, jax.eval_shape(lambda: stack.initialize_carry((), None))
 
 
-def _floats(name: str, value: Any) -> jax.Array:
+def _floats(name: str, value: object) -> jax.Array:
     return arguments.floats(name, tensor(name, value).value if hasattr(value, "detach") else value)

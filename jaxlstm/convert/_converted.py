@@ -59,7 +59,7 @@ def _check_set(converted: Converted, given: Collection[str], remedy: str) -> Non
 
 
 def layer_settings(
-    converted: Any, layer: type[Stack], overrides: Mapping[str, Any]
+    converted: object, layer: type[Stack], overrides: Mapping[str, object]
 ) -> dict[str, Any]:
     if not isinstance(converted, Converted):
         raise TypeError(
@@ -121,7 +121,10 @@ def structure_of(converted: Converted) -> structure.Structure:
 
 
 def of_structure(
-    cell: str, model: structure.Structure, params: dict[str, dict[str, Any]], **settings: Any
+    cell: str,
+    model: structure.Structure,
+    params: dict[str, dict[str, np.ndarray]],
+    **settings: Any,
 ) -> Converted:
     """`settings` are those that neither the structure nor the names in `params` show."""
     fields = params["layer_0"].keys()
@@ -134,7 +137,7 @@ def of_structure(
     return Converted(len(params["layer_0"]["kernel"]), units, settings, params, cell)
 
 
-def of_any(layer: Any, *, unused: Collection[str] = ()) -> Converted:
+def of_any(layer: object, *, unused: Collection[str] = ()) -> Converted:
     """From what a writer is given. Only the settings that it leaves `unused` may be unset."""
     converted = layer._as_converted() if hasattr(layer, "_as_converted") else layer
     if not isinstance(converted, Converted):

@@ -1,7 +1,6 @@
 """MXNet Gluon's parameter names."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from jaxlstm.convert import _named
 from jaxlstm.convert._converted import Converted
@@ -16,7 +15,7 @@ _NAMING = _named.Naming(
 )
 
 
-def from_gluon(params: Mapping[str, Any], prefix: str = "") -> Converted:
+def from_gluon(params: Mapping[str, object], prefix: str = "") -> Converted:
     """Reads a Gluon `LSTM`, `GRU` or cell of either.
 
     The parameters do not record a layer's layout, so `from_converted` needs `time_major`.

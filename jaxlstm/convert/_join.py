@@ -50,7 +50,7 @@ def part(
     return Part(arrays.kernel.name, alone.cell, direction, params)
 
 
-def join(layers: Sequence[Layer], *, flip_output: bool = False, **settings: Any) -> Converted:
+def join(layers: Sequence[Layer], *, flip_output: bool = False, **settings: object) -> Converted:
     """`settings` are those that all the layers share, such as `time_major`."""
     _check(layers)
     parts = {

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from jaxlstm.convert._assemble import Direction, Tensor, assemble, describe, tensor
 from jaxlstm.convert._converted import Converted
@@ -33,7 +32,7 @@ class Naming:
                 return match["field"], int(layer) if layer else None, i == 1
         return None
 
-    def prefixes(self, arrays: Mapping[Any, Any]) -> list[str]:
+    def prefixes(self, arrays: Mapping[str, object]) -> list[str]:
         """The prefixes of the layers in a dictionary.
 
         Gluon's `decoder0_i2h_weight` could be cut after "decode" or after "decoder0_". So a cut
@@ -49,7 +48,7 @@ class Naming:
         return sorted({found for key in keys if (found := prefix(key)) is not None})
 
 
-def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
+def read(naming: Naming, argument: str, arrays: object, prefix: str) -> Converted:
     """`argument` is what the caller calls `arrays`."""
     if not isinstance(arrays, Mapping):
         raise TypeError(f"`{argument}` must map names to arrays, but is a {type(arrays).__name__}.")
@@ -98,7 +97,7 @@ def read(naming: Naming, argument: str, arrays: Any, prefix: str) -> Converted:
     )
 
 
-def _describe(naming: Naming, arrays: Mapping[str, Any], prefix: str) -> str:
+def _describe(naming: Naming, arrays: Mapping[str, object], prefix: str) -> str:
     try:
         found = read(naming, "arrays", arrays, prefix)
     except (TypeError, ValueError) as error:

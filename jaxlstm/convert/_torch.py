@@ -16,7 +16,7 @@ from jaxlstm.convert._torch_names import NAMING, QUANTISED
 # The keys in which PyTorch's quantised recurrent modules keep their packed weights.
 _PACKED = re.compile(r"(^|\.)(_all_weight_values\.|_packed_weight_|[ih]gates\.)")
 # The values that `torch.nn.LSTM` and `GRU` can express, with the layers' default first.
-_EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
+_EXPRESSIBLE: dict[str, tuple[object, ...]] = {
     "use_peepholes": (False,),
     "activations": (lstm.STANDARD, gru.STANDARD),
     "reset_after": (True,),
@@ -59,10 +59,10 @@ def from_torch(state_dict: Any, prefix: str = "") -> Converted:
     return _named.read(NAMING, "state_dict", _effective_weights(state_dict, prefix), prefix)
 
 
-def _within_checkpoint(checkpoint: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def _within_checkpoint(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     """A checkpoint holds the state dictionary beside the epoch, the optimiser's state and so on."""
 
-    def has_layer(value: Any) -> bool:
+    def has_layer(value: object) -> bool:
         keys = map(str, value if isinstance(value, Mapping) else ())
         return any(NAMING.kernel in key or _PACKED.search(key) for key in keys)
 
@@ -75,7 +75,7 @@ def _within_checkpoint(checkpoint: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return checkpoint[keys[0]] if keys else checkpoint
 
 
-def _check_floats(state_dict: Mapping[Any, Any], prefix: str) -> None:
+def _check_floats(state_dict: Mapping[str, Any], prefix: str) -> None:
     for key, value in state_dict.items():
         is_packed = _PACKED.search(str(key)) or (
             NAMING.kernel in str(key) and getattr(value, "is_quantized", False)
@@ -84,7 +84,7 @@ def _check_floats(state_dict: Mapping[Any, Any], prefix: str) -> None:
             raise ValueError(f"`{key}` belongs to a quantised layer. {QUANTISED}")
 
 
-def _effective_weights(state_dict: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
+def _effective_weights(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """Computes the weights that pruning and `weight_norm` each store as two arrays."""
     arrays = dict(state_dict)
 
@@ -112,7 +112,7 @@ def _effective_weights(state_dict: Mapping[Any, Any], prefix: str) -> dict[Any, 
     return arrays
 
 
-def to_torch(layer: Any, prefix: str = "") -> dict[str, np.ndarray]:
+def to_torch(layer: object, prefix: str = "") -> dict[str, np.ndarray]:
     """The state dictionary of an equal `torch.nn.LSTM` or `GRU`, as arrays for `torch.from_numpy`.
 
     An LSTM's bias goes to `bias_ih`. bfloat16 becomes float32, since `from_numpy` refuses it.

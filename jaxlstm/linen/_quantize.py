@@ -26,9 +26,9 @@ _FRESH_TRACE, _TRACE_NUMBERS = jax.make_user_context(), itertools.count()
 def quantize(
     module: nn.Module,
     variables: Mapping[str, Any],
-    *args: Any,
+    *args: object,
     int8_input: bool = False,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> dict[str, Any]:
     """A model's variables, with int8 matrices for every `LSTM`, `GRU` and `SoftmaxOutput`.
 

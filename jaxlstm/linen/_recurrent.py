@@ -1,7 +1,7 @@
 """What the LSTM and GRU layers for Linen share: everything but their attributes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,18 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxlstm import convert
 from jaxlstm._layers import explaining, mistakes, quantized, running, stack, structure
 from jaxlstm._layers.initializers import Initializer
+from jaxlstm._layers.stack import CarryLike, GivenCarry, StackCarry
 from jaxlstm._recurrence.activations import with_names
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm.convert import _converted
+
+
+class _CallOptions(TypedDict, total=False):
+    """The keywords of a call that leave the type of its result alone."""
+
+    deterministic: bool | None
+    return_sequences: bool
 
 
 class _Direction(nn.Module):
@@ -44,14 +52,14 @@ class Recurrent(nn.Module):
 
     @classmethod
     def from_converted(
-        cls, converted: convert.Converted, **settings: Any
+        cls, converted: convert.Converted, **settings: object
     ) -> tuple[Self, dict[str, Any]]:
         """A module and its variables, with the weights that a reader in `jaxlstm.convert` found.
 
         `settings` are attributes of the module. They replace the reader's.
         """
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
-        construct: Any = cls
+        construct: Callable[..., Self] = cls
         module = construct(converted.hidden_features, **settings)
         params = _converted.layer_params(converted, module._settings().without_initializers())
         # An initialiser may put its parameter in a box, which says how it is sharded.
@@ -60,7 +68,7 @@ class Recurrent(nn.Module):
 
     @classmethod
     def from_torch(
-        cls, state_dict: Any, prefix: str = "", **settings: Any
+        cls, state_dict: object, prefix: str = "", **settings: object
     ) -> tuple[Self, dict[str, Any]]:
         """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
 
@@ -69,11 +77,77 @@ class Recurrent(nn.Module):
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 
+    # With `merge="separate"` y is a pair of arrays. It unpacks and is indexed as one array is.
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: CarryLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: Literal[False] = False,
+        *,
+        return_layers: Literal[False] = False,
+        **options: Unpack[_CallOptions],
+    ) -> jax.Array: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        *,
+        return_carry: Literal[True],
+        return_layers: Literal[False] = False,
+        **options: Unpack[_CallOptions],
+    ) -> tuple[StackCarry, jax.Array]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: GivenCarry,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        *,
+        return_carry: Literal[True],
+        return_layers: Literal[False] = False,
+        **options: Unpack[_CallOptions],
+    ) -> tuple[GivenCarry, jax.Array]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: CarryLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: Literal[False] = False,
+        *,
+        return_layers: Literal[True],
+        **options: Unpack[_CallOptions],
+    ) -> tuple[jax.Array, ...]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: CarryLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: bool = False,
+        *,
+        return_layers: bool = False,
+        **options: Unpack[_CallOptions],
+    ) -> Any: ...
     @mistakes.refusing_flax_options
     def __call__(
         self,
         x: ArrayLike,
-        initial_carry: Any = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
@@ -97,13 +171,13 @@ class Recurrent(nn.Module):
 
     def step(
         self,
-        carry: Any,
+        carry: GivenCarry | None,
         x_t: ArrayLike,
         reset: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
         mask: ArrayLike | None = None,
-    ) -> tuple[Any, jax.Array]:
+    ) -> tuple[GivenCarry, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
 
         `reset` and `mask` are as in `jaxlstm.lstm_step`, except that a reset returns to the learned
@@ -114,7 +188,7 @@ class Recurrent(nn.Module):
     def gates_and_states(
         self,
         x: ArrayLike,
-        initial_carry: Any = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
@@ -129,7 +203,7 @@ class Recurrent(nn.Module):
     @nn.nowrap
     def initialize_carry(
         self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
-    ) -> tuple[Any, ...]:
+    ) -> StackCarry:
         """The carry that a call starts from by default, as from `jaxlstm.nnx.LSTM`.
 
         Zeros need no parameters. A learned state needs `apply` or `bind`.

@@ -1,7 +1,6 @@
 """The GRU layer for NNX."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxlstm._cells.gru import STANDARD
 from jaxlstm._layers import cells
 from jaxlstm._layers.initializers import Initializer, lecun_normal, orthogonal
-from jaxlstm._layers.structure import Structure
+from jaxlstm._layers.structure import LayerActivations, Merge, Structure
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm.nnx._recurrent import Recurrent
 
 
@@ -43,12 +43,12 @@ class GRU(Recurrent):
         *,
         num_layers: int = 1,
         bidirectional: bool | Sequence[bool] = False,
-        merge: str = "concat",
+        merge: Merge = "concat",
         reverse: bool | Sequence[bool] = False,
         dropout_rate: float = 0.0,
         use_bias: bool = True,
         reset_after: bool = True,
-        activations: Sequence[Any] = STANDARD,
+        activations: LayerActivations = STANDARD,
         time_major: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -57,7 +57,7 @@ class GRU(Recurrent):
         bias_init: Initializer = jax.nn.initializers.zeros,
         precision: jax.lax.PrecisionLike = None,
         checkpoint_every: int | None = None,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
         rngs: nnx.Rngs,
         forget_bias: float = 0.0,
         per_gate_init: bool = False,

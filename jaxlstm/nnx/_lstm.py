@@ -1,7 +1,6 @@
 """The LSTM layer for NNX."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxlstm._cells.lstm import STANDARD
 from jaxlstm._layers import cells
 from jaxlstm._layers.initializers import Initializer, lecun_normal, orthogonal
-from jaxlstm._layers.structure import Structure
+from jaxlstm._layers.structure import LayerActivations, Merge, Structure
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm.nnx._recurrent import Recurrent
 
 
@@ -80,13 +80,13 @@ class LSTM(Recurrent):
         *,
         num_layers: int = 1,
         bidirectional: bool | Sequence[bool] = False,
-        merge: str = "concat",
+        merge: Merge = "concat",
         reverse: bool | Sequence[bool] = False,
         dropout_rate: float = 0.0,
         use_bias: bool = True,
         use_peepholes: bool = False,
         projection_features: int | None = None,
-        activations: Sequence[Any] = STANDARD,
+        activations: LayerActivations = STANDARD,
         cell_clip: float | None = None,
         time_major: bool = False,
         dtype: DTypeLike | None = None,
@@ -98,7 +98,7 @@ class LSTM(Recurrent):
         projection_init: Initializer = lecun_normal,
         precision: jax.lax.PrecisionLike = None,
         checkpoint_every: int | None = None,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
         rngs: nnx.Rngs,
         forget_bias: float = 0.0,
         per_gate_init: bool = False,

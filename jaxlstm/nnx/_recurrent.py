@@ -1,21 +1,31 @@
 """What the LSTM and GRU layers for NNX share: everything but their constructors."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
 
 import jax
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
+from jaxlstm._cells.any_cell import Weights
 from jaxlstm._layers import explaining, mistakes, running, stack, structure
 from jaxlstm._layers.initializers import Initializer
+from jaxlstm._layers.stack import CarryLike, GivenCarry, StackCarry
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm.convert import _converted
 
 _DROPOUT_RATES = "dropout_rate", "weight_dropout_rate"
+
+
+class _CallOptions(TypedDict, total=False):
+    """The keywords of a call that leave the type of its result alone."""
+
+    deterministic: bool | None
+    rngs: nnx.Rngs | None
+    return_sequences: bool
 
 
 class _Direction(nnx.Module):
@@ -52,7 +62,7 @@ class Recurrent(nnx.Module):
 
     @classmethod
     def from_converted(
-        cls, converted: convert.Converted, *, rngs: nnx.Rngs | None = None, **settings: Any
+        cls, converted: convert.Converted, *, rngs: nnx.Rngs | None = None, **settings: object
     ) -> Self:
         """A layer with the weights that a reader in `jaxlstm.convert` found.
 
@@ -74,11 +84,11 @@ class Recurrent(nnx.Module):
 
     @classmethod
     def _with_weights(
-        cls, converted: convert.Converted, settings: dict[str, Any], rngs: nnx.Rngs
+        cls, converted: convert.Converted, settings: dict[str, object], rngs: nnx.Rngs
     ) -> Self:
         # An orthogonal matrix is slow to draw, and would be thrown away.
         settings = {"recurrent_kernel_init": jax.nn.initializers.zeros} | settings
-        construct: Any = cls
+        construct: Callable[..., Self] = cls
         layer = construct(converted.in_features, converted.hidden_features, **settings, rngs=rngs)
         for name, fields in _converted.layer_params(converted, layer._settings).items():
             direction = getattr(layer, name)
@@ -89,7 +99,7 @@ class Recurrent(nnx.Module):
         return layer
 
     @classmethod
-    def from_torch(cls, state_dict: Any, prefix: str = "", **settings: Any) -> Self:
+    def from_torch(cls, state_dict: object, prefix: str = "", **settings: Any) -> Self:
         """`from_converted` of `jaxlstm.convert.from_torch(state_dict, prefix)`.
 
         A module says whether it is `batch_first`. A state dictionary does not, so it needs
@@ -97,11 +107,77 @@ class Recurrent(nnx.Module):
         """
         return cls.from_converted(convert.from_torch(state_dict, prefix), **settings)
 
+    # With `merge="separate"` y is a pair of arrays. It unpacks and is indexed as one array is.
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: CarryLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: Literal[False] = False,
+        *,
+        return_layers: Literal[False] = False,
+        **options: Unpack[_CallOptions],
+    ) -> jax.Array: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        *,
+        return_carry: Literal[True],
+        return_layers: Literal[False] = False,
+        **options: Unpack[_CallOptions],
+    ) -> tuple[StackCarry, jax.Array]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: GivenCarry,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        *,
+        return_carry: Literal[True],
+        return_layers: Literal[False] = False,
+        **options: Unpack[_CallOptions],
+    ) -> tuple[GivenCarry, jax.Array]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: CarryLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: Literal[False] = False,
+        *,
+        return_layers: Literal[True],
+        **options: Unpack[_CallOptions],
+    ) -> tuple[jax.Array, ...]: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        initial_carry: CarryLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: bool = False,
+        *,
+        return_layers: bool = False,
+        **options: Unpack[_CallOptions],
+    ) -> Any: ...
     @mistakes.refusing_flax_options
     def __call__(
         self,
         x: ArrayLike,
-        initial_carry: Any = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
@@ -144,14 +220,14 @@ class Recurrent(nnx.Module):
 
     def step(
         self,
-        carry: Any,
+        carry: GivenCarry | None,
         x_t: ArrayLike,
         reset: ArrayLike | None = None,
         *,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
         mask: ArrayLike | None = None,
-    ) -> tuple[Any, jax.Array]:
+    ) -> tuple[GivenCarry, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
 
         `reset` and `mask` are as in `jaxlstm.lstm_step`, except that a reset returns to the learned
@@ -162,7 +238,7 @@ class Recurrent(nnx.Module):
     def gates_and_states(
         self,
         x: ArrayLike,
-        initial_carry: Any = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
@@ -176,7 +252,7 @@ class Recurrent(nnx.Module):
 
     def initialize_carry(
         self, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
-    ) -> tuple[Any, ...]:
+    ) -> StackCarry:
         """The carry that a call starts from by default: zeros, or the learned state.
 
         It has an entry for each layer: its cell's carry, or a (forward, backward) pair of them.
@@ -194,7 +270,7 @@ class Recurrent(nnx.Module):
             for name, fields in self._settings.parameters(self.in_features).items()
         }
 
-    def _weights(self) -> dict[str, Any]:
+    def _weights(self) -> dict[str, Weights]:
         """Those of each layer and direction, in the cell's container."""
         return {name: self._settings.weights(fields) for name, fields in self._params().items()}
 

@@ -106,7 +106,7 @@ class Verdict:
         )
         return "the kernels agreed with xla, and took " + ", and ".join(parts)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         if self.fault is not None:
             return {"fault": self.fault}
         return {mode: self.times[mode]._asdict() for mode in MODES}

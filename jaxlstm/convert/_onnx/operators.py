@@ -2,12 +2,13 @@
 
 import math
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlstm._cells import gru, lstm
 from jaxlstm._layers import structure
 from jaxlstm._recurrence import activations as activation_functions
+from jaxlstm._recurrence.activations import Named
 
 PRODUCER = "jaxlstm"  # in the files that we write
 GATES = {"lstm": "iofg", "gru": "zrn"}  # in ONNX's order
@@ -68,11 +69,11 @@ def _is_a(kind: object, value: object) -> bool:
     return type(value) is kind or (kind is float and type(value) is int)
 
 
-def _refusal(label: str, attributes: dict[str, Any], name: str, why: str) -> ValueError:
+def _refusal(label: str, attributes: Mapping[str, object], name: str, why: str) -> ValueError:
     return ValueError(f"Cannot honour `{name}={attributes[name]!r}` of {label}: {why}.")
 
 
-def _read_activations(label: str, attributes: dict[str, Any], count: int) -> tuple[Any, ...]:
+def _read_activations(label: str, attributes: dict[str, Any], count: int) -> tuple[Named, ...]:
     ours = {name.replace("_", ""): name for name in _ACTIVATIONS}
     names = [ours.get(name.lower()) for name in attributes.get("activations", [])]
     if None in names or len(names) not in (0, count):
