@@ -73,5 +73,6 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_overloads: false
             show_root_heading: true
             show_source: false

@@ -16,8 +16,6 @@ from jaxlstm._runtime import sharding
 
 Initializer = Callable[..., jax.Array]
 Shape = tuple[int, ...]
-# An array, or the box that Flax's `with_partitioning` puts it in. NNX and Linen each have one.
-Boxed = Any
 
 
 def lecun_normal(key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -44,8 +42,11 @@ def orthogonal(key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> 
     return draw(key)
 
 
-def inside_boxes(function: Callable[..., jax.Array], *values: Boxed) -> Boxed:
-    """Applies the function to some initialisers' arrays. The result has the first one's box."""
+def inside_boxes(function: Callable[..., jax.Array], *values: Any) -> Any:
+    """Applies the function to some initialisers' arrays. The result has the first one's box.
+
+    Flax's `with_partitioning` puts an array in a box, of which NNX and Linen each have their kind.
+    """
     first = values[0]
     if hasattr(first, "unbox"):  # Linen's box, told apart without importing Flax
         return jax.tree.map(function, *values)
@@ -57,7 +58,7 @@ def inside_boxes(function: Callable[..., jax.Array], *values: Boxed) -> Boxed:
 def for_each_gate(init: Initializer, gates: int) -> Initializer:
     """Draws each gate's block of columns by itself."""
 
-    def draw(key: jax.Array, shape: Shape, dtype: DTypeLike) -> Boxed:
+    def draw(key: jax.Array, shape: Shape, dtype: DTypeLike) -> jax.Array:
         block = shape[0], shape[1] // gates
         blocks = [init(key, block, dtype) for key in jax.random.split(key, gates)]
         return inside_boxes(lambda *arrays: jnp.concatenate(arrays, axis=1), *blocks)
@@ -68,7 +69,7 @@ def for_each_gate(init: Initializer, gates: int) -> Initializer:
 def with_forget_bias(init: Initializer, gates: int, amount: float) -> Initializer:
     """Adds to the second gate, which keeps the memory: it is the LSTM's f and the GRU's z."""
 
-    def draw(key: jax.Array, shape: Shape, dtype: DTypeLike) -> Boxed:
+    def draw(key: jax.Array, shape: Shape, dtype: DTypeLike) -> jax.Array:
         is_second = jnp.arange(shape[0]) // (shape[0] // gates) == 1
         bias = init(key, shape, dtype)
         return inside_boxes(lambda array: jnp.where(is_second, array + amount, array), bias)

@@ -38,28 +38,34 @@ class LSTM(Recurrent):
     bidirectional: bool | Sequence[bool] = False
     merge: Merge = "concat"
     reverse: bool | Sequence[bool] = False
-    dropout_rate: float = 0.0
-    deterministic: bool = False
+    # The cell
     use_bias: bool = True
     use_peepholes: bool = False
     projection_features: int | None = None
     activations: LayerActivations = STANDARD
     cell_clip: float | None = None
+    learn_initial_state: bool = False
+    # Dropout
+    dropout_rate: float = 0.0
+    locked_dropout: bool = False
+    weight_dropout_rate: float = 0.0
+    deterministic: bool = False
+    # What a call takes
     time_major: bool = False
+    requires: tuple[str, ...] = ()
+    # Types and rounding
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
+    precision: jax.lax.PrecisionLike = None
+    # Initial values
     kernel_init: Initializer = lecun_normal
     recurrent_kernel_init: Initializer = orthogonal
     bias_init: Initializer = jax.nn.initializers.zeros
     peephole_init: Initializer = jax.nn.initializers.zeros
     projection_init: Initializer = lecun_normal
-    precision: jax.lax.PrecisionLike = None
+    per_gate_init: bool = False
+    forget_bias: float = 0.0
+    # How it runs
     checkpoint_every: int | None = None
     implementation: Implementation = "auto"
-    forget_bias: float = 0.0
-    per_gate_init: bool = False
-    locked_dropout: bool = False
-    weight_dropout_rate: float = 0.0
-    learn_initial_state: bool = False
-    requires: tuple[str, ...] = ()
     _structure: Structure | None = None  # only for the converters

@@ -25,9 +25,9 @@ class GRU(Recurrent):
         use_bias: Whether there are `bias` and `recurrent_bias`.
         reset_after: As in `jaxlstm.gru`. If it is False, there is no `recurrent_bias`.
         activations: As in `jaxlstm.gru`.
+        learn_initial_state: Whether a call without a carry starts from the parameter `initial_h`.
         bias_init: The initialiser of both [3H] biases.
         forget_bias: What is added to the bias of z, the gate that keeps the old h.
-        learn_initial_state: Whether a call without a carry starts from the parameter `initial_h`.
 
     Example:
         >>> layer = jaxlstm.nnx.GRU(3, 8, num_layers=2, rngs=nnx.Rngs(0))
@@ -41,30 +41,37 @@ class GRU(Recurrent):
         in_features: int,
         hidden_features: int | Sequence[int],
         *,
+        # The stack
         num_layers: int = 1,
         bidirectional: bool | Sequence[bool] = False,
         merge: Merge = "concat",
         reverse: bool | Sequence[bool] = False,
-        dropout_rate: float = 0.0,
+        # The cell
         use_bias: bool = True,
         reset_after: bool = True,
         activations: LayerActivations = STANDARD,
+        learn_initial_state: bool = False,
+        # Dropout
+        dropout_rate: float = 0.0,
+        locked_dropout: bool = False,
+        weight_dropout_rate: float = 0.0,
+        # What a call takes
         time_major: bool = False,
+        requires: tuple[str, ...] = (),
+        # Types and rounding
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
+        # Initial values
         kernel_init: Initializer = lecun_normal,
         recurrent_kernel_init: Initializer = orthogonal,
         bias_init: Initializer = jax.nn.initializers.zeros,
-        precision: jax.lax.PrecisionLike = None,
+        per_gate_init: bool = False,
+        forget_bias: float = 0.0,
+        # How it runs
         checkpoint_every: int | None = None,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
-        forget_bias: float = 0.0,
-        per_gate_init: bool = False,
-        locked_dropout: bool = False,
-        weight_dropout_rate: float = 0.0,
-        learn_initial_state: bool = False,
-        requires: tuple[str, ...] = (),
         _structure: Structure | None = None,  # only for the converters
     ) -> None:
         self._build(locals())

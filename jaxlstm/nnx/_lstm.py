@@ -34,36 +34,36 @@ class LSTM(Recurrent):
             forward first, and "sum" adds them. "separate" is "concat" between layers, but makes y
             a (forward, backward) pair.
         reverse: Whether a layer of one direction reads backward. y stays in input order.
-        dropout_rate: Dropout between layers, in [0, 1). `eval()` turns it off.
         use_bias: Whether the gates have a bias.
         use_peepholes: Whether the gates also read c.
         projection_features: P, the size to which h is projected, or None.
         activations: As in `jaxlstm.lstm`.
         cell_clip: As in `jaxlstm.lstm`.
+        learn_initial_state: Whether a call without a carry starts from the parameters `initial_c`
+            and `initial_h` of each direction. They are initialised to zero.
+        dropout_rate: Dropout between layers, in [0, 1). `eval()` turns it off.
+        locked_dropout: Whether dropout between layers uses one mask for all the steps of a row,
+            which is also known as variational dropout.
+        weight_dropout_rate: Dropout on the entries of each recurrent kernel, in [0, 1), with one
+            mask for a whole call. This is also known as weight drop or DropConnect.
         time_major: Whether sequences are [T, *batch, ...] and not [*batch, T, ...].
+        requires: The arguments that a call may not leave out, among "initial_carry", "seq_lengths"
+            and "mask". Either of the last two meets a demand for the other. The readers in
+            `jaxlstm.convert` set this to what the source model always supplied.
         dtype: The type to compute in. The default promotes the input's with `param_dtype`.
         param_dtype: The parameters' type.
+        precision: As in `jaxlstm.lstm`.
         kernel_init: The initialiser of each [D, 4H] kernel.
         recurrent_kernel_init: That of each [H, 4H] recurrent kernel.
         bias_init: That of each [4H] bias.
         peephole_init: That of each [3, H] array of peepholes.
         projection_init: That of each [H, P] projection.
-        precision: As in `jaxlstm.lstm`.
+        per_gate_init: Whether `kernel_init` and `recurrent_kernel_init` are called once for each
+            gate, as in Flax's cells. By default each gate's recurrent matrix is then orthogonal.
+        forget_bias: What is added to the forget gate's bias when it is initialised. 1 is usual.
         checkpoint_every: As in `jaxlstm.lstm`.
         implementation: As in `jaxlstm.lstm`.
         rngs: The source of `params` keys, and of `dropout` keys if there is dropout.
-        forget_bias: What is added to the forget gate's bias when it is initialised. 1 is usual.
-        per_gate_init: Whether `kernel_init` and `recurrent_kernel_init` are called once for each
-            gate, as in Flax's cells. By default each gate's recurrent matrix is then orthogonal.
-        locked_dropout: Whether dropout between layers uses one mask for all the steps of a row,
-            which is also known as variational dropout.
-        weight_dropout_rate: Dropout on the entries of each recurrent kernel, in [0, 1), with one
-            mask for a whole call. This is also known as weight drop or DropConnect.
-        learn_initial_state: Whether a call without a carry starts from the parameters `initial_c`
-            and `initial_h` of each direction. They are initialised to zero.
-        requires: The arguments that a call may not leave out, among "initial_carry", "seq_lengths"
-            and "mask". Either of the last two meets a demand for the other. The readers in
-            `jaxlstm.convert` set this to what the source model always supplied.
 
     Example:
         >>> layer = jaxlstm.nnx.LSTM(3, [16, 8], bidirectional=[True, False], rngs=nnx.Rngs(0))
@@ -78,34 +78,41 @@ class LSTM(Recurrent):
         in_features: int,
         hidden_features: int | Sequence[int],
         *,
+        # The stack
         num_layers: int = 1,
         bidirectional: bool | Sequence[bool] = False,
         merge: Merge = "concat",
         reverse: bool | Sequence[bool] = False,
-        dropout_rate: float = 0.0,
+        # The cell
         use_bias: bool = True,
         use_peepholes: bool = False,
         projection_features: int | None = None,
         activations: LayerActivations = STANDARD,
         cell_clip: float | None = None,
+        learn_initial_state: bool = False,
+        # Dropout
+        dropout_rate: float = 0.0,
+        locked_dropout: bool = False,
+        weight_dropout_rate: float = 0.0,
+        # What a call takes
         time_major: bool = False,
+        requires: tuple[str, ...] = (),
+        # Types and rounding
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
+        # Initial values
         kernel_init: Initializer = lecun_normal,
         recurrent_kernel_init: Initializer = orthogonal,
         bias_init: Initializer = jax.nn.initializers.zeros,
         peephole_init: Initializer = jax.nn.initializers.zeros,
         projection_init: Initializer = lecun_normal,
-        precision: jax.lax.PrecisionLike = None,
+        per_gate_init: bool = False,
+        forget_bias: float = 0.0,
+        # How it runs
         checkpoint_every: int | None = None,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
-        forget_bias: float = 0.0,
-        per_gate_init: bool = False,
-        locked_dropout: bool = False,
-        weight_dropout_rate: float = 0.0,
-        learn_initial_state: bool = False,
-        requires: tuple[str, ...] = (),
         _structure: Structure | None = None,  # only for the converters
     ) -> None:
         self._build(locals())
