@@ -18,7 +18,9 @@ CLASSES = 8
 VALIDATION_SEQUENCES = 512
 
 
-def run_jaxlstm(cell: eqx.nn.LSTMCell, x: jax.Array, implementation: str) -> jax.Array:
+def run_jaxlstm(
+    cell: eqx.nn.LSTMCell, x: jax.Array, implementation: jaxlstm.Implementation
+) -> jax.Array:
     """The output at every step of one sequence. Equinox's gates are in our order, transposed."""
     weights = jaxlstm.LSTMWeights(cell.weight_ih.T, cell.weight_hh.T, cell.bias)
     return jaxlstm.lstm(x, weights, implementation=implementation)[1]
@@ -39,7 +41,8 @@ class Model(eqx.Module):
     embed: eqx.nn.Linear
     cell: eqx.nn.LSTMCell
     output: eqx.nn.Linear
-    implementation: str | None = eqx.field(static=True)  # None for Equinox's own loop
+    # None stands for Equinox's own loop.
+    implementation: jaxlstm.Implementation | None = eqx.field(static=True)
 
     def __init__(self, args: argparse.Namespace, key: jax.Array) -> None:
         keys = jax.random.split(key, 3)

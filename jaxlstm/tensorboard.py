@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tensorboardX import SummaryWriter  # type: ignore[import-untyped]
 
 __all__ = ["Speedometer", "ValidationLogger"]
+
+PerBatch = ArrayLike | Sequence[ArrayLike]
 
 
 class Speedometer:
@@ -130,7 +132,7 @@ class ValidationLogger:
         self._scalars = _Scalars(writer, prefix)
 
     def __call__(
-        self, step: int, metrics: Mapping[str, ArrayLike], *, weights: object = None
+        self, step: int, metrics: Mapping[str, PerBatch], *, weights: PerBatch | None = None
     ) -> dict[str, float]:
         """Logs the mean of each metric, and returns those means.
 

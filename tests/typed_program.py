@@ -44,6 +44,7 @@ def nnx_layers(x: Array, carry: jaxlstm.Carry, rngs: nnx.Rngs) -> None:
     assert_type(layer(x, return_layers=True), tuple[Array, ...])
     assert_type(layer.step(carry, x), tuple[jaxlstm.Carry, Array])
     assert_type(jaxlstm.nnx.quantize(layer), jaxlstm.nnx.LSTM)
+    layer.layer_0.kernel[...] = x
     assert_type(jaxlstm.nnx.GRU(3, 8, rngs=rngs)(x, x, return_carry=True), tuple[Array, Array])
 
     jaxlstm.nnx.LSTM(3, 8, dropout=0.1, rngs=rngs)  # error: call-arg

@@ -105,7 +105,7 @@ def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_feature
     return structure
 
 
-def to_settings(structure: Structure) -> dict[str, Any]:
+def to_settings(structure: Structure) -> dict[str, object]:
     """Undoes `from_settings`. The result has `_structure` only if no other arguments would do."""
 
     def one_or_each(values: Sequence[Hashable]) -> Hashable:

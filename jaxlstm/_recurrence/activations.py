@@ -80,7 +80,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def name_of(function: object) -> Named | None:
+def name_of(function: Callable[..., jax.Array]) -> Named | None:
     """What one of JAX's functions is called here, or None if it is not among ours."""
     keywords: dict[str, float] = {}
     if isinstance(function, functools.partial) and not function.args:
@@ -104,7 +104,7 @@ def with_names(activations: object) -> Any:
     return name or activations
 
 
-def _is_copy(function: Any, known: Callable[..., jax.Array]) -> bool:
+def _is_copy(function: Callable[..., jax.Array], known: Callable[..., jax.Array]) -> bool:
     """`cloudpickle` and `deepcopy` copy a function that `jit` or `custom_jvp` has wrapped.
 
     A user's function may have the same name, so this compares programs, derivatives included.

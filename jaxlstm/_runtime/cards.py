@@ -12,7 +12,7 @@ from jaxlstm._runtime import extension
 _OLDEST_CAPABILITY = 80
 
 
-def _first_card() -> Any:
+def _first_card() -> jax.Device | None:
     """This process's first NVIDIA GPU, or None if JAX is not using one."""
     try:
         return jax.local_devices(backend="cuda")[0]

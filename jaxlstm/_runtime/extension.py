@@ -12,7 +12,7 @@ import pathlib
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -73,7 +73,10 @@ def load(implementation: str) -> Extension:
 
 
 def ffi_call(
-    target: str, results: Any, vmap_method: str | None = None, aliases: dict[int, int] | None = None
+    target: str,
+    results: jax.ShapeDtypeStruct | Sequence[jax.ShapeDtypeStruct],
+    vmap_method: str | None = None,
+    aliases: dict[int, int] | None = None,
 ) -> Callable[..., Any]:
     """`jax.ffi.ffi_call` of a target of ours, whose name is jaxlstm_<implementation>_<the rest>.
 

@@ -45,7 +45,7 @@ class Converted:
     in_features: int
     hidden_features: int | tuple[int, ...]
     settings: dict[str, Any]
-    params: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
+    params: dict[str, dict[str, np.ndarray]] = dataclasses.field(repr=False)
     cell: str = "lstm"
     unset: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

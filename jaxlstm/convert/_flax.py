@@ -98,7 +98,7 @@ def _layer(module: Module) -> _join.Layer:
 
 
 def _part(cell: Cell, reverse: bool) -> _join.Part:
-    kinds = [*_flax_cells.LINEN_CELLS, *_flax_cells.NNX_LINEARS]
+    kinds: list[type] = [*_flax_cells.LINEN_CELLS, *_flax_cells.NNX_LINEARS]
     base = next(kind for kind in kinds if isinstance(cell, kind))
     is_zero = cell.carry_init in (None, jax.nn.initializers.zeros)
     is_patched = "initialize_carry" in vars(cell)

@@ -1,7 +1,7 @@
 """The cells of Flax that our layers can stand for, and the linear layers in those of NNX."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 from flax import linen as nn
@@ -10,15 +10,17 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from jaxlstm._recurrence.activations import JAX_NAMES, Named, name_of
 
+Linear = TypeVar("Linear", str, nnx.Linear)
 
-class _Linears(NamedTuple):
+
+class _Linears(NamedTuple, Generic[Linear]):
     """A cell's layers, or their names, in the order of the gates."""
 
-    on_input: Sequence[Any]
-    on_h: Sequence[Any]
+    on_input: Sequence[Linear]
+    on_h: Sequence[Linear]
 
 
-NNX_LINEARS = {
+NNX_LINEARS: dict[type[nnx.Module], _Linears[str]] = {
     nnx.LSTMCell: _Linears(("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
     nnx.OptimizedLSTMCell: _Linears(("dense_i",), ("dense_h",)),
     nnx.GRUCell: _Linears(("dense_i",), ("dense_h",)),
@@ -26,11 +28,11 @@ NNX_LINEARS = {
 LINEN_CELLS = nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell
 
 
-def nnx_base(cell: Any) -> Any:
+def nnx_base(cell: nnx.Module) -> type[nnx.Module]:
     return next(kind for kind in NNX_LINEARS if isinstance(cell, kind))
 
 
-def nnx_linears(cell: Any) -> _Linears:
+def nnx_linears(cell: nnx.Module) -> _Linears[nnx.Linear]:
     """The cell's layers on the input and on h, once it is known that we compute what they do."""
     check_cell(cell, list(NNX_LINEARS))
     on_input, on_h = NNX_LINEARS[nnx_base(cell)]
@@ -58,7 +60,7 @@ def nnx_linears(cell: Any) -> _Linears:
     )
 
 
-def check_cell(cell: Any, known: Sequence[type]) -> None:
+def check_cell(cell: object, known: Sequence[type]) -> None:
     """The cell must compute what one of the `known` classes does, with activations that we have."""
     base = next((kind for kind in known if isinstance(cell, kind)), None)
     if base is None:

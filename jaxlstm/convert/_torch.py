@@ -75,7 +75,7 @@ def _within_checkpoint(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     return checkpoint[keys[0]] if keys else checkpoint
 
 
-def _check_floats(state_dict: Mapping[str, Any], prefix: str) -> None:
+def _check_floats(state_dict: Mapping[str, object], prefix: str) -> None:
     for key, value in state_dict.items():
         is_packed = _PACKED.search(str(key)) or (
             NAMING.kernel in str(key) and getattr(value, "is_quantized", False)

@@ -1,12 +1,12 @@
 """Quantises the layers of a Linen model."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
 from flax import traverse_util
+from flax.typing import VariableDict
 
 from jaxlstm._cells.any_cell import quantize_matrix
 from jaxlstm._layers import quantized
@@ -25,7 +25,7 @@ _FRESH_TRACE, _TRACE_NUMBERS = jax.make_user_context(), itertools.count()
 
 def quantize(
     module: nn.Module,
-    variables: Mapping[str, Any],
+    variables: VariableDict,
     *args: object,
     int8_input: bool = False,
     **kwargs: object,
@@ -60,7 +60,7 @@ def quantize(
             tables[layer.path] = None if layer.embedding is None else layer.embedding.path
         return False
 
-    def trace(variables: Mapping[str, Any]) -> None:
+    def trace(variables: VariableDict) -> None:
         options: dict[str, Any] = kwargs | {"capture_intermediates": note}
         module.apply(variables, *args, **options)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
 
 import jax
 from flax import nnx
@@ -41,6 +41,10 @@ class _Direction(nnx.Module):
 
 class Recurrent(nnx.Module):
     _stack_type: ClassVar[type[stack.Stack]]
+
+    if TYPE_CHECKING:  # `layer_0` and the like are named at run time
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def _build(self, settings: Mapping[str, Any]) -> None:
         """`settings` holds the constructor's arguments."""

@@ -16,7 +16,7 @@ from jaxlstm._runtime.trials.types import Setup
 _DRIVER_VERSION = pathlib.Path("/proc/driver/nvidia/version")
 
 
-def devices() -> list[Any]:
+def devices() -> list[jax.Device]:
     """This process's NVIDIA GPUs, if JAX has any."""
     try:
         return jax.local_devices(backend=extension.PLATFORMS["cuda"])
@@ -31,7 +31,7 @@ def absent_card(backend: Any) -> str | None:
     return backend.devices()[0].device_kind or "an unnamed card"
 
 
-def setup(device: Any) -> Setup:
+def setup(device: jax.Device) -> Setup:
     module: Any = extension.load("cuda").module
     return Setup(device.device_kind, _driver(device), _digest(module.__file__), jaxlib.__version__)
 
@@ -43,7 +43,7 @@ def kernels() -> str:
     return module.source_digest
 
 
-def _driver(device: Any) -> str:
+def _driver(device: jax.Device) -> str:
     """JAX knows only the version of CUDA, which has to do where Linux does not tell, as in WSL."""
     text = _DRIVER_VERSION.read_text("utf-8") if _DRIVER_VERSION.exists() else ""
     version = re.search(r"\d+(\.\d+)+", text)

@@ -96,10 +96,10 @@ def _read_activations(label: str, attributes: dict[str, Any], count: int) -> tup
     return tuple(activations)
 
 
-def write(cell: str, directions: Sequence[structure.Direction]) -> dict[str, Any]:
+def write(cell: str, directions: Sequence[structure.Direction]) -> dict[str, object]:
     """The attributes of a node for one direction, or for a forward and a backward one."""
     first, reverses = directions[0], tuple(each.reverse for each in directions)
-    attributes: dict[str, Any] = {
+    attributes: dict[str, object] = {
         "hidden_size": first.hidden_features,
         "direction": next(name for name, flags in _REVERSES.items() if flags == reverses),
         "clip": first.clip,
