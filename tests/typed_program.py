@@ -30,6 +30,8 @@ def functions(x: Array, matrix: Array, implementation: jaxlstm.Implementation) -
     jaxlstm.lstm(x, weights, implementation="cudnn")  # error: arg-type
     jaxlstm.gru(x, of_gru, implementation="cudnn")  # error: arg-type
     jaxlstm.vecmath.exp(x, implementation="cudnn")  # error: arg-type
+    jaxlstm.softmax(x, implementation="cudnn")  # error: arg-type
+    jaxlstm.cross_entropy(x, x, implementation="cudnn")  # error: arg-type
     jaxlstm.lstm(x, of_gru)  # error: arg-type
     jaxlstm.LSTMWeights(matrix, matrix, bias="zeros")  # error: arg-type
     jaxlstm.lsmt(x, weights)  # error: attr-defined
@@ -50,6 +52,7 @@ def nnx_layers(x: Array, carry: jaxlstm.Carry, rngs: nnx.Rngs) -> None:
     jaxlstm.nnx.LSTM(3, 8, dropout=0.1, rngs=rngs)  # error: call-arg
     jaxlstm.nnx.GRU(3, 8, use_peepholes=True, rngs=rngs)  # error: call-arg
     jaxlstm.nnx.LSTM(3, 8, implementation="cudnn", rngs=rngs)  # error: arg-type
+    jaxlstm.nnx.SoftmaxOutput(3, 8, implementation="cudnn", rngs=rngs)  # error: arg-type
     jaxlstm.nnx.GRU(3, 8, merge="add", rngs=rngs)  # error: arg-type
     layer(x, lengths=x)  # error: call-overload
 
@@ -63,5 +66,6 @@ def linen_layers(x: Array, carry: jaxlstm.Carry, variables: dict[str, Any]) -> N
 
     jaxlstm.linen.LSTM(8, dropout=0.1)  # error: call-arg
     jaxlstm.linen.GRU(8, use_peepholes=True)  # error: call-arg
+    jaxlstm.linen.SoftmaxOutput(8, implementation="cudnn")  # error: arg-type
     jaxlstm.linen.LSTM(8, implementation="cudnn")  # error: arg-type
     layer(x, lengths=x)  # error: call-overload

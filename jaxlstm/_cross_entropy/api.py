@@ -12,6 +12,7 @@ from jaxlstm._cross_entropy import chunked, dispatch, gradient, reference, valid
 from jaxlstm._cross_entropy.layout import ROW_AXIS
 from jaxlstm._cross_entropy.types import IGNORED, INVALID, ROWS, Options
 from jaxlstm._runtime import arguments, axes, numerics, sharding, temporaries
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray
 from jaxlstm._runtime.dispatch import is_symbolic
 
@@ -22,7 +23,7 @@ def cross_entropy(
     *,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     reduction: str = "none",
     class_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -70,7 +71,7 @@ def soft_cross_entropy(
     targets: ArrayLike,
     *,
     label_smoothing: float = 0.0,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     reduction: str = "none",
     class_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -116,7 +117,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     reduction: str = "none",
     class_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -179,7 +180,7 @@ def cross_entropy_in_chunks(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
     reduction: str = "none",
     class_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,

@@ -94,7 +94,7 @@ def ignore(coded: jax.Array, where: ArrayLike | None) -> jax.Array:
 
 
 def labels(
-    value: Any, other: str, shape: tuple[int, ...], classes: int, ignore_index: Any
+    value: Any, other: str, shape: tuple[int, ...], classes: int, ignore_index: int | None
 ) -> jax.Array:
     """Returns int32 labels that are each a class, IGNORED or INVALID."""
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer | None):

@@ -42,7 +42,9 @@ def backward(passes: Passes, options: Options, given: Values, wanted: Collection
         known = reference.PASSES._replace(
             forward=functools.partial(reference.forward, residuals=residuals)
         )
-        _, pull_back = jax.vjp(lambda own: forward(known, options, given | own)["loss"], others)
+        _, pull_back = jax.vjp(
+            lambda varied: forward(known, options, given | varied)["loss"], others
+        )
         found |= pull_back(dloss)[0]
     return found
 
@@ -68,7 +70,7 @@ def _differentiate(
         change = numerics.row_sum(slopes * dlogits, options.axis).squeeze(options.axis)
     if others := axes.select(moving, "targets", "class_weights"):
         change += jax.jvp(
-            lambda own: forward(reference.PASSES, options, given | own)["loss"],
+            lambda varied: forward(reference.PASSES, options, given | varied)["loss"],
             (axes.select(given, *others),),
             (others,),
         )[1]

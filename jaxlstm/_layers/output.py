@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._cross_entropy import reference, validation
 from jaxlstm._cross_entropy.api import cross_entropy_in_chunks, linear_cross_entropy
 from jaxlstm._int8_product.api import int8_product
 from jaxlstm._layers import initializers
 from jaxlstm._runtime import arguments, int8, numerics
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._softmax.api import log_softmax
 
 KERNEL_INIT = initializers.lecun_normal
@@ -20,9 +21,7 @@ BIAS_INIT = jax.nn.initializers.zeros
 
 
 class Weights(NamedTuple):
-    kernel: (
-        Any  # [D, V], which may be a QuantizedMatrix, or an embedding's [V, D] table if it is tied
-    )
+    kernel: jax.Array | int8.QuantizedMatrix  # [D, V], or an embedding's [V, D] table if it is tied
     bias: jax.Array | None
     is_tied: bool
 
@@ -31,9 +30,9 @@ class Weights(NamedTuple):
 class Output:
     """A layer's settings, which `jaxlstm.nnx.SoftmaxOutput` documents."""
 
-    dtype: Any
-    precision: Any
-    implementation: str
+    dtype: DTypeLike | None
+    precision: jax.lax.PrecisionLike
+    implementation: Implementation
     soft_cap: float | None = None
 
     def __post_init__(self) -> None:

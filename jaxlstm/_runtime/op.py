@@ -13,18 +13,23 @@ whole op, and sees those transforms first:
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from jaxlstm._runtime import axes, forward_mode
 from jaxlstm._runtime.axes import Arrays, Types
+from jaxlstm._runtime.forward_mode import Leaves, Positions, Tangents
+
+Options = TypeVar("Options")
+Saved = TypeVar("Saved")  # the residuals
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
+class Op(Generic[Options, Saved]):
     """A differentiable function of named arrays, which may have any mapped axes.
 
     Below, `wanted` has the type of each gradient that is asked for, under its operand's name.
@@ -41,11 +46,11 @@ class Op:
     """
 
     name: str
-    forward: Callable[[Any, Arrays, Types], tuple[Arrays, Any]]
-    backward: Callable[[Any, Any, Arrays, Types], Arrays]
-    tangents: Callable[[Any, Any, Arrays], Arrays] | None = None
+    forward: Callable[[Options, Arrays, Types], tuple[Arrays, Saved]]
+    backward: Callable[[Options, Saved, Arrays, Types], Arrays]
+    tangents: Callable[[Options, Saved, Arrays], Arrays] | None = None
 
-    def __call__(self, options: Any, operands: Arrays) -> Arrays:
+    def __call__(self, options: Options, operands: Arrays) -> Arrays:
         values, structure = jax.tree.flatten(operands)
         call = _Call(self, options, tuple(sorted(operands)), structure)
         # The program is a parameter so that JAX can find the `custom_partitioning` in it.
@@ -56,13 +61,13 @@ class Op:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _Call(Generic[Options, Saved]):
     """All that is static about a call. The primitive takes and returns the flattened dicts."""
 
-    op: Op
-    options: Any
+    op: Op[Options, Saved]
+    options: Options
     names: tuple[str, ...]  # of the operands, in the order in which JAX flattens them
-    operands: Any  # the tree's structure, which holds their axes
+    operands: PyTreeDef  # the tree's structure, which holds their axes
 
     def __repr__(self) -> str:
         return self.op.name
@@ -72,17 +77,23 @@ class _Call:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_gradient(call: _Call, wanted: Types, operands: Arrays) -> tuple[Arrays, Any]:
+def _with_gradient(
+    call: _Call[Options, Saved], wanted: Types, operands: Arrays
+) -> tuple[Arrays, Saved]:
     """The results, and the residuals, which only forward mode reads from here."""
     return call.op.forward(call.options, operands, wanted)
 
 
-def _forward(call: _Call, wanted: Types, operands: Arrays) -> tuple[Any, Any]:
+def _forward(
+    call: _Call[Options, Saved], wanted: Types, operands: Arrays
+) -> tuple[tuple[Arrays, Saved], Saved]:
     results, residuals = call.op.forward(call.options, operands, wanted)
     return (results, residuals), residuals
 
 
-def _backward(call: _Call, wanted: Types, residuals: Any, cotangents: tuple[Arrays, Any]) -> Any:
+def _backward(
+    call: _Call[Options, Saved], wanted: Types, residuals: Saved, cotangents: tuple[Arrays, Saved]
+) -> tuple[dict[str, axes.NamedArray | None]]:
     of_results, _ = cotangents
     gradients = call.op.backward(call.options, residuals, of_results, wanted)
     return ({name: gradients.get(name) for name in call.names},)
@@ -91,7 +102,9 @@ def _backward(call: _Call, wanted: Types, residuals: Any, cotangents: tuple[Arra
 _with_gradient.defvjp(_forward, _backward)
 
 
-def _differentiate(primals: Any, tangents: Any, *, call: _Call, program: Any) -> Any:
+def _differentiate(
+    primals: Leaves, tangents: Tangents, *, call: _Call, program: ClosedJaxpr
+) -> tuple[Leaves, Leaves]:
     operands = call.operands.unflatten(primals)
     moving = {
         name: tangent
@@ -102,31 +115,35 @@ def _differentiate(primals: Any, tangents: Any, *, call: _Call, program: Any) ->
 
     def named(values: Sequence[jax.Array]) -> Arrays:
         pairs = zip(wanted.items(), values, strict=True)
-        return {name: axes.NamedArray(value, own.axes) for (name, own), value in pairs}
+        return {name: axes.NamedArray(value, operand.axes) for (name, operand), value in pairs}
 
-    def of_moving(*values: jax.Array) -> tuple[Sequence[jax.Array], Any]:
+    def of_moving(*values: jax.Array) -> tuple[Leaves, object]:
         results, residuals = _with_gradient(call, wanted, operands | named(values))
         return jax.tree.leaves(results), residuals
 
     primals = [operands[name].value for name in moving]
     results, pull_back, residuals = jax.vjp(of_moving, *primals, has_aux=True)
     push = None
-    if own := call.op.tangents:
+    if push_tangents := call.op.tangents:
         push = jax.tree_util.Partial(
-            lambda saved, values: jax.tree.leaves(own(call.options, saved, named(values))),
+            lambda saved, values: jax.tree.leaves(
+                push_tangents(call.options, saved, named(values))
+            ),
             residuals,
         )
     return results, forward_mode.push_forward(pull_back, push, list(moving.values()), results)
 
 
-def _batch(_: Any, values: Any, positions: Any, *, call: _Call, program: Any) -> Any:
+def _batch(
+    _: object, values: Leaves, positions: Positions, *, call: _Call, program: ClosedJaxpr
+) -> tuple[Leaves, Positions]:
     if all(position is None for position in positions):  # JAX calls this rule even then
         return _op_p.bind(*values, call=call, program=program), [None] * len(program.out_avals)
     _, operands = axes.add_mapped_axis(call.operands.unflatten(values), positions)
     return jax.tree.leaves(call.op(call.options, operands)), [0] * len(program.out_avals)
 
 
-def _evaluate(*values: jax.Array, call: _Call, program: Any) -> Sequence[jax.Array]:
+def _evaluate(*values: jax.Array, call: _Call, program: ClosedJaxpr) -> Sequence[jax.Array]:
     return jaxpr_as_fun(program)(*values)
 
 

@@ -36,26 +36,28 @@ def partitioned(function: Function, operands: Arrays, results: Types) -> Arrays:
     if jax.sharding.get_abstract_mesh().manual_axes:
         return function(operands)
 
-    def infer(mesh: Any, args: tuple[Arrays], results: Arrays) -> Any:
+    def infer(mesh: object, args: tuple[Arrays], results: Arrays) -> Arrays:
         return _Split.finest(*args[0].values()).shardings(results)
 
     # JAX flattens a dict in the order of its keys.
     sides = [[side[name].axes for name in sorted(side)] for side in (operands, results)]
     whole = {
-        a: None for side in sides for own in side for a in own if not axes.is_batch_or_mapped(a)
+        a: None for side in sides for names in side for a in names if not axes.is_batch_or_mapped(a)
     }
     call = custom_partitioning(function)
     call.def_partition(
         partition=functools.partial(_partition, function),
         infer_sharding_from_operands=infer,  # for GSPMD; Shardy reads the rule
-        sharding_rule=" -> ".join(", ".join(" ".join(own) for own in side) for side in sides),
+        sharding_rule=" -> ".join(", ".join(" ".join(names) for names in side) for side in sides),
         need_replication_factors=tuple(whole),
         decode_shardings=False,
     )
     return call(operands)
 
 
-def _partition(function: Function, mesh: Any, args: tuple[Arrays], results: Arrays) -> Any:
+def _partition(
+    function: Function, mesh: object, args: tuple[Arrays], results: Arrays
+) -> tuple[jax.sharding.Mesh, Function, Arrays, tuple[Arrays]]:
     (operands,) = args
     split, sizes = _Split.finest(*results.values(), *operands.values()), axes.sizes(operands)
     summed = {axis for result in results.values() for axis in split.lacking_from(result.axes)}
@@ -70,8 +72,8 @@ def _partition(function: Function, mesh: Any, args: tuple[Arrays], results: Arra
         with jax.sharding.use_abstract_mesh(NO_MESH):  # or an explicit mesh would type the shards
             return {name: split.total(array) for name, array in unpadded(operands).items()}
 
-    own_mesh = jax.sharding.Mesh(np.array(split.devices), (_DEVICES,))
-    return own_mesh, on_device, split.shardings(results), (split.shardings(operands),)
+    flat_mesh = jax.sharding.Mesh(np.array(split.devices), (_DEVICES,))
+    return flat_mesh, on_device, split.shardings(results), (split.shardings(operands),)
 
 
 def _without_padding(
@@ -118,7 +120,7 @@ class _Split:
         shards: For each axis that is divided, the index of the shard that each device holds.
     """
 
-    devices: tuple[Any, ...]
+    devices: tuple[jax.Device, ...]
     shards: Mapping[str, np.ndarray]
 
     @classmethod
@@ -134,19 +136,19 @@ class _Split:
         slices = sharding.devices_indices_map((size,) * len(array.axes))
         shards = {}
         for i, axis in enumerate(array.axes):
-            own = [range(size)[index[i]] for index in slices.values()]
-            if axes.is_batch_or_mapped(axis) and len(own[0]) < size:
-                shards[axis] = np.array([part.start // len(part) for part in own], np.int32)
+            parts = [range(size)[index[i]] for index in slices.values()]
+            if axes.is_batch_or_mapped(axis) and len(parts[0]) < size:
+                shards[axis] = np.array([part.start // len(part) for part in parts], np.int32)
         return cls(tuple(slices), shards)
 
     def count(self, axis: str) -> int:
         """The number of shards along an axis."""
         return int(self.shards[axis].max()) + 1 if axis in self.shards else 1
 
-    def lacking_from(self, own: Axes) -> Axes:
-        return tuple(axis for axis in self.shards if axis not in own)
+    def lacking_from(self, names: Axes) -> Axes:
+        return tuple(axis for axis in self.shards if axis not in names)
 
-    def shardings(self, arrays: Arrays) -> dict[str, Any]:
+    def shardings(self, arrays: Arrays) -> Arrays:
         return {
             name: NamedArray(self._sharding(array.axes), array.axes)
             for name, array in arrays.items()
@@ -162,16 +164,16 @@ class _Split:
         total = jax.lax.psum(array.value, _DEVICES, axis_index_groups=groups.tolist())
         return NamedArray(total, array.axes)
 
-    def _holders(self, own: Axes) -> np.ndarray:
+    def _holders(self, names: Axes) -> np.ndarray:
         """The numbers of the devices that hold each shard: [*shards along each axis, copies]."""
-        keys = [self.shards[axis] for axis in own if axis in self.shards]
+        keys = [self.shards[axis] for axis in names if axis in self.shards]
         order = sorted(range(len(self.devices)), key=lambda device: [key[device] for key in keys])
-        return np.reshape(order, (*map(self.count, own), -1))
+        return np.reshape(order, (*map(self.count, names), -1))
 
-    def _sharding(self, own: Axes) -> Any:
+    def _sharding(self, names: Axes) -> Any:
         description = get_op_sharding_from_serialized_proto(b"")  # which means replicated
-        if any(axis in self.shards for axis in own):
-            holders = self._holders(own)
+        if any(axis in self.shards for axis in names):
+            holders = self._holders(names)
             has_copies = holders.shape[-1] > 1
             description.type = type(description.type).OTHER
             description.tile_assignment_devices = holders.ravel().tolist()

@@ -16,6 +16,8 @@ from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types
 
 NO_MESH = AbstractMesh((), ())
 
+_Split = dict[str, str | tuple[str, ...]]  # for some axes of arrays, the mesh axes that split them
+
 
 def align(operands: Arrays) -> Arrays:
     """Gives the operands of one op types that agree.
@@ -26,15 +28,15 @@ def align(operands: Arrays) -> Arrays:
     types = {name: jax.typeof(array.value) for name, array in operands.items()}
     varying = frozenset().union(*(t.manual_axis_type.varying for t in types.values()))
     mesh = next((t.sharding.mesh for t in types.values() if any(t.sharding.spec)), None)
-    split: dict[str, Any] = {}  # as in the largest operand that is split at all
+    split: _Split = {}  # as in the largest operand that is split at all
     for name in sorted(types, key=lambda name: (-types[name].ndim, -types[name].dtype.itemsize)):
         split = split or _mesh_axes(operands[name].axes, types[name])
 
-    def aligned(array: NamedArray, own: Any) -> NamedArray:
+    def aligned(array: NamedArray, aval: jax.core.ShapedArray) -> NamedArray:
         value, spec = array.value, tuple(map(split.get, array.axes))
-        if mesh is not None and spec != tuple(own.sharding.spec):
+        if mesh is not None and spec != tuple(aval.sharding.spec):
             value = jax.sharding.reshard(value, NamedSharding(mesh, PartitionSpec(*spec)))
-        if lacking := varying - own.manual_axis_type.varying:
+        if lacking := varying - aval.manual_axis_type.varying:
             value = jax.lax.pcast(value, tuple(sorted(lacking)), to="varying")
         return NamedArray(value, array.axes)
 
@@ -53,16 +55,16 @@ def replicated(array: jax.Array, last_axes: int = 1) -> jax.Array:
     return jax.sharding.reshard(array, NamedSharding(placement.mesh, spec))
 
 
-def abstract_results(operands: Arrays, results: Types) -> dict[str, Any]:
+def abstract_results(operands: Arrays, results: Types) -> dict[str, jax.core.ShapedArray]:
     """JAX's abstract value for each result. The operands are aligned, and hold abstract values."""
     types: list[Any] = list(axes.values(operands).values())
-    on_mesh = next((own for own in types if not own.sharding.mesh.empty), types[0])
+    on_mesh = next((aval for aval in types if not aval.sharding.mesh.empty), types[0])
     sizes = axes.sizes(operands)
-    split: dict[str, Any] = {}
+    split: _Split = {}
     for array in operands.values():
         split |= _mesh_axes(array.axes, array.value)
 
-    def abstract(result: ArrayType) -> Any:
+    def abstract(result: ArrayType) -> jax.core.ShapedArray:
         spec = PartitionSpec(*map(split.get, result.axes))
         return on_mesh.update(
             shape=tuple(sizes[axis] for axis in result.axes),
@@ -97,12 +99,12 @@ def run_automatic(function: Callable[[Arrays], Arrays], operands: Arrays, result
             return value
         return value * jnp.ones((), value.dtype, out_sharding=NamedSharding(mesh, PartitionSpec()))
 
-    shardings = {name: own.sharding for name, own in abstract_results(types, results).items()}
+    shardings = {name: aval.sharding for name, aval in abstract_results(types, results).items()}
     automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     return automatic(jax.tree.map(on_mesh, operands))
 
 
-def _mesh_axes(names: axes.Axes, array_type: Any) -> dict[str, Any]:
+def _mesh_axes(names: axes.Axes, array_type: Any) -> _Split:
     """The mesh axes over which each of an array's batch axes and mapped axes is split."""
     pairs = zip(names, array_type.sharding.spec, strict=False)
     return {axis: over for axis, over in pairs if over and axes.is_batch_or_mapped(axis)}

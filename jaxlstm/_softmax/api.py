@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._runtime import arguments, axes, numerics, sharding, temporaries
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._softmax import dispatch, gradient, reference
 from jaxlstm._softmax.types import Options
 
@@ -21,7 +22,7 @@ def softmax(
     lengths: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     dtype: DTypeLike | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """exp(x / temperature), normalised along an axis. Sums are in float32 or wider.
 
@@ -52,7 +53,7 @@ def log_softmax(
     lengths: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     dtype: DTypeLike | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The logarithm of `softmax`, with the same arguments. A masked entry gives -inf.
 
@@ -72,7 +73,7 @@ def softmin(
     lengths: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     dtype: DTypeLike | None = None,
-    implementation: str = "auto",
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """`softmax` of -x, with the same arguments.
 
@@ -85,13 +86,13 @@ def softmin(
 
 
 def _normalise(
-    x: Any,
-    axis: Any,
-    where: Any,
-    lengths: Any,
+    x: ArrayLike,
+    axis: int,
+    where: ArrayLike | None,
+    lengths: ArrayLike | None,
     temperature: Any,
-    dtype: Any,
-    implementation: Any,
+    dtype: DTypeLike | None,
+    implementation: str,
     log: bool = False,
     sign: int = 1,
 ) -> jax.Array:
@@ -151,7 +152,9 @@ def _reciprocal(temperature: Any, sign: int, dtype: np.dtype) -> Any:
     return np.asarray(sign / float(value), dtype)
 
 
-def _masks(x: jax.Array, axis: int, where: Any, lengths: Any) -> list[jax.Array]:
+def _masks(
+    x: jax.Array, axis: int, where: ArrayLike | None, lengths: ArrayLike | None
+) -> list[jax.Array]:
     masks = []
     if where is not None:
         where = arguments.booleans("where", where)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +92,9 @@ def _normalise(shifted: jax.Array, axis: int) -> jax.Array:
 
 
 @_normalise.defjvp
-def _differentiate_normalise(axis: int, primals: Any, tangents: Any) -> Any:
+def _differentiate_normalise(
+    axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     y, (tangent,) = _normalise(*primals, axis), tangents
     return y, _jacobian_times(y, tangent, axis)
 
@@ -104,7 +105,9 @@ def _log_normalise(shifted: jax.Array, axis: int) -> jax.Array:
 
 
 @_log_normalise.defjvp
-def _differentiate_log_normalise(axis: int, primals: Any, tangents: Any) -> Any:
+def _differentiate_log_normalise(
+    axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     y, (tangent,) = _log_normalise(*primals, axis), tangents
     # Shifting a row changes nothing. Shifting it to 0 at the dominant entry makes that entry's
     # slope a sum over the others, where 1 - p would cancel. This is the transpose of _sum_to_zero.

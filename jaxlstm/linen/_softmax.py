@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 import jaxlstm
 from jaxlstm._layers import output, quantized
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.arguments import Implementation
 
 
 class _Normaliser(nn.Module):
@@ -18,7 +19,7 @@ class _Normaliser(nn.Module):
     _: dataclasses.KW_ONLY
     temperature: float = 1.0
     dtype: DTypeLike | None = None
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
 
     @nn.nowrap
     def _options(self) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class SoftmaxOutput(nn.Module):
     kernel_init: nn.initializers.Initializer = output.KERNEL_INIT
     bias_init: nn.initializers.Initializer = output.BIAS_INIT
     precision: jax.lax.PrecisionLike = None
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """From [..., D], the log-probabilities [..., V]."""
@@ -94,7 +95,7 @@ class SoftmaxOutput(nn.Module):
         return output.Output(self.dtype, self.precision, self.implementation, self.soft_cap)
 
     @nn.compact
-    def _weights(self, x: Any) -> output.Weights:
+    def _weights(self, x: ArrayLike) -> output.Weights:
         x, classes = arguments.floats("x", x), arguments.count("features", self.features)
         dtype = arguments.float_dtype("param_dtype", self.param_dtype)
         if x.ndim == 0:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 import jaxlstm
 from jaxlstm._layers import output
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.arguments import Implementation
 
 
 class _Normaliser(nnx.Module):
@@ -19,7 +20,7 @@ class _Normaliser(nnx.Module):
         *,
         temperature: float = 1.0,
         dtype: DTypeLike | None = None,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
     ) -> None:
         self.axis = axis
         self.temperature = temperature
@@ -100,7 +101,7 @@ class SoftmaxOutput(nnx.Module):
         kernel_init: nnx.Initializer = output.KERNEL_INIT,
         bias_init: nnx.Initializer = output.BIAS_INIT,
         precision: jax.lax.PrecisionLike = None,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
         rngs: nnx.Rngs,
     ) -> None:
         self.in_features = arguments.count("in_features", in_features)
