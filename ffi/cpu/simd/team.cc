@@ -72,15 +72,15 @@ struct Team::State {
 
   void Help(int thread) {
     // Results must not depend on who runs a share, so flush subnormals just if the caller does.
-    std::fenv_t own_mode;
-    std::fegetenv(&own_mode);
+    std::fenv_t saved_mode;
+    std::fegetenv(&saved_mode);
     std::fesetenv(&float_mode);
     for (int64_t seen = 0, now = 0;; seen = now) {
       SpinUntil([&] { return (now = round.load(std::memory_order_acquire)) != seen; });
       if (now == kDismissed) break;
       Work(thread, now);
     }
-    std::fesetenv(&own_mode);
+    std::fesetenv(&saved_mode);
   }
 
   // A helper that falls asleep just as a round begins may miss it, which only leaves it to others.

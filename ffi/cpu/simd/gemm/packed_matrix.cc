@@ -30,8 +30,8 @@ PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& lay
     const int64_t across = CeilDiv(vectors, widest);
     for (int64_t block = 0; block < blocks; ++block) {
       for (int64_t i = 0; i < across; ++i) {
-        const Range own = Part(vectors, across, i), depth = Part(words, blocks, block);
-        const int64_t begin = (first + own.begin) * gemm.lanes, width = own.size() * gemm.lanes;
+        const Range panel = Part(vectors, across, i), depth = Part(words, blocks, block);
+        const int64_t begin = (first + panel.begin) * gemm.lanes, width = panel.size() * gemm.lanes;
         panels_.push_back({depth, {begin, std::min(begin + width, layout.columns)}, width, data});
         data += depth.size() * width;
       }

@@ -85,19 +85,19 @@ JAXLSTM_INLINE void AddPatch(Sweep& sweep, const typename T::Element* matrix, in
   }
   Vec* sums = sweep.sums + vector * rows;
   for (int64_t r = 0; r < rows; ++r, sums += kPatchVectors, a += kPatchWords) {
-    Vec own[kPatchVectors];
+    Vec running[kPatchVectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < kPatchVectors; ++v) own[v] = sums[v];
+    for (int v = 0; v < kPatchVectors; ++v) running[v] = sums[v];
 #pragma GCC unroll 8
     for (int w = 0; w < kPatchWords; ++w) {
       const Vec left = Broadcast(a + w);
 #pragma GCC unroll 4
       for (int v = 0; v < kPatchVectors; ++v) {
-        own[v] = MultiplyAdd<Operand>(own[v], left, patch[w][v]);
+        running[v] = MultiplyAdd<Operand>(running[v], left, patch[w][v]);
       }
     }
 #pragma GCC unroll 4
-    for (int v = 0; v < kPatchVectors; ++v) sums[v] = own[v];
+    for (int v = 0; v < kPatchVectors; ++v) sums[v] = running[v];
   }
 }
 

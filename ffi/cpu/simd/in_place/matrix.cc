@@ -33,15 +33,16 @@ void InPlaceMatrix::Multiply(const float* const* a, float* const* c, int64_t row
   if (rows == 0 || parts.size() == 0) return;
   const int64_t first = FirstVector(parts.begin), end = FirstVector(parts.end);
   const InPlaceProduct product{view_, first, end, rows, a, c, columns_, accumulate, from_the_end};
-  const InPlaceKernels& own = kernels_.in_place;
+  const InPlaceKernels& products = kernels_.in_place;
   if (!view_.scales) {
-    return (type_ == Type::kF32 ? own.multiply_widened : own.multiply)(view_.type, product);
+    return (type_ == Type::kF32 ? products.multiply_widened : products.multiply)(view_.type,
+                                                                                 product);
   }
   // Kept by the thread, since a step of a small layer takes about as long as an allocation.
   thread_local std::vector<uint32_t> scratch;
   const size_t words = std::min(rows, kInt8Rows) * Int8RowWords(view_.depth);
   if (scratch.size() < words) scratch.resize(words);
-  own.multiply_int8(kernels_.gemm.Operand(type_), product, scratch.data());
+  products.multiply_int8(kernels_.gemm.Operand(type_), product, scratch.data());
 }
 
 void RunInt8Product(const Kernels& kernels, const ThreadPool& pool, Type type, const void* x,
@@ -52,12 +53,12 @@ void RunInt8Product(const Kernels& kernels, const ThreadPool& pool, Type type, c
                              {view.depth, view.width, kMostTileVectors, team.size(), rows}, view);
   AdviseHugePages(y, rows * view.width * sizeof(float));
   team.Run([&](int thread) {
-    const auto [parts, own] = ShareOf(matrix.parts(), rows, team.size(), thread);
-    const ScratchMatrix widened(std::min(own.size(), kInt8Rows), view.depth);
+    const auto [parts, row_range] = ShareOf(matrix.parts(), rows, team.size(), thread);
+    const ScratchMatrix widened(std::min(row_range.size(), kInt8Rows), view.depth);
     const float* a[kInt8Rows];
     float* c[kInt8Rows];
-    for (int64_t first = own.begin; first < own.end; first += kInt8Rows) {
-      const int64_t count = std::min(kInt8Rows, own.end - first);
+    for (int64_t first = row_range.begin; first < row_range.end; first += kInt8Rows) {
+      const int64_t count = std::min(kInt8Rows, row_range.end - first);
       for (int64_t r = 0; r < count; ++r) {
         kernels.gemm.widen(type, Offset(x, type, (first + r) * view.depth), view.depth, widened[r]);
         a[r] = widened[r];
