@@ -1,4 +1,4 @@
-"""Lets a traced function update the NNX variables of its arguments.
+"""Lets a traced function update the NNX objects among its arguments.
 
 NNX forbids a trace to change an object that was made outside it. So the function gets copies, and
 what it changed in them is written back.
@@ -12,10 +12,12 @@ import jax
 from flax import nnx
 
 Result = TypeVar("Result")
+# The changed variables or, if attributes changed too, as under `model.eval()`, the whole new graph.
+Changes = tuple[nnx.GraphDef | None, nnx.State]
 
 
 def call(
-    run: Callable[[Callable[[], tuple[Result, nnx.State]]], tuple[Result, nnx.State]],
+    run: Callable[[Callable[[], tuple[Result, Changes]]], tuple[Result, Changes]],
     function: Callable[..., Result],
     args: tuple[object, ...],
     kwargs: dict[str, object],
@@ -25,20 +27,30 @@ def call(
         function, args = function.__func__, (owner, *args)
     leaves, structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_object)
     objects = {index: leaf for index, leaf in enumerate(leaves) if _is_object(leaf)}
-    definition, state = nnx.split(objects, graph=True)
 
-    def with_copies() -> tuple[Result, nnx.State]:
-        copies = nnx.merge(definition, state, copy=True)
-        before = arrays_of(copies)
+    def with_copies() -> tuple[Result, Changes]:
+        with nnx.merge_context(__name__, True) as merging:
+            copies = merging.merge(definition, state)
+        graph, before = nnx.graphdef(copies, graph=True), arrays_of(copies)
         called, args, kwargs = jax.tree.unflatten(
             structure, [copies.get(*pair) for pair in enumerate(leaves)]
         )
         result = called(*args, **kwargs)
-        # An object that an outer trace closes over cannot be written to, but may well be read.
-        return result, changes(copies, before)
+        if nnx.graphdef(copies, graph=True) == graph:
+            # An object that an outer trace closes over cannot be written to, but may well be read.
+            return result, (None, changes(copies, before))
+        with nnx.split_context(__name__) as splitting:
+            return result, splitting.split(copies)
 
-    result, changed = run(with_copies)
-    nnx.update(objects, changed)
+    with nnx.update_context(__name__):
+        with nnx.split_context(__name__) as splitting:
+            definition, state = splitting.split(objects)
+        result, (new_definition, changed) = run(with_copies)
+        if new_definition is None:
+            nnx.update(objects, changed)
+        else:
+            with nnx.merge_context(__name__, False) as merging:
+                merging.merge(new_definition, changed)
     return result
 
 
