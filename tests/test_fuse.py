@@ -8,6 +8,7 @@ import equinox as eqx
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import loop_routes
 import numpy as np
 import optax
 import pytest
@@ -16,7 +17,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from loop_routes import native_calls
+from loop_routes import SPLIT, native_calls
 from oracle import assert_close, assert_equal, problem
 
 import jaxlstm
@@ -145,6 +146,60 @@ def test_an_unused_norm_at_zero_gives_no_nan():
     assert_close(jax.grad(total)(W, NATIVE), jax.grad(total)(W, lax.scan))
 
 
+@jax.custom_vjp
+def with_clipped_gradient(w):
+    return w
+
+
+with_clipped_gradient.defvjp(lambda w: (w, None), lambda _, dw: (jnp.clip(dw, -0.1, 0.1),))
+
+
+def test_a_custom_gradient_of_a_weight_is_that_of_each_step():
+    def total(w, scan):
+        return scan(lambda h, x: step(with_clipped_gradient(w), h, x), XS[0], XS)[1].sum()
+
+    ours, theirs = (jax.grad(functools.partial(total, scan=s)) for s in (NATIVE, lax.scan))
+    assert_close(jax.jit(ours)(W), jax.jit(theirs)(W))
+
+
+@pytest.mark.parametrize("route", ["simd", SPLIT])
+def test_16_bit_terms_are_summed_in_the_type_of_their_sum(route):
+    """Each step's gradient of w is 8 * 1024, and their sum is past the largest float16."""
+
+    def total(w, scan):
+        def body(h, x):
+            y = (x @ w.astype(np.float16)).astype(np.float32)
+            return jnp.tanh(h + y), y
+
+        return 1024 * scan(body, XS[0], np.ones(XS.shape, np.float16))[1].sum()
+
+    with loop_routes.use(route):
+        found = jax.jit(jax.grad(functools.partial(total, scan=jaxlstm.scan)))(W)
+    assert_equal(found, np.full_like(W, 20 * 8 * 1024))
+
+
+def test_a_loop_that_forms_values_beside_their_tangents():
+    def push_forward(tangent):
+        return jax.jvp(lambda w: jnp.sin(run(w, XS)), (W,), (tangent,))[1]
+
+    ours, theirs = (jax.linear_transpose(f, W) for f in (jaxlstm.fuse(push_forward), push_forward))
+    assert_close(jax.jit(ours)(XS), jax.jit(theirs)(XS))
+
+
+def test_forward_mode_does_not_save_the_carries_of_a_long_loop():
+    def last(w):
+        return jaxlstm.scan(lambda h, _: (jnp.tanh(h @ w), None), XS[0], length=10**6)[0]
+
+    tangent = jax.jit(lambda w: jax.jvp(last, (w,), (w,))).lower(W).compile()
+    assert tangent.memory_analysis().temp_size_in_bytes < 100 * XS[0].nbytes
+    assert native_calls(jax.grad(lambda w: last(w).sum()), W) == 2
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert native_calls(jax.grad(functools.partial(loss, scan=jaxlstm.scan)), W, XS) == 2
+
+
 def mesh_of(kind):
     return jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
 
@@ -185,6 +240,24 @@ def test_shard_map_and_pmap(is_inside):
     parts = np.stack(np.split(XS, 4, 1))
     assert backends.targets(each.lower(W, parts).as_text()) == ["simd_loop"] * 2
     assert_close(each(W, parts).mean(0), jax.grad(loss)(W, XS))
+
+
+def test_a_step_that_names_an_axis_of_shard_map():
+    def noisy(carry, x):
+        h, key = carry
+        key = jax.random.fold_in(key, 1)
+        h, y = step(W, h, x + jax.random.uniform(key) * lax.axis_index("rows"))
+        return (h, key), y
+
+    @jax.custom_jvp
+    def on_device(xs):
+        return lax.scan(noisy, (xs[0], jax.random.key(0)), xs)[1]
+
+    on_device.defjvp(lambda args, tangents: (on_device(*args), *tangents))
+    rows = P(None, "rows")
+    mapped = jax.shard_map(on_device, mesh=mesh_of(AxisType.Auto), in_specs=rows, out_specs=rows)
+    assert [loop.implementation for loop in jaxlstm.explain_loops(mapped, XS)] == ["simd"]
+    assert_fused(mapped, XS, calls=1)
 
 
 def test_export_with_symbolic_steps_and_rows():
@@ -264,6 +337,45 @@ def test_what_is_not_understood_stays_as_it_was():
     assert_equal(jaxlstm.scan(sorting, XS[0], XS), function(XS))
     with pytest.raises(ValueError, match=message):
         NATIVE(sorting, XS[0], XS)
+
+
+def test_both_passes_have_the_line_that_called_scan():
+    gradient = jax.grad(functools.partial(loss, scan=jaxlstm.scan))
+    line = f"{__file__}:{run.__code__.co_firstlineno + 1} (run)"
+    report = jaxlstm.explain_loops(gradient, W, XS)
+    assert [loop.source for loop in report] == [line, f"{line}, backward pass"]
+
+
+def test_an_update_of_keys_runs_before_the_native_loop():
+    def body(carry, x):
+        h, keys = carry
+        keys = keys.at[0].set(jax.random.fold_in(keys[0], 1))
+        return (step(W, h, x + jax.random.uniform(keys[0]))[0], keys), h
+
+    keys = jax.random.split(jax.random.key(0))
+    assert_close(NATIVE(body, (XS[0], keys), XS)[1], lax.scan(body, (XS[0], keys), XS)[1])
+
+
+def test_short_loops_within_loops_are_not_all_unrolled():
+    def nested(h, depth):
+        if not depth:
+            return step(W, h, 1.0)[0]
+        return lax.scan(lambda h, _: (nested(h, depth - 1), None), h, length=16)[0]
+
+    report = jaxlstm.explain_loops(nested, jnp.ones((8, 32)), 4)
+    assert ["more than 16 steps" in loop.reason for loop in report][:3] == [True, True, False]
+
+
+def test_the_split_does_not_store_every_step_of_a_large_output_layer():
+    def total(table):
+        def body(h, x):
+            return step(W, h, x)[0], jax.nn.logsumexp(h @ table, -1)
+
+        return lax.scan(body, XS[0], XS)[1]
+
+    with loop_routes.use(SPLIT):
+        (loop,) = jaxlstm.explain_loops(total, jax.ShapeDtypeStruct((32, 10**6), np.float32))
+    assert loop.reason == "splitting it would store 610 MB for all its steps"
 
 
 def test_float64_stays_as_it_was():
@@ -383,6 +495,20 @@ def test_nnx_variables_are_written_back():
     expected = train(nnx.jit)
     assert_close(train(lambda f: nnx.jit(jaxlstm.fuse(f))), expected)
     assert_close(train(lambda f: jaxlstm.fuse(nnx.jit(f))), expected)
+
+
+def test_nnx_attributes_are_written_back():
+    def change(model):
+        model.eval()
+        model.head = nnx.Linear(32, 2, rngs=nnx.Rngs(0))
+        del model.unused
+
+    dropout = nnx.Dropout(0.5)
+    model = nnx.Dict(dropout=dropout, unused=nnx.Param(jnp.ones(1)))
+    jaxlstm.fuse(change)(model)
+    assert dropout.deterministic
+    assert not hasattr(model, "unused")
+    assert model.head(W).shape == (32, 2)
 
 
 def test_an_nnx_module_may_be_the_function_or_be_closed_over():

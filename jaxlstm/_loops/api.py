@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import partial_eval as pe
 
-from jaxlstm._loops import choice, explaining, lowering, marking, transforms  # noqa: F401 (rules)
+from jaxlstm._loops import choice, explaining, lowering, marking, source, transforms  # noqa: F401
 from jaxlstm._loops.explaining import LoopExplanations
 from jaxlstm._runtime import arguments
 
@@ -78,7 +78,8 @@ def call(implementation: str, run: Callable[[], Result]) -> Result:
         return run()
     with jax.disable_jit(False):
         jaxpr, rebuild = marking.trace(run)
-    marked = marking.mark(jaxpr, implementation)
+    located = marking.with_equations(jaxpr, list(map(source.with_present_line, jaxpr.eqns)))
+    marked = marking.mark(located, implementation)
     if implementation == "simd":
         _check_native(marked)
     return rebuild(*jaxpr_as_fun(marked)())

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from jaxlstm._loops import costs, equations, lean, program
-from jaxlstm._loops.loop import Refusal, is_a_loop
+from jaxlstm._loops.loop import Refusal, bytes_of_a_step, is_a_loop
 from jaxlstm._loops.marking import Held
 from jaxlstm._loops.parts import Parts
 from jaxlstm._loops.program import Program
@@ -53,6 +53,13 @@ def saves_less(held: Held) -> bool:
     return not is_decided and _for_cpu(held).program is not None
 
 
+def has_too_many_carries_to_save(held: Held) -> bool:
+    """Our tangents read each step's saved carry, where those of `lax.scan` save nothing."""
+    if not held.is_scan or held.implementation == "simd":
+        return False
+    return costs.is_too_much(*bytes_of_a_step(held.params), held.params["length"])
+
+
 @functools.lru_cache(maxsize=64)
 def _for_cpu(held: Held) -> Choice:
     if error := extension.load("simd").error:
@@ -71,6 +78,6 @@ def _for_accelerator(held: Held) -> Choice:
         parts = lean.split(held.params)
     except Refusal as refused:
         return Choice(str(refused))
-    if loss := costs.why_too_large(parts):
+    if loss := costs.why_too_large(parts, is_all_at_once=True):
         return Choice(loss)
     return Choice("it is split, so that a step has only the work that must wait", split=parts)

@@ -6,10 +6,9 @@ loop that gains from one that loses. `benchmarks/loops.py others` times loops on
 
 import collections
 import math
-from collections.abc import Iterable
 
-from jaxlstm._loops import equations, independent
-from jaxlstm._loops.equations import size_of
+from jaxlstm._loops import equations, independent, translate
+from jaxlstm._loops.equations import bytes_of, size_of
 from jaxlstm._loops.instructions import PRODUCTS, SUMS, Instruction
 from jaxlstm._loops.parts import Parts
 from jaxlstm._loops.program import Program
@@ -52,21 +51,34 @@ def why_native_loses(program: Program) -> str | None:
     return "XLA is estimated to be faster, as it is for tiny steps, narrow rows or few products"
 
 
-def why_too_large(parts: Parts) -> str | None:
-    loop = parts.flow.loop
-    extra, steps = _bytes(_passed_on(parts)), typical_size(loop.length)
-    if extra * steps <= _SPARE_BYTES or extra <= _SPARE_SEQUENCES * _bytes([*loop.xs, *loop.ys]):
+def why_too_large(parts: Parts, is_all_at_once: bool = False) -> str | None:
+    """If the parts before and after take all the steps at once, so do the products within them."""
+    loop, stored = parts.flow.loop, _passed_on(parts)
+    extra = bytes_of(stored)
+    if is_all_at_once:
+        work = (e for e in (*parts.before.equations, *parts.after.equations) if _is_stored(e))
+        inner = set(equations.results_of(work)) - stored - set(loop.ys)
+        extra += max((bytes_of([variable]) for variable in inner), default=0)
+    if not is_too_much(extra, bytes_of([*loop.xs, *loop.ys]), loop.length):
         return None
-    return f"splitting it would store {extra * steps >> 20} MB for all its steps"
+    return (
+        f"splitting it would store {extra * typical_size(loop.length) >> 20} MB for all its steps"
+    )
+
+
+def is_too_much(extra: int, sequences: int, length: int) -> bool:
+    """Whether to refuse to store `extra` bytes a step, in a loop whose sequences have so many."""
+    return extra * typical_size(length) > _SPARE_BYTES and extra > _SPARE_SEQUENCES * sequences
+
+
+def _is_stored(equation: Equation) -> bool:
+    """XLA fuses the simple operations, and never stores their results."""
+    return equation.primitive.name in independent.PRODUCTS or bool(translate.lack(equation))
 
 
 def _passed_on(parts: Parts) -> set[Var]:
     stacked = {*parts.before.outputs, *parts.core.outputs, *parts.after.outputs}
     return stacked - set(parts.flow.loop.ys)
-
-
-def _bytes(variables: Iterable[Var]) -> int:
-    return sum(size_of(variable) * variable.aval.dtype.itemsize for variable in variables)
 
 
 def _native_cycles(program: Program) -> float:
@@ -99,7 +111,7 @@ def _native_cycles(program: Program) -> float:
             line = _REDUCED_LINE if instruction.operation.endswith("_inner") else _LINE
             cycles += tiles * _INSTRUCTION + rows * (instruction.outer * line + vectors * price)
     packing = matrices.total() * _PACKED_VECTOR / steps
-    return models * (cycles + packing) + _bytes(_passed_on(program.parts)) / _LANES
+    return models * (cycles + packing) + bytes_of(_passed_on(program.parts)) / _LANES
 
 
 def _is_one_line(instruction: Instruction) -> bool:
@@ -119,8 +131,8 @@ def _xla_cycles(parts: Parts) -> float:
     work = [e for e in (*core.equations, *core.contractions) if e.primitive.name not in _FREE]
     stored = [*core.carries, *core.outputs, *core.totals, *equations.results_of(core.contractions)]
     read = [variable for variable in core.inputs if variable in loop.moving]
-    is_one_function = 2 * _bytes([*stored, *core.inputs]) <= _XLA_FEW_BYTES
-    cycles = _bytes([*stored, *read]) / 4 / _LANES * _VECTOR
+    is_one_function = 2 * bytes_of([*stored, *core.inputs]) <= _XLA_FEW_BYTES
+    cycles = bytes_of([*stored, *read]) / 4 / _LANES * _VECTOR
     if not is_one_function:
         cycles += _XLA_STEP + _XLA_KERNEL * len(stored)
     # Without products between them, all the simple operations are one kernel.

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 from jax.extend import source_info_util
@@ -15,6 +15,7 @@ from jaxlstm._loops import source
 from jaxlstm._loops.types import Equation, Var
 from jaxlstm._runtime.dispatch import typical_size
 
+Result = TypeVar("Result")
 Values = dict[Var, jax.Array]
 Definition = Callable[[Equation], Jaxpr | ClosedJaxpr | None]
 """The jaxpr to put in an equation's place, or None to keep the equation."""
@@ -110,6 +111,24 @@ def trace(function: Callable[..., object], equation: JaxprEqn) -> ClosedJaxpr:
         return jax.make_jaxpr(function)(*(operand.aval for operand in equation.invars))
 
 
+def inside(equation: JaxprEqn, function: Callable[[], Result]) -> Result:
+    """Calls a function that may trace an equation's body, which may name a `shard_map`'s axes."""
+    if equation.primitive.name != "shard_map" or not loops(equation):
+        return function()
+    params, results = equation.params, []
+    with equation.ctx.manager:
+        mapped = jax.shard_map(
+            lambda: results.append(function()),
+            mesh=params["mesh"],
+            in_specs=(),
+            out_specs=None,
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        jax.make_jaxpr(mapped)()
+    return results[0]
+
+
 def needed_for(equations: Sequence[Equation], wanted: Iterable[Var]) -> list[Equation]:
     """The equations that the wanted variables depend on, in their order."""
     needed, kept = set(wanted), []
@@ -142,6 +161,11 @@ def size_of(variable: Var) -> int:
     return math.prod(map(typical_size, getattr(variable.aval, "shape", ())))
 
 
+def bytes_of(variables: Iterable[Var]) -> int:
+    arrays = (v for v in variables if isinstance(v.aval, jax.core.ShapedArray))
+    return sum(size_of(variable) * variable.aval.dtype.itemsize for variable in arrays)
+
+
 def apply(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     """Binds an equation's primitive, under the settings and the source line that it had."""
     primitive, origin = equation.primitive, equation.source_info
@@ -162,7 +186,7 @@ def evaluate(equations: Iterable[Equation], values: Values) -> Values:
 
 def loops(equation: JaxprEqn) -> bool:
     """Whether an equation is a scan, or calls one."""
-    return _holds(equation, lambda inner: inner.primitive.name in ("scan", "jaxlstm_loop"))
+    return holds(equation, lambda inner: inner.primitive.name in ("scan", "jaxlstm_loop"))
 
 
 def differs_under_vmap(equation: Equation) -> bool:
@@ -180,9 +204,10 @@ def differs_under_vmap(equation: Equation) -> bool:
         has_rule = inner.primitive in batching.fancy_primitive_batchers
         return has_other_keys or name in _NOT_FOR_VMAP or not has_rule
 
-    return _holds(equation, differs)
+    return holds(equation, differs)
 
 
-def _holds(equation: JaxprEqn, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
+def holds(equation: JaxprEqn, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether an equation is wanted, or calls one that is."""
     inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in jaxpr.eqns)
-    return is_wanted(equation) or any(_holds(e, is_wanted) for e in inner)
+    return is_wanted(equation) or any(holds(e, is_wanted) for e in inner)

@@ -1,11 +1,12 @@
 """Lists the loops of a marked program, and what will run each."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
-from jaxlstm._loops import choice, marking, source
+from jaxlstm._loops import choice, equations, marking, source
 from jaxlstm._loops.choice import Choice
 
 
@@ -56,4 +57,5 @@ def explain(
             yield LoopExplanation(where, "simd" if chosen.program else "xla", chosen.reason)
         if not (chosen and (chosen.program or chosen.split)):
             for inner in jaxprs_in_params(params):
-                yield from explain(inner, platform, source.users_line(equation) or caller)
+                found = explain(inner, platform, source.users_line(equation) or caller)
+                yield from equations.inside(equation, functools.partial(list, found))

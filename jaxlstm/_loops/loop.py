@@ -1,18 +1,19 @@
 """A `lax.scan` in the form that the rest of this folder reads."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxlstm._loops import equations, source
 from jaxlstm._loops.equations import Definition, Values
 from jaxlstm._loops.types import Equation, Var
-from jaxlstm._runtime.dispatch import is_symbolic
+from jaxlstm._runtime.dispatch import is_symbolic, typical_size
 
 Params = dict[str, Any]  # those of a primitive
 Arrays = list[jax.Array]
@@ -111,6 +112,18 @@ def is_a_loop(equation: Equation) -> bool:
     return equations.loops(equation) and (name == "jaxlstm_loop" or not name.startswith("jaxlstm_"))
 
 
+def innermost_steps(equation: JaxprEqn) -> int:
+    """The most times that anything within an equation runs. As above, our own ops count as 1."""
+    name, params = equation.primitive.name, equation.params
+    if name == "jaxlstm_loop":
+        name, params = params["held"].primitive.name, params["held"].params
+    if name.startswith("jaxlstm_"):
+        return 1
+    inner = (e for jaxpr in jaxprs_in_params(params) for e in jaxpr.eqns)
+    steps = typical_size(params["length"]) if name == "scan" else 1
+    return steps * max(map(innermost_steps, inner), default=1)
+
+
 def unrolled(scan: Equation, params: Params) -> ClosedJaxpr:
     """The steps of a scan, one after another."""
     const_count, carry_count = _counts(params)
@@ -127,6 +140,28 @@ def unrolled(scan: Equation, params: Params) -> ClosedJaxpr:
         return [*carries, *map(jnp.stack, zip(*(ys[step] for step in steps), strict=True))]
 
     return equations.trace(run, scan)
+
+
+def results_depending_on(params: Params, is_source: Sequence[bool]) -> list[bool]:
+    """For each result of a scan, whether it may depend on the given operands."""
+    const_count, carry_count = _counts(params)
+    body = equations.flatten(params["jaxpr"], equations.body_of_any_call)
+    olds = body.inputs[const_count : const_count + carry_count]
+    sources = set(itertools.compress(body.inputs, is_source))
+    while True:
+        reached = equations.depending_on(body.equations, sources)
+        joining = {old for old, new in zip(olds, body.outputs, strict=False) if new in reached}
+        if joining <= sources:
+            return [variable in reached for variable in (*olds, *body.outputs[carry_count:])]
+        sources |= joining
+
+
+def bytes_of_a_step(params: Params) -> tuple[int, int]:
+    """Those of a scan's carries, and of one step of its sequences."""
+    (const_count, carry_count), body = _counts(params), params["jaxpr"]
+    carries = body.outvars[:carry_count]
+    sequences = *body.invars[const_count + carry_count :], *body.outvars[carry_count:]
+    return equations.bytes_of(carries), equations.bytes_of(sequences)
 
 
 def _counts(params: Params) -> tuple[int, int]:

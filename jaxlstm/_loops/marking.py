@@ -48,10 +48,10 @@ class Held:
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return self.primitive.bind(*operands, **self.params)
 
-    def params_for_jax(self) -> Params:
+    def params_for_jax(self, is_final: bool = True) -> Params:
         """Those with which plain JAX runs it, while the loops inside it are still replaced."""
         inner = "auto" if self.is_scan else self.implementation
-        return _mark_inside(self.params, inner, is_final=True)
+        return _mark_inside(self.params, inner, is_final)
 
 
 loop_p = Primitive("jaxlstm_loop")
@@ -86,14 +86,14 @@ def trace(function: Callable[[], Result]) -> tuple[ClosedJaxpr, Callable[..., Re
     results = []
 
     def arrays() -> list[jax.Array]:
-        results.append(jax.tree.flatten(function()))
-        return [leaf for leaf in results[0][0] if isinstance(leaf, jax.Array)]
+        leaves, structure = jax.tree.flatten(function())
+        # None is no leaf, so it can stand for the tracers, which must not outlive their trace.
+        results.append(([None if isinstance(a, jax.Array) else a for a in leaves], structure))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
     def rebuild(*values: jax.Array) -> Result:
         (leaves, structure), rest = results[0], iter(values)
-        return jax.tree.unflatten(
-            structure, [next(rest) if isinstance(a, jax.Array) else a for a in leaves]
-        )
+        return jax.tree.unflatten(structure, [next(rest) if a is None else a for a in leaves])
 
     return jax.make_jaxpr(arrays)(), rebuild
 
@@ -123,7 +123,8 @@ def _mark_equation(equation: JaxprEqn, implementation: str, is_final: bool) -> J
     if name == "scan" and not has_effects(equation):
         return hold(equation, implementation)
     if name in CONTAINERS or (name in CUSTOM_DERIVATIVES and is_final):
-        params = _mark_inside(equation.params, implementation, is_final)
+        mark_inside = functools.partial(_mark_inside, equation.params, implementation, is_final)
+        params = equations.inside(equation, mark_inside)
         return equation if params is equation.params else equation.replace(params=params)
     may_loop = name == "custom_lin" or (name in CUSTOM_DERIVATIVES and equations.loops(equation))
     if may_loop and not has_effects(equation):

@@ -30,16 +30,19 @@ def run(program: Program, is_sharded: bool, loop: Loop, core: Part, state: State
             (state.stacked if buffer.variable in loop.moving else state.fixed)[buffer.variable]
         )
     totals = [*core.totals, *(buffer.variable for buffer in buffers.sums)]
-    types: list[jax.core.AbstractValue] = [variable.aval for variable in (*core.carries, *totals)]
+    types: list[Any] = [variable.aval for variable in core.carries]
+    types += [variable.aval.update(dtype=np.dtype(np.float32)) for variable in totals]
     types += [unmapped_aval(loop.length, 0, variable.aval) for variable in core.outputs]
-    function = functools.partial(_call, program, is_sharded)
+    function = functools.partial(_call, program, is_sharded, [aval.dtype for aval in types])
     results = iter(_untyped_p.bind(*inputs, function=function, types=tuple(types)))
     state.carries.update(zip(core.carries, results, strict=False))
     state.totals.update(zip(totals, results, strict=False))
     state.stacked.update(zip(core.outputs, results, strict=False))
 
 
-def _call(program: Program, is_sharded: bool, *inputs: jax.Array) -> list[jax.Array]:
+def _call(
+    program: Program, is_sharded: bool, dtypes: Sequence[np.dtype], *inputs: jax.Array
+) -> list[jax.Array]:
     """Returns the carries, the totals, the sums and the outputs, each in its variable's shape."""
     loop, buffers = program.parts.flow.loop, program.translation
     independent, given = buffers.independent, len(program.parts.core.carries)
@@ -89,7 +92,8 @@ def _call(program: Program, is_sharded: bool, *inputs: jax.Array) -> list[jax.Ar
         arrays = cache_key.label([found[name].value for name in results], description)
     else:
         arrays = [array.value for array in device_call(operands).values()]
-    return list(map(_as_variable, returned, arrays, results.values()))
+    shaped = map(_as_variable, returned, arrays, results.values())
+    return [value.astype(dtype) for value, dtype in zip(shaped, dtypes, strict=True)]
 
 
 def _as_variable(buffer: Buffer, rows: jax.Array, layout: ArrayType) -> jax.Array:
@@ -101,10 +105,10 @@ def _as_variable(buffer: Buffer, rows: jax.Array, layout: ArrayType) -> jax.Arra
             value = value.sum(position)
         elif name not in _TIME:
             value = jax.lax.index_in_dim(value, 0, position, keepdims=False)
-    return value.astype(buffer.variable.aval.dtype)
+    return value
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)  # JAX hashes it, and its fields have no hash
 class _DeviceCall:
     """The FFI call on one device's share of the rows and models."""
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxlstm._loops import equations
 from jaxlstm._loops.equations import Values, operands_of, results_of
 from jaxlstm._loops.loop import Loop
-from jaxlstm._loops.sums import Sums
+from jaxlstm._loops.sums import Sums, with_wide_result
 from jaxlstm._loops.types import Equation, Var
 from jaxlstm._runtime.numerics import accumulator
 
@@ -49,7 +49,10 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """The values that the parts pass on. A part updates the carries that are its own."""
+    """The values that the parts pass on. A part updates the carries that are its own.
+
+    The totals have at least 32 bits, whatever their variables have.
+    """
 
     fixed: Values
     carries: Values
@@ -164,11 +167,7 @@ class Parts:
         def total(variable: Var) -> jax.Array:
             if variable in state.totals:
                 return state.totals[variable]
-            return (
-                state.stacked[variable]
-                .sum(0, accumulator(variable.aval.dtype))
-                .astype(variable.aval.dtype)
-            )
+            return state.stacked[variable].sum(0, accumulator(variable.aval.dtype))
 
         for equation in self.contractions:
             if equation.primitive.name == "dot_general":
@@ -194,4 +193,4 @@ def _product_over_steps(product: Equation, left: jax.Array, right: jax.Array) ->
     )
     numbers = tuple((0, *side) for side in contracted), batch
     wider = product.replace(params=product.params | {"dimension_numbers": numbers})
-    return equations.apply(wider, left, right)[0]
+    return equations.apply(with_wide_result(wider), left, right)[0]

@@ -30,8 +30,7 @@ def run_step_by_step(loop: Loop, part: Part, state: State, scan: Scan = jax.lax.
     (last, totals), ys = loop.scan(scan, step, first, sequences)
     state.carries.update(zip(part.carries, last, strict=True))
     state.stacked.update(zip(part.outputs, ys, strict=True))
-    for variable, total in zip(part.totals, totals, strict=True):
-        state.totals[variable] = total.astype(variable.aval.dtype)
+    state.totals.update(zip(part.totals, totals, strict=True))
 
 
 def run_all_steps_at_once(loop: Loop, part: Part, state: State, scan: Scan = jax.lax.scan) -> None:

@@ -3,9 +3,18 @@
 import dataclasses
 import functools
 
-from jaxlstm._loops import definitions, independent, keys, schedule, sums, translate
+from jaxlstm._loops import (
+    definitions,
+    equations,
+    independent,
+    keys,
+    schedule,
+    source,
+    sums,
+    translate,
+)
 from jaxlstm._loops.independent import Independent
-from jaxlstm._loops.loop import Loop, Params, Refusal
+from jaxlstm._loops.loop import Loop, Params, Refusal, innermost_steps
 from jaxlstm._loops.parts import Flow, Parts
 from jaxlstm._loops.types import Equation
 
@@ -21,6 +30,11 @@ class Program:
 
 def read(params: Params) -> Loop:
     """A scan's loop, with its operations rewritten to suit the instructions."""
+    # Loops within loops multiply, so a whole training run is refused before any is unrolled.
+    for equation in equations.flatten(params["jaxpr"], equations.body_of_any_call).equations:
+        if innermost_steps(equation) > (most := definitions.MOST_UNROLLED_STEPS):
+            line = source.line_of(equation)
+            raise Refusal(f"it holds the loop at {line}, which has more than {most} steps in all")
     return Loop.read(
         {**params, "jaxpr": keys.without_keys(params["jaxpr"])}, definitions.definition
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 
 from jaxlstm._loops import equations, translate
 from jaxlstm._loops.elementwise import KINDS
@@ -22,17 +22,20 @@ _SAVED = "jaxlstm_saved"
 # The derivatives of these do not read their operands.
 _PASSING_ON = ("add", "add_any", "sub", "reshape", "transpose", "convert_element_type")
 _CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
+_CUSTOM_GRADIENTS = ("custom_vjp_call", "custom_lin", "call_hi_primitive")
 
 
 def scan(params: Params, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The same scan, with a step that forms again what it does not save."""
     loop = Loop.read(params, equations.body_of_call)
     fixed, first, xs = loop.start(operands)
-    saved = _saved(loop)
+    saved, repeated = _saved(loop), _repeated(loop)
 
     @functools.partial(jax.checkpoint, policy=_policy, prevent_cse=False)
     def step(carry: list[jax.Array], x: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        values = fixed | dict(zip([*loop.carries, *loop.xs], [*carry, *x], strict=True))
+        values = equations.evaluate(repeated, fixed)
+        values |= {alias: values[original] for alias, original in loop.aliases.items()}
+        values |= zip([*loop.carries, *loop.xs], [*carry, *x], strict=True)
         for equation in loop.equations:
             results = equations.apply(equation, *(values[v] for v in equation.invars))
             for variable, value in zip(equation.outvars, results, strict=True):
@@ -42,6 +45,23 @@ def scan(params: Params, operands: Sequence[jax.Array]) -> list[jax.Array]:
     unrolled = functools.partial(jax.lax.scan, unroll=params["unroll"])
     last, ys = loop.scan(unrolled, step, [*first.values()], [*xs.values()])
     return [*last, *ys]
+
+
+def _repeated(loop: Loop) -> list[Equation]:
+    """The equations whose results do not move, but whose gradients have to be those of each step.
+
+    A custom gradient need not be linear: clipping each step's is not clipping their sum. And the
+    gradient of a weight that the step rounds to 16 bits is summed in the weight's own type.
+    """
+
+    def matters(equation: JaxprEqn) -> bool:
+        if equation.primitive.name != "convert_element_type":
+            return equation.primitive.name in _CUSTOM_GRADIENTS
+        return equation.params["new_dtype"].itemsize < 4
+
+    sources = equations.results_of(e for e in loop.fixed_equations if equations.holds(e, matters))
+    reached = equations.depending_on(loop.fixed_equations, sources)
+    return [equation for equation in loop.fixed_equations if equation.outvars[0] in reached]
 
 
 def _policy(primitive: Primitive, *_: Any, **params: Any) -> bool:

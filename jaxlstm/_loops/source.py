@@ -2,6 +2,7 @@
 
 import sys
 
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 _PLUMBING = ("jax", "jaxlstm", "contextlib", "functools")
@@ -23,6 +24,15 @@ def line_of(equation: JaxprEqn, caller: str | None = None) -> str:
 
 def users_line(equation: JaxprEqn) -> str | None:
     return _first_line(equation, _LIBRARIES)
+
+
+def with_present_line(equation: JaxprEqn) -> JaxprEqn:
+    """A trace hides its caller, so a scan that we or a library made has no line of the user's."""
+    if equation.primitive.name != "scan" or users_line(equation):
+        return equation
+    traceback = source_info_util.current().traceback
+    here = equation.replace(source_info=equation.source_info.replace(traceback=traceback))
+    return here if users_line(here) else equation
 
 
 def is_library(path: str) -> bool:

@@ -16,12 +16,13 @@ from jaxlstm._loops import equations
 from jaxlstm._loops.equations import Values
 from jaxlstm._loops.loop import Loop
 from jaxlstm._loops.types import Equation, Var
+from jaxlstm._runtime.numerics import accumulator
 
 _ADDITIONS = ("add", "add_any")
 # These are linear in all their operands together.
 _LINEAR = (
     *_ADDITIONS,
-    *("sub", "neg", "copy", "convert_element_type", "reduce_sum", "psum_invariant", "pvary"),
+    *("sub", "neg", "copy", "reduce_sum", "psum_invariant", "pvary"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "reshard"),
     *("slice", "split", "unstack", "pad", "concatenate", "stack"),
 )
@@ -32,6 +33,7 @@ _LINEAR_IN = {
     "div": ([0],),
     "select_n": ([1, 2],),
 }
+_RESULT_TYPES = ("new_dtype", "preferred_element_type", "out_dtype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,21 +55,37 @@ class Sums:
     def finish(
         self, loop: Loop, fixed: Values, first: Values, total: Callable[[Var], jax.Array]
     ) -> Values:
-        """The last carries, from the first ones and the total of each term."""
-        values = {variable: first[variable] for variable in self.carries}
+        """The last carries, from the first ones and the total of each term.
+
+        Totals may overflow 16 bits where the terms and the carries do not, so all of this is wider.
+        """
+        values = {variable: _widened(first[variable], variable) for variable in self.carries}
 
         def operand(equation: Equation, position: int) -> jax.Array:
             variable = equation.invars[position]
             if variable in loop.moving:
                 return values[variable] if variable in values else total(variable)
+            value = _widened(fixed[variable], variable)
             if position not in _linear_operands(equation, loop):
-                return fixed[variable]
-            return fixed[variable] * jnp.asarray(loop.length, variable.aval.dtype)
+                return value
+            return value * jnp.asarray(loop.length, value.dtype)
 
         for equation in self.linear:
             operands = (operand(equation, i) for i in range(len(equation.invars)))
-            values.update(zip(equation.outvars, equations.apply(equation, *operands), strict=True))
-        return {old: values[new] for old, new in self.carries.items()}
+            results = equations.apply(with_wide_result(equation), *operands)
+            values.update(zip(equation.outvars, results, strict=True))
+        return {old: values[new].astype(old.aval.dtype) for old, new in self.carries.items()}
+
+
+def with_wide_result(equation: Equation) -> Equation:
+    """Where an equation names the type of its result, that becomes the type of sums."""
+    wide = accumulator(equation.outvars[0].aval.dtype)
+    types = {name: wide for name in _RESULT_TYPES if name in equation.params}
+    return equation.replace(params=equation.params | types)
+
+
+def _widened(value: jax.Array, variable: Var) -> jax.Array:
+    return jnp.asarray(value, accumulator(variable.aval.dtype)) if _is_float(variable) else value
 
 
 def find(loop: Loop) -> Sums:
@@ -135,6 +153,10 @@ def _chain_of_additions(
 def _linear_operands(equation: Equation, loop: Loop) -> list[int]:
     """The positions of the operands in which an equation is linear. They include all that move."""
     everything = list(range(len(equation.invars)))
+    if equation.primitive.name == "convert_element_type":
+        # To ask for float64, or for 8 bits, is to ask for more than another rounding.
+        sizes = {variable.aval.dtype.itemsize for variable in (*equation.invars, *equation.outvars)}
+        return everything if sizes in ({2}, {4}, {8}, {2, 4}) else []
     if equation.primitive.name in _LINEAR:
         return everything
     moving = {i for i in everything if equation.invars[i] in loop.moving}

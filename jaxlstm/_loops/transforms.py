@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from jaxlstm._loops import choice, equations, marking, saving
+from jaxlstm._loops import choice, equations, loop, marking, saving
 from jaxlstm._loops.marking import Held, hold, loop_p
 
 Result = TypeVar("Result")
@@ -84,6 +84,11 @@ def _call_linear(
 
 
 def _differentiate(primals: Any, tangents: Any, *, held: Held, **_: Any) -> Any:
+    # In reverse mode the tangents are unknown as yet, and JAX too saves every carry.
+    is_forward = not any(isinstance(tangent, pe.JaxprTracer) for tangent in tangents)
+    if is_forward and choice.has_too_many_carries_to_save(held):
+        rule = ad.primitive_jvps[held.primitive]
+        return rule(primals, tangents, **held.params_for_jax(is_final=False))
     moving = tuple(
         i
         for i, t in enumerate(tangents)
@@ -96,6 +101,26 @@ def _differentiate(primals: Any, tangents: Any, *, held: Held, **_: Any) -> Any:
     return results, [
         ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
         for result, tangent in zip(results, found, strict=True)
+    ]
+
+
+def _evaluate_partly(trace: Any, *tracers: pe.JaxprTracer, **params: Any) -> list[Any]:
+    """A loop may form values beside their tangents, as one in a `custom_jvp`'s rule does.
+
+    Reverse mode needs those values at once. They come from a second call, of which `jit` drops the
+    rest.
+    """
+    results = trace.default_process_primitive(loop_p, tracers, params)
+    held, is_unknown = params["held"], [not tracer.is_known() for tracer in tracers]
+    if not (held.is_scan and any(is_unknown)):
+        return results
+    waits = loop.results_depending_on(held.params, is_unknown)
+    if all(waits):
+        return results
+    operands = (t.pval.get_known() if t.is_known() else ad.zeros_like_aval(t.aval) for t in tracers)
+    known = loop_p.bind(*operands, **params)
+    return [
+        late if wait else early for wait, late, early in zip(waits, results, known, strict=True)
     ]
 
 
@@ -126,4 +151,5 @@ def _drop_unused_results(is_used: Sequence[bool], *others: Any) -> tuple[list[bo
 ad.primitive_jvps[loop_p] = _differentiate
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch
+pe.custom_partial_eval_rules[loop_p] = _evaluate_partly
 pe.dce_rules[loop_p] = _drop_unused_results

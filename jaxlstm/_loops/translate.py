@@ -31,7 +31,7 @@ def lack(equation: Equation) -> str | None:
         return "has an empty array"
     if equation.primitive.name == "dot_general":
         precision = equation.params["precision"]
-        is_plain = precision is None or isinstance(precision, tuple)
+        is_plain = precision is None or type(precision) is tuple  # a `DotAlgorithm` is a subclass
         has_rule = is_plain and all(KINDS[aval.dtype.name] == "f" for aval in types)
     else:
         has_rule = equation.primitive is int8.product_p or (

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlstm._loops.elementwise import KINDS
 from jaxlstm._loops.keys import Rewrite
 from jaxlstm._loops.types import Equation
 from jaxlstm._runtime.dispatch import is_symbolic
@@ -26,6 +27,8 @@ def rewrite_for(equation: Equation) -> Rewrite | None:
         return None
     x, result = equation.invars[0].aval, equation.outvars[0].aval
     if is_symbolic(*x.shape) or 0 in (*x.shape, *result.shape) or not x.sharding.mesh.empty:
+        return None
+    if x.dtype.name not in KINDS:
         return None
     if name == "conv_general_dilated":
         _, of_kernel, of_result = params["dimension_numbers"]
@@ -125,7 +128,7 @@ def _update(equation: Equation, x: jax.Array, *others: jax.Array) -> jax.Array:
     inside = jnp.clip(start, 0, room).astype(jnp.int32)
     index = lax.broadcasted_iota(jnp.int32, x.shape, axis)
     is_new = (index >= inside) & (index < inside + size)
-    if equation.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
+    if is_scatter and equation.params["mode"] != lax.GatherScatterMode.CLIP:
         is_new &= (start >= 0) & (start <= room)
     moved = lax.dynamic_slice_in_dim(
         _padded(new, axis, (room, room), 1, 0), room - inside, x.shape[axis], axis
