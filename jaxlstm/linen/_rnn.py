@@ -18,6 +18,7 @@ from jaxlstm._layers import drop_in, standard_cells
 from jaxlstm._layers.standard_cells import Probe, StandardCell
 from jaxlstm._loops import api
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.arguments import Implementation
 
 # The layer and the parameter in which a cell keeps each block of our weights.
 _LSTM_PATHS = LSTMWeights(
@@ -49,7 +50,7 @@ class RNN(nn.RNN):
     """
 
     _: dataclasses.KW_ONLY
-    implementation: str = "auto"
+    implementation: Implementation = "auto"
 
     def __post_init__(self) -> None:
         arguments.implementation(self.implementation)

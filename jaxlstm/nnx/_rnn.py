@@ -15,6 +15,7 @@ from jaxlstm._layers import drop_in, standard_cells
 from jaxlstm._layers.standard_cells import Probe, StandardCell
 from jaxlstm._loops import api, nnx_state
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.arguments import Implementation
 
 # The layers in which each cell keeps its weights on the input and on h, in the order of the gates.
 _LINEARS = {
@@ -61,7 +62,7 @@ class RNN(nnx.RNN):
         state_axes: Mapping[Any, Any] | None = None,
         broadcast_rngs: nnx.filterlib.Filter = None,
         rngs: nnx.Rngs | nnx.RngStream | bool = True,
-        implementation: str = "auto",
+        implementation: Implementation = "auto",
     ) -> None:
         super().__init__(
             cell,
