@@ -142,7 +142,8 @@ def _xla_cycles(parts: Parts) -> float:
         if equation.primitive.name in independent.PRODUCTS:
             cycles += _xla_product(equation, vectors) + _XLA_PRODUCT * (not is_one_function)
         elif equation.primitive.name.startswith(("reduce_", "arg")):
-            cycles += vectors * _VECTOR + size_of(equation.outvars[0]) * _LINE
+            is_along_lines = equation.invars[0].aval.ndim - 1 in equation.params.get("axes", ())
+            cycles += vectors * _VECTOR + size_of(equation.outvars[0]) * _LINE * is_along_lines
             cycles += _XLA_REDUCTION * (not is_one_function)
         else:
             cycles += vectors * _DEAR.get(equation.primitive.name, simple)

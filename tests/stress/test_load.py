@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import pathlib
 import resource
 import socket
 import sys
@@ -125,6 +126,21 @@ def one_of_two(address, index):
 )
 def test_load(case, implementation):
     python(__file__, case.__name__, implementation, timeout=1500)
+
+
+def ten_million_frames():
+    weights, frame = problem(1, 1, 16, 16).weights, np.ones(16, np.float32)
+    step = lambda carry, x: jaxlstm.lstm_step(x, weights, carry)  # noqa: E731
+    stream, pages = jaxlstm.Stream(step, jaxlstm.zero_carry(weights, ()), frame), []
+    for count in (100_000, 10_000_000):
+        for _ in range(count):
+            stream(frame)
+        pages.append(int(pathlib.Path("/proc/self/statm").read_text().split()[1]))
+    assert (pages[1] - pages[0]) * resource.getpagesize() < 1 << 20  # a tenth of a byte a call
+
+
+def test_a_streams_memory_is_flat():
+    python(__file__, "ten_million_frames")
 
 
 def test_two_processes_give_the_gradients_of_one():
