@@ -186,6 +186,19 @@ def test_a_loop_that_forms_values_beside_their_tangents():
     assert_close(jax.jit(ours)(XS), jax.jit(theirs)(XS))
 
 
+def test_such_a_loop_as_a_custom_rule_under_checkpoint():
+    @jax.custom_jvp
+    def outputs(w):
+        return run(w, XS)
+
+    outputs.defjvp(jaxlstm.fuse(functools.partial(jax.jvp, outputs.fun)))
+    ours, theirs = (
+        jax.grad(jax.checkpoint(lambda w, f=f: jnp.sin(f(w)).sum())) for f in (outputs, outputs.fun)
+    )
+    assert "stablehlo.while" not in jax.jit(ours).lower(W).as_text()
+    assert_close(jax.jit(ours)(W), jax.jit(theirs)(W))
+
+
 def test_forward_mode_does_not_save_the_carries_of_a_long_loop():
     def last(w):
         return jaxlstm.scan(lambda h, _: (jnp.tanh(h @ w), None), XS[0], length=10**6)[0]

@@ -106,7 +106,7 @@ def mark(jaxpr: AnyJaxpr, implementation: str, is_final: bool = False) -> AnyJax
     """A jaxpr with its outermost loops marked. If it `is_final`, no derivative will be taken."""
     known, key = _MARKED.setdefault(jaxpr, {}), (implementation, is_final)
     if key not in known:
-        marked = [_mark_equation(equation, *key) for equation in jaxpr.eqns]
+        marked = [mark_equation(equation, *key) for equation in jaxpr.eqns]
         is_same = all(new is old for new, old in zip(marked, jaxpr.eqns, strict=True))
         known[key] = None if is_same else with_equations(jaxpr, marked)
     return known[key] or jaxpr
@@ -118,7 +118,7 @@ def with_equations(jaxpr: AnyJaxpr, marked: list[JaxprEqn]) -> AnyJaxpr:
     return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=marked))
 
 
-def _mark_equation(equation: JaxprEqn, implementation: str, is_final: bool) -> JaxprEqn:
+def mark_equation(equation: JaxprEqn, implementation: str, is_final: bool = False) -> JaxprEqn:
     name = equation.primitive.name
     if name == "scan" and not has_effects(equation):
         return hold(equation, implementation)

@@ -124,6 +124,16 @@ def _evaluate_partly(trace: Any, *tracers: pe.JaxprTracer, **params: Any) -> lis
     ]
 
 
+def _split_for_checkpoint(policy: Any, is_unknown: Any, is_instantiated: Any, equation: Any) -> Any:
+    """As `_evaluate_partly`, inside `jax.checkpoint`, whose policy so sees into the step."""
+    held = equation.params["held"]
+    original = equation.replace(primitive=held.primitive, params=held.params)
+    rule = pe.partial_eval_jaxpr_custom_rules[held.primitive]
+    known, staged, *others = rule(policy, is_unknown, is_instantiated, original)
+    marked = (part and marking.mark_equation(part, held.implementation) for part in (known, staged))
+    return *marked, *others
+
+
 def _transpose(cotangents: Any, *operands: Any, held: Held, **_: Any) -> list[Any]:
     linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     known = _replaced(operands, linear, [None] * len(linear))
@@ -152,4 +162,5 @@ ad.primitive_jvps[loop_p] = _differentiate
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch
 pe.custom_partial_eval_rules[loop_p] = _evaluate_partly
+pe.partial_eval_jaxpr_custom_rules[loop_p] = _split_for_checkpoint
 pe.dce_rules[loop_p] = _drop_unused_results
