@@ -56,8 +56,10 @@ def test_a_drawn_loop(seed, lenient, record_property):
     assert calls == sum(each.implementation == "simd" for each in explained)
     record_property("native", calls)
     if route != loop_routes.SPLIT and not loop.odds:
-        for each in explained:  # only the gradient of a look-up has no instruction
-            assert each.implementation == "simd" or re.search("`scatter", each.reason)
+        # Only the gradient of a look-up has no instruction, and a loop may have nothing to do.
+        for each in explained:
+            allowed = "`scatter|`dynamic_update_slice|no arithmetic"
+            assert each.implementation == "simd" or re.search(allowed, each.reason)
 
     expected = run_plainly(loop, np.float64)
     if not (error := largest_error(actual, expected)) < TOLERANCE:

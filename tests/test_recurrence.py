@@ -281,7 +281,7 @@ def test_the_same_inputs_give_the_same_bits(backend, cell):
 
 
 @pytest.mark.parametrize(
-    "make", [tuple, list, Carry._make, collections.namedtuple("S", "a b")._make]
+    "make", [tuple, list, Carry._make, collections.namedtuple("S", "c h")._make]
 )
 def test_carry_keeps_its_container(make):
     p = problem(2, 3, 4, 5)

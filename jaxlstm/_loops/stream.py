@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,14 @@ from jaxlstm._loops.loop import Refusal
 from jaxlstm._loops.stream_program import NativeStream
 from jaxlstm._loops.types import Structure, structure_of
 
-Carry = TypeVar("Carry")
-Frame = TypeVar("Frame")
-Output = TypeVar("Output")
+# Any pytree. The step sees JAX's arrays in it, and the caller NumPy's, which no type can say.
+Tree = Any
 
 _IMPORTED_BY = os.getpid()
 _PYTHON_NUMBERS = {bool: "bool", int: "integral", float: "real floating"}
 
 
-class Stream(Generic[Carry, Frame, Output]):
+class Stream:
     """A model's step that is called straight from Python, in microseconds.
 
     It owns its carry and a packed copy of whatever the step closes over. Once it is built it never
@@ -49,7 +48,7 @@ class Stream(Generic[Carry, Frame, Output]):
     """
 
     def __init__(
-        self, step: Callable[[Carry, Frame], tuple[Carry, Output]], carry: Carry, frame: Frame
+        self, step: Callable[[Tree, Tree], tuple[Tree, Tree]], carry: Tree, frame: Tree
     ) -> None:
         if os.getpid() != _IMPORTED_BY:
             raise RuntimeError(
@@ -67,7 +66,7 @@ class Stream(Generic[Carry, Frame, Output]):
         self._attach(built.native)
         self.reset()
 
-    def __call__(self, frame: Frame) -> Output:
+    def __call__(self, frame: Tree) -> Tree:
         """Takes one step, and returns its output in new NumPy arrays."""
         if not self._lock.acquire(False):
             _refuse_second_use()
@@ -82,27 +81,27 @@ class Stream(Generic[Carry, Frame, Output]):
                     view[...] = array
                 self._native.run()
             if self._gives_one_array:
-                return self._outputs[0].copy()  # type: ignore[return-value]
+                return self._outputs[0].copy()
             return self._built.output_structure.unflatten([y.copy() for y in self._outputs])
         finally:
             self._lock.release()
 
     @property
-    def carry(self) -> Carry:
+    def carry(self) -> Tree:
         """A copy of the carry, in NumPy arrays. Assigning to it checks and copies a new one."""
         with self._in_use():
             arrays = [slot.read(self._native) for slot in self._built.carries]
         return self._of_carry.structure.unflatten(arrays)
 
     @carry.setter
-    def carry(self, carry: Carry) -> None:
+    def carry(self, carry: Tree) -> None:
         self._write_carry(self._of_carry.check(carry))
 
     def reset(self) -> None:
         """Goes back to the first carry."""
         self._write_carry(self._first)
 
-    def copy(self) -> "Stream[Carry, Frame, Output]":
+    def copy(self) -> "Stream":
         """Another stream on the same weights, which goes on from the present carry."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
@@ -110,10 +109,10 @@ class Stream(Generic[Carry, Frame, Output]):
             other._attach(type(self._native)(self._native))
         return other
 
-    def __copy__(self) -> "Stream[Carry, Frame, Output]":
+    def __copy__(self) -> "Stream":
         return self.copy()
 
-    def __deepcopy__(self, _: object) -> "Stream[Carry, Frame, Output]":
+    def __deepcopy__(self, _: object) -> "Stream":
         return self.copy()
 
     def __reduce__(self) -> NoReturn:
