@@ -6,7 +6,8 @@ from collections.abc import Hashable, Mapping
 from jaxlstm._loops.instructions import Instruction, Place
 from jaxlstm._loops.views import Memory
 
-_AFTER_MUL = {"add": "mul_add", "mul": "mul_mul"}
+# By the operation that makes an operand, and the one that reads it.
+_JOINED = {("mul", "add"): "mul_add", ("mul", "mul"): "mul_mul", ("add", "add"): "add_add"}
 
 
 def without_unread(instructions: list[Instruction]) -> list[Instruction]:
@@ -40,13 +41,10 @@ def fused(stages: Mapping[Instruction, Hashable], one: Place) -> list[Instructio
         if operation == "bit_xor" and made_by == ("threefry_first", "threefry_second"):
             if first and second and first.sources == second.sources:
                 instruction.operation, instruction.sources = "threefry_xor", first.sources
-        elif operation in _AFTER_MUL and "mul" in made_by:
-            product, other = (first, b) if made_by[0] == "mul" else (second, a)
-            assert product is not None
-            instruction.operation, instruction.sources = (
-                _AFTER_MUL[operation],
-                (*product.sources, other),
-            )
+        elif first and (joined := _JOINED.get((first.operation, operation))):
+            instruction.operation, instruction.sources = joined, (*first.sources, b)
+        elif second and (joined := _JOINED.get((second.operation, operation))):
+            instruction.operation, instruction.sources = joined, (*second.sources, a)
         elif operation == "dot_inner" and first and made_by[0] == "mul" and b == one:
             instruction.sources = first.sources
     return without_unread(list(stages))

@@ -132,6 +132,7 @@ JAXLSTM_INLINE void RunOne(const BoundInstruction& in, const RowTile& tile) {
     JAXLSTM_MAP_2(shift_right_logical, (Bits)b < 32 ? (Bits)a >> ((Bits)b & 31) : Bits{});
     JAXLSTM_MAP_2(shift_right_arithmetic, (Ints)a >> ((Bits)b < 32 ? (Ints)b : Ints{} + 31));
     JAXLSTM_MAP_3(select, (Ints)a == 0 ? b : c);  // in the order of lax.select_n
+    JAXLSTM_MAP_3(add_add, a + b + c);
     JAXLSTM_MAP_3(mul_add, a * b + c);
     JAXLSTM_MAP_3(mul_mul, a * b * c);
     JAXLSTM_THREEFRY(threefry_first, x.first);

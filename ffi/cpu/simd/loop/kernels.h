@@ -73,6 +73,7 @@ enum class Form {
   X(shift_right_logical, kMap, 2, 4, 4)    \
   X(shift_right_arithmetic, kMap, 2, 4, 4) \
   X(select, kMap, 3, 4, 4)                 \
+  X(add_add, kMap, 3, 4, 4)                \
   X(mul_add, kMap, 3, 4, 4)                \
   X(mul_mul, kMap, 3, 4, 4)                \
   X(threefry_first, kMap, 4, 4, 4)         \

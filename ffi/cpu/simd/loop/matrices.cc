@@ -13,7 +13,9 @@ LoopMatrices::LoopMatrices(const Kernels& kernels, const Loop& loop, const LoopP
     matrix_of_[i] = std::find_if(matrices_.begin(), matrices_.end(), is_same) - matrices_.begin();
     if (matrix_of_[i] < matrices_.size()) continue;
     const int64_t steps = in.phase == Phase::kEachStep ? 1 : plan.chunk_steps;
-    const PackedMatrix::Layout layout{in.depth, in.inner, kNarrowestPart, plan.team_size(),
+    // Threads that take rows share only the packing, which is not worth narrower tiles.
+    const int granule = plan.groups() > 1 ? kernels.gemm.tile_vectors : kNarrowestPart;
+    const PackedMatrix::Layout layout{in.depth, in.inner, granule, plan.team_size(),
                                       steps * plan.group_rows() * in.outer};
     matrices_.push_back({in, layout, nullptr, nullptr});
     if (in.operation == Operation::int8_product) continue;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/types.h"
+#include "cpu/simd/gemm/weight_gradient.h"
 #include "cpu/simd/prices.h"
 
 namespace jaxlstm::simd {
@@ -19,8 +20,7 @@ constexpr double kStreamHelpers = 6e3;
 
 constexpr int64_t kTileBytes = 24 << 10, kMostTileRows = 64;
 constexpr int64_t kMostRowsOfAThread = 64;  // more would gain nothing, and leave its cache
-// A sum rewrites its whole result for each chunk, so it needs more tokens than a product does.
-constexpr int64_t kProductTokens = 96, kSumTokens = 256, kMostChunkBytes = 8 << 20;
+constexpr int64_t kProductTokens = 96, kMostChunkBytes = 8 << 20;
 
 // What one row costs in one step.
 struct Work {
@@ -80,6 +80,13 @@ double Cycles(const Work& work, const Loop& loop, Split split, int threads) {
   return loop.steps * step + work.packed_lines * kPackedLine / threads;
 }
 
+// A sum rewrites its whole result for each chunk, so it needs more tokens than a product does, and
+// more again if the results do not stay in the cache.
+int64_t SumTokens(const GemmKernels& gemm, const Work& work) {
+  const bool fits = work.packed_lines * kLineBytes <= kCacheBytes;
+  return fits ? kDepthBlock : WeightGradient::MostDepth(gemm);
+}
+
 int64_t BytesOfARow(const Loop& loop, Storage storage) {
   int64_t width = 1;
   for (const Memory& memory : loop.memories) width += memory.storage == storage ? memory.width : 0;
@@ -107,7 +114,8 @@ LoopPlan PlanLoop(const GemmKernels& gemm, const Loop& loop, int64_t most_thread
   }
 
   plan.block_rows = CeilDiv(loop.rows, CeilDiv(loop.rows, kMostRowsOfAThread * plan.team_size()));
-  const int64_t wanted = std::max(kProductTokens * plan.groups(), work.has_sums * kSumTokens);
+  const int64_t wanted =
+      std::max(kProductTokens * plan.groups(), work.has_sums * SumTokens(gemm, work));
   const int64_t tokens = std::min(wanted, kMostChunkBytes / BytesOfARow(loop, Storage::kChunk));
   const int64_t most_steps = std::max<int64_t>(tokens / plan.block_rows, 1);
   plan.chunk_steps = CeilDiv(loop.steps, CeilDiv(loop.steps, most_steps));
