@@ -136,6 +136,18 @@ def test_transforms(name):
     assert_close(lowered.compile()(W, XS), expected)
 
 
+def test_a_tile_within_a_row():
+    def total(w, scan):
+        def body(h, x):
+            return step(w, jnp.tile(h.reshape(8, 2, 16)[:, :1, :4], (1, 2, 4)).reshape(h.shape), x)
+
+        return jnp.sin(scan(body, XS[0], XS[:5])[1]).sum()
+
+    assert_close(
+        *(jax.jit(jax.value_and_grad(total), static_argnums=1)(W, s) for s in (NATIVE, lax.scan))
+    )
+
+
 def test_an_unused_norm_at_zero_gives_no_nan():
     def total(w, scan):
         def body(h, x):

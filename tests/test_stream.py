@@ -234,10 +234,15 @@ def printing(h, x):
     return h, x
 
 
+def too_long(h, x):
+    return h, jaxlstm.lstm(jnp.tile(x, (17, 1)), problem(1, 1, 4, 8).weights)[1]
+
+
 def test_a_step_that_cannot_run():
     x = normal(4)
     for step, error, message in [
         (lambda h, x: (h, jnp.sort(x)), ValueError, rf"`sort` at {re.escape(__file__)}:\d+"),
+        (too_long, ValueError, "at most 16 steps a call"),
         (printing, ValueError, r"`debug_\w+` at .*\(printing\) has an effect"),
         (lambda h, x: h, TypeError, r"must return a pair \(carry, output\)"),
         (lambda h, x: (h[:2], x), TypeError, r"carry like .*float32\[4\].*float32\[2\]"),

@@ -47,16 +47,24 @@ def _of_our_op(equation: Equation) -> ClosedJaxpr | None:
 
 
 def _rewrite_for(equation: Equation) -> keys.Rewrite | None:
-    """For a reshape that transposes, and for empty pieces, such as `jnp.roll` can make."""
+    """For a reshape that transposes, a tile, and empty pieces, such as `jnp.roll` can make."""
     name = equation.primitive.name
     if name == "reshape" and equation.params["dimensions"] is not None:
         return lambda e, x: x.transpose(e.params["dimensions"]).reshape(e.params["new_sizes"])
+    if name == "tile":
+        return _tile
     if name not in _WITH_EMPTY_PIECES:
         return None
     types = [variable.aval for variable in (*equation.invars, *equation.outvars)]
     whole = types[0 if name == "split" else -1]
     has_empty_piece = 0 not in whole.shape and any(0 in piece.shape for piece in types)
     return _WITH_EMPTY_PIECES[name] if has_empty_piece else None
+
+
+def _tile(equation: Equation, x: jax.Array) -> jax.Array:
+    sizes = [size for pair in zip(equation.params["reps"], x.shape, strict=True) for size in pair]
+    repeated = jax.lax.broadcast_in_dim(x, sizes, range(1, len(sizes), 2))
+    return repeated.reshape(equation.outvars[0].aval.shape)
 
 
 def _split(equation: Equation, x: jax.Array) -> list[jax.Array]:

@@ -7,7 +7,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxlstm._loops import equations, independent, marking, program, schedule, translate
+from jaxlstm._loops import (
+    definitions,
+    equations,
+    independent,
+    marking,
+    program,
+    schedule,
+    translate,
+)
 from jaxlstm._loops.buffers import Buffer
 from jaxlstm._loops.loop import Loop, Refusal
 from jaxlstm._loops.parts import Part
@@ -63,6 +71,8 @@ def build(step: Callable[..., object], carry: object, frame: object) -> Built:
     loop = program.read({"jaxpr": body, "length": 1, "reverse": False, **counts})
     for equation in loop.equations:
         if why := translate.lack(equation):
+            if equation.primitive.name == "jaxlstm_call":
+                why += f". A layer may take at most {definitions.MOST_UNROLLED_STEPS} steps a call"
             raise Refusal.of(equation, why)
     part = Part(loop.equations, loop.carries, loop.ys, totals=[])
     found = independent.find(loop, part, may_leave=lambda _: False)
