@@ -56,9 +56,10 @@ def test_a_drawn_loop(seed, lenient, record_property):
     assert calls == sum(each.implementation == "simd" for each in explained)
     record_property("native", calls)
     if route != loop_routes.SPLIT and not loop.odds:
-        # Only the gradient of a look-up has no instruction, and a loop may have nothing to do.
+        # Only the gradient of a look-up has no instruction. A loop may also have nothing to do, or
+        # more axes in a row than a few instructions can walk.
         for each in explained:
-            allowed = "`scatter|`dynamic_update_slice|no arithmetic"
+            allowed = "`scatter|`dynamic_update_slice|no arithmetic|too many axes"
             assert each.implementation == "simd" or re.search(allowed, each.reason)
 
     expected = run_plainly(loop, np.float64)
