@@ -21,7 +21,6 @@ Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 Implementation = Literal["auto", "simd", "xla"]
-_IMPLEMENTATIONS = get_args(Implementation)
 
 
 def scan(
@@ -60,10 +59,7 @@ def scan(
         ...     return h, h
         >>> h, ys = jaxlstm.scan(step, jnp.zeros((4, 32)), xs)
     """
-    if not isinstance(implementation, str) or implementation not in _IMPLEMENTATIONS:
-        raise ValueError(
-            f"`implementation` must be one of {_IMPLEMENTATIONS}, but is {implementation!r}."
-        )
+    arguments.implementation(implementation, get_args(Implementation))
     return call(
         implementation, functools.partial(jax.lax.scan, f, init, xs, length, reverse, unroll)
     )

@@ -21,7 +21,7 @@ def definition(equation: Equation) -> Jaxpr | ClosedJaxpr | None:
     if name == "scan":
         is_short = params["length"] in range(1, MOST_UNROLLED_STEPS + 1)
         return unrolled(equation, params) if is_short else None
-    if name in ("jit", "remat2"):
+    if name == "jit":  # which may be what a marked equation holds
         return params["jaxpr"]
     if name == "jaxlstm_op":
         return params["program"]

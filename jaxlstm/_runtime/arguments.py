@@ -95,8 +95,9 @@ def count(name: str, value: object) -> int:
     return int(value)
 
 
-def implementation(value: object) -> str:
-    names = ("auto", "xla", *extension.PLATFORMS)
+def implementation(
+    value: object, names: tuple[str, ...] = ("auto", "xla", *extension.PLATFORMS)
+) -> str:
     if not isinstance(value, str) or value not in names:
         raise ValueError(f"`implementation` must be one of {names}, but is {value!r}.")
     return value
