@@ -110,6 +110,26 @@ def test_a_batch_first_export_needs_its_layout(front, x):
     assert_close(layer(front(x).detach().numpy()), model(x)[0].detach().numpy())
 
 
+@exports
+def test_a_computed_state_of_one_row_is_not_taken_for_a_learned_one():
+    """With one row, every state is the same for all the rows."""
+
+    class Conditioned(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.rnn = torch.nn.Linear(3, 5), torch.nn.GRU(3, 5)
+
+        def forward(self, x):
+            return self.rnn(x, self.dense(x[:1]).tanh())[0]
+
+    model, x = Conditioned().requires_grad_(False), np.ascontiguousarray(X[:, :1])
+    layer = jaxlstm.nnx.GRU.from_converted(convert.from_onnx(export(model, x)))
+    with pytest.raises(ValueError, match="always supplied its initial state"):
+        layer(x)
+    h = model.dense(torch.from_numpy(x[:1])).tanh()
+    assert_close(layer(x, convert.to_carry(layer, h)), model(torch.from_numpy(x)).numpy())
+
+
 @pytest.mark.parametrize(
     ("before", "shape", "is_recorded"),
     [

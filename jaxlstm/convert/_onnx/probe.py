@@ -77,9 +77,13 @@ class Probe:
                 self._sketch(value)
         return self._sketches[wanted]
 
-    def number(self, value: Value) -> int:
-        """One that no other value has. It seeds the value's labels, the same in every trace."""
-        return self._numbers.setdefault(value, len(self._numbers))
+    def labels(self, value: Value) -> np.ndarray:
+        """Random numbers that stand for a value's contents, the same in every trace of this probe.
+
+        Probes of other sizes draw others, or a value of a fixed shape would pass for a constant.
+        """
+        number = self._numbers.setdefault(value, len(self._numbers))
+        return np.random.default_rng([self.size, number]).uniform(-1, 1, self[value].shape)
 
     def chosen_by_if(self, value: Value) -> Value | None:
         """The result that an `If` passes on as this value, unless its condition varies."""

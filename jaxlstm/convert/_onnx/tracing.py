@@ -129,7 +129,7 @@ def trace(
             arrays[value] = arrays[chosen]
         elif sketch.varies and not data:
             runner.reserve(value, sketch.shape)
-            label = np.random.default_rng(probe.number(value)).uniform(-1, 1, sketch.shape)
+            label = probe.labels(value)
             arrays[value] = labels[value] = label * np.nan if value in blank else label
         elif node is None or (data and is_copy(value)):
             arrays[value] = arrays[data[0]]
