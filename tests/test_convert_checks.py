@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import random
 
 import backends
@@ -231,6 +232,46 @@ def test_a_keras_subclass_that_cannot_be_followed_leaves_its_demands_unset(keras
     layer = layer_of(converted, requires=("initial_carry",))
     with pytest.raises(ValueError, match="always supplied its initial state"):
         layer(X)
+
+
+def test_a_mask_from_an_outer_keras_model_is_never_lost(keras, layers):
+    """Neither an inner model with its own `Input` nor its layers keep a trace of that mask."""
+
+    def inner():
+        return functional(keras, layers.GRU(3))
+
+    def within_subclass(part, x):
+        parts = {"part": part, "masking": layers.Masking()}
+        return subclassed(keras, lambda self, x: self.part(self.masking(x)), x, **parts)
+
+    def is_known(source):
+        converted = convert.from_keras(source)
+        assert "requires" not in converted.settings
+        return "requires" not in converted.unset
+
+    masked, deep, plain, hidden, alone = (inner() for _ in range(5))
+    listed = sequential(keras, [layers.GRU(3)])
+    embedding = layers.Embedding(5, 3, embeddings_initializer="ones")
+    encoder = keras.Sequential([keras.Input((None,), dtype="int32"), embedding, layers.GRU(3)])
+    outer_models = [
+        sequential(keras, [layers.Masking(), masked]),
+        sequential(keras, [layers.Masking(), listed]),
+        sequential(keras, [layers.Masking(), functional(keras, deep)]),
+        sequential(keras, [plain]),
+        within_subclass(hidden, X),
+        within_subclass(encoder, np.ones((4, 6), np.int32)),
+    ]
+    assert convert.from_keras(masked).settings["requires"] == ("mask",)
+    assert not any(is_known(model.layers[-1]) for model in (masked, listed, deep, hidden))
+    assert not any(map(is_known, (deep, hidden)))
+    assert all(is_known(model.layers[-1]) for model in (plain, alone, encoder))
+    assert all(map(is_known, (plain, alone, encoder)))
+
+    layer = masked.layers[-1]
+    del outer_models, masked
+    gc.collect()
+    with pytest.raises(ValueError, match="does not record `requires`"):
+        layer_of(convert.from_keras(layer))
 
 
 def test_a_keras_mask_must_reach_every_layer_of_a_stack(keras, layers):

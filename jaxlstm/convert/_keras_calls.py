@@ -7,7 +7,8 @@ such tensor names the node that made it. A subclassed model has no nodes, and is
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -28,6 +29,7 @@ class Call(NamedTuple):
 
 
 Calls = Mapping[Layer, list[Call]]
+Owners = Mapping[Layer, list[Layer]]  # for each layer, the models and layers that hold it
 
 
 def recorded(layer: Layer) -> list[Call]:
@@ -41,11 +43,37 @@ def maker(tensor: KerasTensor) -> Call:
     return _recorded(layer, index)
 
 
-def in_graph(model: keras.Model) -> Calls | None:
-    """The calls of each layer, or None if the model has no graph or need not follow it."""
+def live_owners() -> Owners:
+    """Keras links no layer to its model, so this searches all of Python's objects."""
+    owners = collections.defaultdict(list)
+    for value in gc.get_objects():
+        # `isinstance` would wake lazy proxies. A layer whose constructor failed has no `_layers`.
+        if Layer in type(value).__mro__ and hasattr(value, "_layers"):
+            for inner in value._flatten_layers(include_self=False, recursive=False):
+                owners[inner].append(value)
+    return owners
+
+
+def has_mask(calls: Iterable[Call]) -> bool:
+    return any(call.mask is not None for call in calls)
+
+
+def has_graph(model: Layer) -> bool:
+    """Whether it is a functional or sequential model, with no `call` that could stray from that."""
     methods = type(model).call, type(model).__call__
     is_overridden = any(not method.__module__.startswith("keras.") for method in methods)
-    if is_overridden or "call" in vars(model) or not hasattr(model, "outputs"):
+    return not is_overridden and "call" not in vars(model) and hasattr(model, "outputs")
+
+
+def takes_sequences(model: keras.Model) -> bool:
+    """Whether it may take sequences of features. A mask on tokens ends at their embedding."""
+    inputs = model.inputs if has_graph(model) else _symbolic(_built_shapes(model), "float32")
+    return any(x is None or x.ndim > 2 for x in keras.tree.flatten(inputs))
+
+
+def in_graph(model: keras.Model) -> Calls | None:
+    """The calls of each layer, or None if the model has no graph."""
+    if not has_graph(model):
         return None
     calls, seen, pending = collections.defaultdict(list), set(), list(model.outputs)
     while pending:
@@ -67,7 +95,7 @@ def traced(
     """
     calls: dict[Layer, list[Call]] = collections.defaultdict(list)
     if masked_input is None:
-        shapes = (keras.Model.get_build_config(model) or {}).get("input_shape")
+        shapes = _built_shapes(model)
         dtypes = ("float32", "int32") if shapes else ()  # Keras does not record the type
         attempts = [_symbolic(shapes, dtype) for dtype in dtypes]
     else:
@@ -95,6 +123,10 @@ def traced(
                 Trace(name="trace").compute_output_spec(inputs)
                 return calls
     return None
+
+
+def _built_shapes(model: keras.Model) -> object:
+    return (keras.Model.get_build_config(model) or {}).get("input_shape")
 
 
 def _symbolic(shapes: object, dtype: str) -> object:

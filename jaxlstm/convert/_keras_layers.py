@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras.layers import GRU, LSTM, RNN, Bidirectional, GRUCell, Layer, LSTMCell, StackedRNNCells
 
-from jaxlstm.convert import _join, _keras_list, _keras_model, _proof
+from jaxlstm.convert import _join, _keras_calls, _keras_list, _keras_model, _proof
 from jaxlstm.convert._assemble import tensor
 from jaxlstm.convert._converted import Converted
 
@@ -31,14 +31,15 @@ _METHODS = (
 )
 _REMEDY = "To read the weights alone, pass `get_weights()`."
 _UNKNOWN_CALLS = (
-    "Keras does not show all that a layer gets within a subclass or a nested model. List it: "
-    '"mask", as after `Masking` or `mask_zero`, and "initial_carry", if the layer is given a state '
-    "or is stateful. For neither, give `requires=()`."
+    "Keras does not show all that a layer gets within a subclass or a nested model, or once its "
+    'model is deleted. List it: "mask", as after `Masking` or `mask_zero`, and "initial_carry", if '
+    "the layer is given a state or is stateful. For neither, give `requires=()`."
 )
 
 
 def read(given: Sequence[Layer]) -> Converted:
-    stacks = [_keras_model.stack_of(source) for source in given]
+    owners = _keras_calls.live_owners()
+    stacks = [_keras_model.stack_of(source, owners) for source in given]
     stack = [layer for found in stacks for layer in found.layers]
     requires = _keras_model.requirements(stacks)
     # A layer with `go_backwards` leaves its output flipped, and the next reads that. Ours keep

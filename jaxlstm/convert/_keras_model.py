@@ -10,7 +10,7 @@ from keras.layers import Layer
 
 from jaxlstm.convert import _keras_calls
 from jaxlstm.convert._assemble import describe
-from jaxlstm.convert._keras_calls import Call, Calls
+from jaxlstm.convert._keras_calls import Call, Calls, Owners, has_mask
 
 _SEQUENCE_LAYERS = layers.RNN, layers.Bidirectional
 _CELLS = layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell, layers.StackedRNNCells
@@ -26,18 +26,41 @@ class Stack(NamedTuple):
     calls: Calls | None  # None if they could not be followed
 
 
-def stack_of(source: Layer) -> Stack:
+def stack_of(source: Layer, owners: Owners) -> Stack:
     """A model's recurrent layers. A layer is a stack of one."""
     # What feeds a layer shows in its own record too, so it need not be given with its model.
     calls = _keras_calls.recorded(source)
     if isinstance(source, keras.Model):
-        return _stack_within(source, calls)
-    # A layer's path names the layers that it was built within. Its record covers only the nearest
-    # of those, and only if that has a graph.
-    unrecorded = (source.path or "").count("/") - bool(calls)
-    is_masked = any(call.mask is not None for call in calls)
-    is_known = isinstance(source, _CELLS) or unrecorded <= 0 or is_masked
-    return Stack([source], {source: calls} if is_known else None)
+        stack = _stack_within(source, calls)
+        is_in_doubt = _keras_calls.takes_sequences(source) and _may_get_unseen_mask(source, owners)
+    else:
+        stack = Stack([source], {source: calls})
+        # A layer's path names the layers that it was built within. Its record covers only the
+        # nearest of those, and only if that has a graph.
+        is_built_deeper = (source.path or "").count("/") > (1 if calls else 0)
+        is_orphaned = bool(calls) and source not in owners  # its model is gone, and cannot tell
+        is_in_doubt = is_built_deeper or is_orphaned or _may_get_unseen_mask(source, owners)
+    is_settled = all(
+        isinstance(layer, _CELLS) or has_mask((stack.calls or {}).get(layer, []))
+        for layer in stack.layers
+    )
+    return stack._replace(calls=None) if is_in_doubt and not is_settled else stack
+
+
+def _may_get_unseen_mask(layer: Layer, owners: Owners) -> bool:
+    """Whether a mask may reach the layer from further out than its own record shows.
+
+    A model with a graph records its layers' calls once, on its own `Input`. When it then becomes a
+    layer of another model, a mask from that one leaves no trace in them.
+    """
+
+    def may_pass_one_on(owner: Layer) -> bool:
+        if not _keras_calls.has_graph(owner):
+            return True
+        is_masked = has_mask(_keras_calls.recorded(owner)) or _may_get_unseen_mask(owner, owners)
+        return is_masked and _keras_calls.takes_sequences(owner)
+
+    return any(map(may_pass_one_on, owners.get(layer, [])))
 
 
 def requirements(stacks: Sequence[Stack]) -> set[str]:
@@ -48,7 +71,7 @@ def requirements(stacks: Sequence[Stack]) -> set[str]:
             calls = (stack.calls or {}).get(layer, [])
             if getattr(layer, "stateful", False) or any(call.states for call in calls):
                 requires.add("initial_carry")
-            if any(call.mask is not None for call in calls):
+            if has_mask(calls):
                 masked.append(layer)
             elif calls:
                 unmasked.append(layer)
