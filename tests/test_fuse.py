@@ -15,6 +15,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from loop_routes import SPLIT, native_calls
@@ -218,6 +219,23 @@ def test_forward_mode_does_not_save_the_carries_of_a_long_loop():
     tangent = jax.jit(lambda w: jax.jvp(last, (w,), (w,))).lower(W).compile()
     assert tangent.memory_analysis().temp_size_in_bytes < 100 * XS[0].nbytes
     assert native_calls(jax.grad(lambda w: last(w).sum()), W) == 2
+
+
+def looked_up(w, tokens):
+    return lax.scan(lambda h, token: step(w, h, jnp.asarray(W)[token]), XS[0], tokens)[1].sum()
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.grad], ids=["alone", "jit", "grad"]
+)
+def test_checkify_sees_inside_a_step(transform):
+    checked = jax.jit(checkify.checkify(transform(jaxlstm.fuse(looked_up)), checkify.all_checks))
+    tokens = RNG.integers(32, size=(20, 8))
+    error, result = checked(W, tokens)
+    assert error.get() is None
+    assert_close(result, transform(looked_up)(W, tokens))
+    tokens[3, 1] = 32
+    assert "out-of-bounds indexing" in checked(W, tokens)[0].get()
 
 
 def test_no_tracer_leaks():

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -54,7 +54,17 @@ class Held:
         return _mark_inside(self.params, inner, is_final)
 
 
-loop_p = Primitive("jaxlstm_loop")
+class _LoopPrimitive(Primitive):
+    def bind(self, *operands: object, **params: Any) -> Sequence[jax.Array]:
+        """`checkify` takes no rules from outside JAX. But it adds its checks to any `call_jaxpr`,
+        and passes the result as `subfuns`. That then runs in place of the marked loop."""
+        if "subfuns" in params:
+            (checked,) = params["subfuns"]
+            return checked.call_wrapped(*operands)
+        return super().bind(*operands, **params)
+
+
+loop_p = _LoopPrimitive("jaxlstm_loop")
 loop_p.multiple_results = True
 loop_p.def_effectful_abstract_eval(
     lambda *avals, held, **_: held.primitive.abstract_eval(*avals, **held.params)
@@ -151,8 +161,12 @@ def _mark_inside(params: Params, implementation: str, is_final: bool) -> Params:
 
 def hold(equation: JaxprEqn, implementation: str) -> JaxprEqn:
     held = Held(equation.primitive, tuple(sorted(equation.params.items())), implementation)
-    params = {"held": held, "needs_devices": _needs_devices()}
+    params = {"held": held, "needs_devices": _needs_devices(), "call_jaxpr": _as_jaxpr(equation)}
     return equation.replace(primitive=loop_p, params=params)
+
+
+def _as_jaxpr(equation: JaxprEqn) -> ClosedJaxpr:
+    return equations.trace(functools.partial(equations.apply, equation), equation)
 
 
 def has_effects(equation: JaxprEqn) -> bool:
