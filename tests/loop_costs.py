@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 
 import jaxlstm
-from jaxlstm._recurrence import gradient
+from jaxlstm._recurrence import passes
 
 
 @contextlib.contextmanager
 def on_lax_scan():
     with contextlib.ExitStack() as stack:
-        for function in gradient._FORWARD, gradient._BACKWARD:
+        for function in passes._FORWARD, passes._BACKWARD:
             stack.enter_context(mock.patch.dict(vars(function), plain_off_cpu=function.plain))
         yield
 

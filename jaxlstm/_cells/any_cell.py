@@ -1,10 +1,11 @@
-"""The public functions that take any cell's weights."""
+"""The public functions that take an LSTM's or a GRU's weights."""
 
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Protocol, overload, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._cells import gru, lstm
@@ -60,9 +61,7 @@ def quantize(weights: Weights, int8_input: bool = False) -> Weights:
     return weights._replace(**quantize_fields("weights", weights, int8_input))
 
 
-def quantize_fields(
-    name: str, weights: Weights, int8_input: bool
-) -> dict[str, int8.QuantizedMatrix]:
+def quantize_fields(name: str, weights: Weights, int8_input: bool) -> dict[str, QuantizedMatrix]:
     """The matrices of weights whose shapes fit, quantised. Errors call the weights `name`."""
     matrices = validation.matrices_of(weights)
     for field, value in weights._asdict().items():
@@ -81,16 +80,17 @@ def quantize_fields(
 
 
 def quantize_matrix(
-    name: str, matrix: jax.Array | int8.QuantizedMatrix, groups: int = 1, to_int8: bool = True
-) -> int8.QuantizedMatrix:
+    name: str, matrix: Matrix, groups: int = 1, to_int8: bool = True
+) -> QuantizedMatrix:
     """The matrix may be sharded. If it is in int8 already, it stays so."""
-    if isinstance(matrix, int8.QuantizedMatrix):
+    if isinstance(matrix, QuantizedMatrix):
         if matrix.is_int8:
             return matrix
         matrix = matrix.values
+    floats = jnp.asarray(matrix)
     if not to_int8:
-        return int8.keep_floats(name, matrix)
-    return int8.quantize(name, sharding.replicated(matrix, last_axes=2), groups)
+        return int8.keep_floats(name, floats)
+    return int8.quantize(name, sharding.replicated(floats, last_axes=2), groups)
 
 
 @overload
@@ -136,13 +136,13 @@ def gates_and_states(
 ) -> dict[str, jax.Array]:
     """Runs `lstm` or `gru`, and returns the gates and the state after every step.
 
-    It is differentiable, so a loss may depend on a gate or on c. It runs in plain JAX.
+    It is differentiable, so a loss may depend on a gate or on c. It runs in `jaxlstm.scan`.
 
     Args:
         x: As in `lstm`.
         weights: They say which of the two functions is meant.
         carry: As in that function.
-        **options: object other arguments of that function, except `implementation`,
+        **options: Any other arguments of that function, except `implementation`,
             `checkpoint_every` and `return_sequences`.
 
     Returns:
@@ -156,7 +156,7 @@ def gates_and_states(
         (2, 10, 8)
     """
     for name in options.keys() & {"implementation", "checkpoint_every", "return_sequences"}:
-        raise TypeError(f"`gates_and_states` takes no `{name}`: it keeps every step, in plain JAX.")
+        raise TypeError(f"`gates_and_states` takes no `{name}`: it keeps every step, in a scan.")
     return run.gates_and_states(*_module_of(weights).prepare(x, weights, carry, **options))
 
 
@@ -178,7 +178,7 @@ def explain(
             may stand here. The reason then has a line for each of its layers, and if they differ,
             the implementation lists theirs, as in "simd, xla".
         platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
-        **options: object other arguments of that function, or of a call of the layer.
+        **options: Any other arguments of that function, or of a call of the layer.
 
     Example:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))

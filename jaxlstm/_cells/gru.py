@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._recurrence import activations as activation_functions
-from jaxlstm._recurrence import validation
+from jaxlstm._recurrence import preparing, validation
 from jaxlstm._recurrence.activations import ActivationLike
-from jaxlstm._recurrence.cell import Blocks, Cell, Multiplier, as_blocks
+from jaxlstm._recurrence.cell import SUMS, Blocks, Cell, Multiplier
 from jaxlstm._recurrence.run import run
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import arguments, sharding
@@ -44,59 +44,82 @@ class GRUWeights(NamedTuple, Generic[MatrixType]):
     recurrent_bias: Floats | None = None
 
 
-class GRU(Cell):
-    """The standard cell. ffi/core/cells/gru.h has the kernels' version of this and the next.
+class _AnyGRU(Cell):
+    """The sums are those of r and z, x's part of n, and h's part of n.
 
-    Its memory, c, is its output before that is rounded to the input's type.
+    A step reads the old h from the memory, where it has not been rounded to the input's type.
     """
 
-    name, gates, separate_gates, memory_gate = "gru", GATES, 1, 1
+    gates = GATES
+
+    def add_products(self, from_x: jax.Array, from_h: jax.Array, bias: jax.Array) -> Blocks:
+        r_from_x, z_from_x, n_from_x = jnp.split(from_x, GATES, -1)
+        r_from_h, z_from_h, n_from_h = jnp.split(from_h, GATES, -1)
+        return [r_from_x + r_from_h, z_from_x + z_from_h, n_from_x, _plus_n_bias(n_from_h, bias)]
+
+    def input_part(self, sums: jax.Array) -> jax.Array:
+        return sums[..., : sums.shape[-1] // SUMS * GATES]
+
+    def recurrent_part(self, sums: jax.Array) -> jax.Array:
+        units = sums.shape[-1] // SUMS
+        return jnp.concatenate([sums[..., : 2 * units], sums[..., 3 * units :]], -1)
+
+
+def _plus_n_bias(n_from_h: jax.Array, bias: jax.Array) -> jax.Array:
+    n_bias = bias[GATES * n_from_h.shape[-1] :]
+    return n_from_h + jnp.expand_dims(n_bias, range(n_from_h.ndim - 1))
+
+
+class GRU(_AnyGRU):
+    """The standard cell. ffi/core/cells/gru.h has the kernels' version of this and the next."""
+
+    name, memory_gate = "gru", 1
     saved_activations = "sigmoid", "sigmoid", None, None
 
-    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
+    def step(self, gates: Blocks, old_h: jax.Array, peepholes: Blocks) -> Values:
         r, z, n_from_x, n_from_h = gates
         n = jnp.tanh(n_from_x + r * n_from_h)
-        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_c}
+        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_h}
 
 
-class GeneralGRU(Cell):
+class GeneralGRU(_AnyGRU):
     """The cell with any activations."""
 
-    name, gates, separate_gates = "gru_general", GATES, 1
+    name = "gru_general"
 
-    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
+    def step(self, gates: Blocks, old_h: jax.Array, peepholes: Blocks) -> Values:
         gate, candidate = self.activations
         r, z, n_from_x, n_from_h = gates
         r, z = gate(r), gate(z)
         n = candidate(n_from_x + r * n_from_h)
-        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_c}
+        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_h}
 
 
-class ResetBeforeGRU(Cell):
+class ResetBeforeGRU(_AnyGRU):
     """The older form, in which r scales h before its product. A step then needs two products, one
     after the other, which the kernels cannot do."""
 
-    name, gates, separate_gates = None, GATES, 1
+    name = None
 
     def make_sums(
         self, multiplier: Multiplier, bias: jax.Array
     ) -> Callable[[jax.Array, jax.Array], Blocks]:
-        gate, units = self.activations[0], len(bias) // self.sums
+        gate, units = self.activations[0], len(bias) // SUMS
         multiply_gates, multiply_n = map(multiplier, (slice(2 * units), slice(2 * units, None)))
 
         def sums(from_x: jax.Array, h: jax.Array) -> Blocks:
             gates_from_x, n_from_x = jnp.split(from_x, [2 * units], -1)
             r, z = jnp.split(gates_from_x + multiply_gates(h), 2, -1)
-            (n_bias,) = as_blocks(bias[None, 3 * units :], h.ndim)
-            return [r, z, n_from_x, multiply_n(gate(r) * h.astype(r.dtype)) + n_bias]
+            n_from_h = multiply_n(gate(r) * h.astype(r.dtype))
+            return [r, z, n_from_x, _plus_n_bias(n_from_h, bias)]
 
         return sums
 
-    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
+    def step(self, gates: Blocks, old_h: jax.Array, peepholes: Blocks) -> Values:
         gate, candidate = self.activations
         r, z, n_from_x, n_from_h = gates
         r, z, n = gate(r), gate(z), candidate(n_from_x + n_from_h)
-        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_c}
+        return {"r": r, "z": z, "n": n, "h": (1 - z) * n + z * old_h}
 
 
 def gru(
@@ -104,17 +127,17 @@ def gru(
     weights: GRUWeights[Matrix],
     carry: ArrayLike | None = None,
     *,
-    reset_after: bool = True,
     seq_lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
     reverse: bool | jax.Array = False,
     time_major: bool = False,
+    return_sequences: bool = True,
+    reset_after: bool = True,
     activations: Sequence[ActivationLike] = STANDARD,
     precision: jax.lax.PrecisionLike = None,
     checkpoint_every: int | None = None,
     implementation: Implementation = "auto",
-    return_sequences: bool = True,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs one GRU layer over a batch of sequences.
 
@@ -125,19 +148,20 @@ def gru(
         x: [*batch, T, D], or [T, *batch, D] if `time_major`. The weights are cast to its type.
         weights: The layer's weights, or what `quantize` made of them.
         carry: The initial h, [*batch, H], or [H] for all rows. The default is zero.
-        reset_after: Whether the reset gate scales the product of h, as in PyTorch, Flax and cuDNN.
-            If not, it scales h before the product. That older form runs on `xla` only.
         seq_lengths: As in `lstm`.
         mask: As in `lstm`.
         reset: As in `lstm`. It starts a new segment, and has nothing to do with the reset gate.
         reverse: As in `lstm`.
         time_major: As in `lstm`.
+        return_sequences: As in `lstm`.
+        reset_after: Whether the reset gate scales the product of h, as in PyTorch, Flax and cuDNN.
+            If not, it scales h before the product. That older form has no kernel, and runs
+            in `jaxlstm.scan`.
         activations: Those of the gates and the candidate, each as in `lstm`. The standard ones are
             ("sigmoid", "tanh").
         precision: As in `lstm`.
         checkpoint_every: As in `lstm`.
         implementation: "auto", "xla", "simd" or "cuda". A named one runs or raises ValueError.
-        return_sequences: As in `lstm`.
 
     Returns:
         The final h, and y, which has the shape of `x` with H in place of D. With 16-bit input that
@@ -151,20 +175,20 @@ def gru(
         x,
         weights,
         carry,
-        reset_after=reset_after,
         seq_lengths=seq_lengths,
         mask=mask,
         reset=reset,
         reverse=reverse,
         time_major=time_major,
+        return_sequences=return_sequences,
+        reset_after=reset_after,
         activations=activations,
         precision=precision,
         checkpoint_every=checkpoint_every,
         implementation=implementation,
-        return_sequences=return_sequences,
     )
     results = run(options, call)
-    return results["final_c"], results["y"]
+    return results["final_memory"], results["y"]
 
 
 def gru_step(
@@ -172,12 +196,12 @@ def gru_step(
     weights: GRUWeights[Matrix],
     carry: ArrayLike,
     *,
-    reset_after: bool = True,
+    mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
+    reset_after: bool = True,
     activations: Sequence[ActivationLike] = STANDARD,
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = "auto",
-    mask: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs a single step. T calls of this equal one call of `gru`.
 
@@ -185,12 +209,12 @@ def gru_step(
         x_t: [*batch, D].
         weights: As in `gru`.
         carry: The h before the step, [*batch, H].
-        reset_after: As in `gru`.
+        mask: Booleans [*batch]. Where false, the step is skipped: y is 0 and the carry is kept.
         reset: Booleans or numbers [*batch]. Where not 0, the carry is zeroed before the step.
+        reset_after: As in `gru`.
         activations: As in `gru`.
         precision: As in `gru`.
         implementation: As in `gru`.
-        mask: Booleans [*batch]. Where false, the step is skipped: y is 0 and the carry is kept.
 
     Returns:
         The new carry, and the output [*batch, H].
@@ -264,12 +288,12 @@ def prepare(
         carry = zeros(weights, batch, x.dtype)
     h = validation.check_state("carry", carry, batch, units)
     of_x, of_h = (
-        sharding.replicated(validation.per_unit(bias, 3 * units, x.dtype))
+        sharding.replicated(preparing.bias_or_zeros(bias, 3 * units, x.dtype))
         for bias in (weights.bias, weights.recurrent_bias)
     )
     n = 2 * units  # where that gate starts; the two biases of r and z just add
     bias = jnp.concatenate([of_x[:n] + of_h[:n], of_x[n:], of_h[n:]])
-    kernel, recurrent_kernel = map(validation.as_operand, weights[:2])
-    call = Operands(x, kernel, recurrent_kernel, bias, c=h, h=h)
-    cell = choose_cell(activations, reset_after)
-    return validation.prepare(cell, call, time_major=time_major, **options)
+    cell, matrices = choose_cell(activations, reset_after), validation.matrices_of(weights)
+    return preparing.prepare(
+        cell, x, matrices, bias=bias, memory=h, h=h, time_major=time_major, **options
+    )

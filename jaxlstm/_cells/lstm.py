@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._recurrence import activations as activation_functions
-from jaxlstm._recurrence import validation
+from jaxlstm._recurrence import preparing, validation
 from jaxlstm._recurrence.activations import ActivationLike
 from jaxlstm._recurrence.cell import Blocks, Cell
 from jaxlstm._recurrence.run import run
@@ -112,12 +112,12 @@ def lstm(
     reset: ArrayLike | None = None,
     reverse: bool | jax.Array = False,
     time_major: bool = False,
+    return_sequences: bool = True,
     activations: Sequence[ActivationLike] = STANDARD,
     cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     checkpoint_every: int | None = None,
     implementation: Implementation = "auto",
-    return_sequences: bool = True,
 ) -> tuple[Carry, jax.Array]:
     """Runs one LSTM layer over a batch of sequences.
 
@@ -138,6 +138,8 @@ def lstm(
         reverse: Whether to read each row from its last valid step. y stays in input order. It may
             be a traced scalar, so that one `vmap` runs both directions.
         time_major: Whether time is the first axis of `x`, `mask`, `reset` and y.
+        return_sequences: If False, y loses its time axis. It is each row's last output in reading
+            order, or 0 if no step is live, and inference stores no other.
         activations: Those of the gates, the candidate and the output. Each is a name or
             (name, alpha[, beta]): "sigmoid", "tanh", "relu", "affine", "leaky_relu",
             "thresholded_relu", "scaled_tanh", "hard_sigmoid", "elu", "softsign", "softplus" or
@@ -149,8 +151,6 @@ def lstm(
             runs the steps between them again.
         implementation: "auto", "xla", "simd", "onednn" or "cuda". A named one runs or raises
             ValueError.
-        return_sequences: If False, y loses its time axis. It is each row's last output in reading
-            order, or 0 if no step is live, and inference stores no other.
 
     Returns:
         The final carry, in the type of container that was passed, and y, which has the shape of
@@ -169,15 +169,15 @@ def lstm(
         reset=reset,
         reverse=reverse,
         time_major=time_major,
+        return_sequences=return_sequences,
         activations=activations,
         cell_clip=cell_clip,
         precision=precision,
         checkpoint_every=checkpoint_every,
         implementation=implementation,
-        return_sequences=return_sequences,
     )
     results = run(options, call)
-    final = results["final_c"], results["final_h"]
+    final = results["final_memory"], results["final_h"]
     if carry is None:
         return Carry(*final), results["y"]
     rebuild: Any = getattr(carry, "_make", type(carry))
@@ -189,12 +189,12 @@ def lstm_step(
     weights: LSTMWeights[Matrix],
     carry: Sequence[ArrayLike],
     *,
+    mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
     activations: Sequence[ActivationLike] = STANDARD,
     cell_clip: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = "auto",
-    mask: ArrayLike | None = None,
 ) -> tuple[Carry, jax.Array]:
     """Runs a single step. T calls of this equal one call of `lstm`.
 
@@ -202,12 +202,12 @@ def lstm_step(
         x_t: [*batch, D].
         weights: As in `lstm`.
         carry: The (c, h) before the step, each [*batch, H].
+        mask: Booleans [*batch]. Where false, the step is skipped: y is 0 and the carry is kept.
         reset: Booleans or numbers [*batch]. Where not 0, the carry is zeroed before the step.
         activations: As in `lstm`.
         cell_clip: As in `lstm`.
         precision: As in `lstm`.
         implementation: As in `lstm`.
-        mask: Booleans [*batch]. Where false, the step is skipped: y is 0 and the carry is kept.
 
     Returns:
         The new carry, and the output [*batch, H].
@@ -287,16 +287,18 @@ def prepare(
     validation.check_order("x", x, carry, weights)
     x, batch = validation.check_input(x, weights.kernel, time_major)
     c, h = zeros(weights, batch, x.dtype) if carry is None else _check_carry(carry, weights, batch)
-    bias = validation.per_unit(weights.bias, weights.kernel.shape[1], x.dtype)
-    kernel, recurrent_kernel = map(validation.as_operand, weights[:2])
-    call = Operands(x, kernel, recurrent_kernel, bias, c, h)
-    if weights.projection is not None:
-        call = call._replace(projection=validation.as_operand(weights.projection))
-    if weights.peephole is not None:
-        peephole = jnp.asarray(weights.peephole)
-        call = call._replace(peephole=peephole.astype(x.dtype).astype(bias.dtype))
-    cell = choose_cell(activations, cell_clip, weights.peephole is not None)
-    return validation.prepare(cell, call, time_major=time_major, **options)
+    peephole = None if weights.peephole is None else preparing.per_unit(weights.peephole, x.dtype)
+    return preparing.prepare(
+        choose_cell(activations, cell_clip, peephole is not None),
+        x,
+        validation.matrices_of(weights),
+        bias=preparing.bias_or_zeros(weights.bias, weights.kernel.shape[1], x.dtype),
+        memory=c,
+        h=h,
+        peephole=peephole,
+        time_major=time_major,
+        **options,
+    )
 
 
 def _check_carry(carry: object, weights: LSTMWeights[Matrix], batch: tuple[int, ...]) -> Carry:

@@ -1,4 +1,4 @@
-"""The cells of ONNX's `clip` and `input_forget`, as ONNX Runtime runs them. They are plain JAX."""
+"""ONNX's `clip` and `input_forget`, as ONNX Runtime runs them. These cells have no kernels."""
 
 import dataclasses
 from typing import Any, ClassVar

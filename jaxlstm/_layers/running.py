@@ -190,7 +190,7 @@ class Runner:
             if self.observe is not None:
                 self.observe(names, *call)
             results = recurrence.run(*call)
-            return self.stack.make_carry(results["final_c"], results["final_h"]), results["y"]
+            return self.stack.make_carry(results["final_memory"], results["final_h"]), results["y"]
 
         weights = list(map(self._weights, names))
         reverse = [direction.reverse for direction in layer.directions]

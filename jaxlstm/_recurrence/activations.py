@@ -70,9 +70,11 @@ class Activation(NamedTuple):
 def check(activations: object, roles: Sequence[str]) -> tuple[Activation, ...]:
     """From a user's `activations`, which must have an entry for each role."""
     if not isinstance(activations, tuple | list) or len(activations) != len(roles):
-        count = ["one entry", "two entries", "three entries"][len(roles) - 1]
-        listed = " and ".join(filter(None, [", ".join(roles[:-1]), roles[-1]]))
-        raise ValueError(f"`activations` must have {count}, for {listed}, but is {activations!r}.")
+        count, listed = {2: "two", 3: "three"}[len(roles)], ", ".join(roles[:-1])
+        raise ValueError(
+            f"`activations` must have {count} entries, for {listed} and {roles[-1]}, but is "
+            f"{activations!r}."
+        )
     return tuple(_check_activation(index, value) for index, value in enumerate(activations))
 
 

@@ -1,10 +1,13 @@
-"""What a cell has to say about itself, so that the recurrence can run it.
+"""What the recurrence needs to know of an LSTM or a GRU. Any other cell is a `jaxlstm.scan`.
 
-ffi/core/cells/cell.h is the kernels' version, and explains gates, sums, c and h.
+A step has four *sums* of products and biases for each unit. An LSTM's are those of its gates i, f,
+g and o. A GRU has three gates, but it *splits* the last: r scales h's part of n, so that part is a
+sum of its own. ffi/core/cells/cell.h is the kernels' version.
 """
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -16,6 +19,8 @@ from jax.typing import ArrayLike
 
 from jaxlstm._recurrence.activations import Activation
 from jaxlstm._runtime.axes import Values
+
+SUMS = 4
 
 Blocks = Sequence[jax.Array]  # one [..., H] for each gate, sum or peephole
 # From some columns of the recurrent kernel, the function that multiplies h by them.
@@ -31,24 +36,22 @@ _SLOPES: dict[str | None, Callable[[jax.Array], ArrayLike]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
-    """A cell's arithmetic in plain JAX. A subclass sets the class variables and writes `step`.
+    """A cell's arithmetic in plain JAX. The methods here are those of a cell that splits no gate.
 
     Attributes:
         name: `kName` of the same cell in C++, or None if it has no kernels.
         gates: The number of gates.
-        separate_gates: How many of the last gates keep h's product as a sum of its own.
         saved_activations: For each sum, "sigmoid", "tanh" or None: what `Activate` applies to it in
-            C++. `step` gets the results. If this is empty, it gets the sums.
+            C++. `step` gets the results, and the backward pass keeps them.
         memory_gate: `kMemoryGate` in C++, or None if the cell leaves that out.
         activations: The call's own, for a general cell.
-        clip: The call's bound on c, for a general cell.
+        clip: The call's bound on the memory, for a general cell.
         extras: The arguments of the call that ruled out the standard cell, for errors.
     """
 
     name: ClassVar[str | None]
     gates: ClassVar[int]
-    separate_gates: ClassVar[int] = 0
-    saved_activations: ClassVar[tuple[str | None, ...]] = ()
+    saved_activations: ClassVar[tuple[str | None, ...]] = (None,) * SUMS
     memory_gate: ClassVar[int | None] = None
 
     activations: tuple[Activation, ...] = ()
@@ -56,19 +59,19 @@ class Cell(abc.ABC):
     extras: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def step(self, gates: Blocks, old_c: jax.Array, peepholes: Blocks) -> Values:
-        """The cell's equations. Returns each gate under its letter, the new h, and the new c unless
-        that is h. `peepholes` is empty if the call has none."""
+    def step(self, gates: Blocks, old_memory: jax.Array, peepholes: Blocks) -> Values:
+        """The cell's equations. Returns each gate under its letter, the new h, and an LSTM's
+        new c. `peepholes` is empty if the call has none."""
 
     def forward(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks
+        self, gates: Blocks, old_memory: jax.Array, peepholes: Blocks
     ) -> tuple[jax.Array, jax.Array]:
-        """The new c and h."""
-        values = self.step(gates, old_c, peepholes)
+        """The new memory and h."""
+        values = self.step(gates, old_memory, peepholes)
         return values.get("c", values["h"]), values["h"]
 
     def peephole_terms(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks, dsums: Blocks
+        self, gates: Blocks, old_memory: jax.Array, peepholes: Blocks, dsums: Blocks
     ) -> Blocks:
         """A step's part of the gradient of each peephole, in a cell that has them."""
         return []
@@ -82,68 +85,53 @@ class Cell(abc.ABC):
 
     def add_products(self, from_x: jax.Array, from_h: jax.Array, bias: jax.Array) -> Blocks:
         """The sums. `from_x` includes its part of `bias`, and the rest goes to `from_h`."""
-        if not self.separate_gates:
-            return jnp.split(from_x + from_h, self.gates, -1)
-        shared = self.gates - self.separate_gates
-        of_x, of_h = (jnp.split(product, self.gates, -1) for product in (from_x, from_h))
-        biases = as_blocks(bias.reshape(self.sums, -1)[self.gates :], from_h.ndim)
-        return [
-            *map(jnp.add, of_x[:shared], of_h[:shared]),
-            *of_x[shared:],
-            *map(jnp.add, of_h[shared:], biases),
-        ]
+        return self.split(from_x + from_h)
 
     def input_part(self, sums: jax.Array) -> jax.Array:
         """From an array with a block for each sum, the blocks that x's product feeds."""
-        return jax.lax.slice_in_dim(sums, 0, sums.shape[-1] // self.sums * self.gates, axis=-1)
+        return sums
 
     def recurrent_part(self, sums: jax.Array) -> jax.Array:
         """Likewise, those that h's product feeds."""
-        if not self.separate_gates:
-            return sums
-        units = sums.shape[-1] // self.sums
-        shared = (self.gates - self.separate_gates) * units
-        return jnp.concatenate([sums[..., :shared], sums[..., self.gates * units :]], -1)
-
-    def join_parts(self, of_x: jax.Array, of_h: jax.Array | None) -> jax.Array:
-        """Undoes those two. `of_h` is None if the cell has no separate gates."""
-        if of_h is None:
-            return of_x
-        shared = of_h.shape[-1] // self.gates * (self.gates - self.separate_gates)
-        return jnp.concatenate([of_x, of_h[..., shared:]], -1)
+        return sums
 
     @property
-    def sums(self) -> int:
-        return self.gates + self.separate_gates
+    def splits_a_gate(self) -> bool:
+        return self.gates < SUMS
 
     def split(self, sums: jax.Array) -> Blocks:
-        return jnp.split(sums, self.sums, -1)
+        return jnp.split(sums, SUMS, -1)
 
     def activate(self, sums: Blocks) -> Blocks:
         """The gates, as `step` takes them and as the backward pass keeps them."""
-        pairs = zip(self._saved, sums, strict=True)
+        pairs = zip(self.saved_activations, sums, strict=True)
         return [total if name is None else Activation(name)(total) for name, total in pairs]
 
     def pull_back(
-        self, gates: Blocks, old_c: jax.Array, peepholes: Blocks, dc: jax.Array, dh: jax.Array
+        self,
+        gates: Blocks,
+        old_memory: jax.Array,
+        peepholes: Blocks,
+        dmemory: jax.Array,
+        dh: jax.Array,
     ) -> tuple[Blocks, jax.Array]:
-        """The cotangents of the sums and the old c, from those of the new c and h."""
-        _, pull = jax.vjp(lambda gates, c: self.forward(gates, c, peepholes), gates, old_c)
-        dgates, old_dc = pull((dc, dh))
-        return self._times_slopes(gates, dgates), old_dc
+        """The cotangents of the sums and the old memory, from those of the new memory and h."""
+        _, pull = jax.vjp(functools.partial(self.forward, peepholes=peepholes), gates, old_memory)
+        dgates, old_dmemory = pull((dmemory, dh))
+        return self._times_slopes(gates, dgates), old_dmemory
 
     def push_forward(
         self,
         gates: Blocks,
-        old_c: jax.Array,
+        old_memory: jax.Array,
         peepholes: Blocks,
         dsums: Blocks,
-        old_dc: jax.Array,
+        old_dmemory: jax.Array,
         dpeepholes: Blocks,
     ) -> tuple[jax.Array, jax.Array]:
-        """The tangents of the new c and h, from those of the sums, the old c and the peepholes."""
-        tangents = self._times_slopes(gates, dsums), old_dc, dpeepholes
-        return jax.jvp(self.forward, (gates, old_c, peepholes), tangents)[1]
+        """The new memory's and h's tangents, from those of the sums, old memory and peepholes."""
+        tangents = self._times_slopes(gates, dsums), old_dmemory, dpeepholes
+        return jax.jvp(self.forward, (gates, old_memory, peepholes), tangents)[1]
 
     def attributes(self) -> dict[str, object]:
         """The attributes of an FFI call, as ffi/xla/cell_options.h reads them."""
@@ -156,12 +144,8 @@ class Cell(abc.ABC):
         with np.errstate(over="ignore"):
             return names | {name: np.float32(number) for name, number in parameters.items()}
 
-    @property
-    def _saved(self) -> tuple[str | None, ...]:
-        return self.saved_activations or (None,) * self.sums
-
     def _times_slopes(self, gates: Blocks, factors: Blocks) -> Blocks:
-        triples = zip(self._saved, gates, factors, strict=True)
+        triples = zip(self.saved_activations, gates, factors, strict=True)
         return [factor * _SLOPES[name](gate) for name, gate, factor in triples]
 
 

@@ -1,6 +1,6 @@
 """The passes as FFI calls of `simd` or `onednn`, on one device's arrays.
 
-gradient.py says what each takes and returns, and ffi/xla/recurrence_buffers.h is the other side.
+passes.py says what each takes and returns, and ffi/xla/recurrence_buffers.h is the other side.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,16 @@ from jaxlstm._runtime.dispatch import check_size, typical_sizes
 
 # In the handlers' order. A call leaves out those that it lacks.
 _FORWARD_ARGUMENTS = Operands._fields
-_BACKWARD_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dy", "final_dc", "final_dh")
-_TANGENT_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_c", "y", "dbias", "dc", "dh")
+_BACKWARD_ARGUMENTS = (
+    *_FORWARD_ARGUMENTS,
+    "gates",
+    "old_memory",
+    "y",
+    "dy",
+    "final_dmemory",
+    "final_dh",
+)
+_TANGENT_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_memory", "y", "dbias", "dmemory", "dh")
 _OPTIONAL_TANGENTS = ("dx", "dkernel", "drecurrent_kernel", "dpeephole", "dprojection")
 
 _MOST_STEPS_IN_PLACE, _MOST_TOKENS_IN_PLACE = 16, 192  # as in ffi/cpu/simd/rnn/forward.cc
@@ -27,9 +35,9 @@ def forward(implementation: str, options: Options, operands: Arrays, results: Ty
     if implementation == "onednn" or not _is_short(operands):
         operands = options.widened(operands)
     call = _Call(implementation, options, operands, results)
-    outputs = ["y", "final_c", "final_h"]
-    if "gates" in results or "old_c" in results:
-        return call.run("forward", _FORWARD_ARGUMENTS, [*outputs, "gates", "old_c"])
+    outputs = ["y", "final_memory", "final_h"]
+    if "gates" in results or "old_memory" in results:
+        return call.run("forward", _FORWARD_ARGUMENTS, [*outputs, "gates", "old_memory"])
     if implementation == "onednn":
         return call.run("inference", _FORWARD_ARGUMENTS, outputs)
     # simd can do without these two, each of which grows with T.
@@ -52,7 +60,7 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
     found = call.run(
         "backward",
         _BACKWARD_ARGUMENTS,
-        ["c", *filter(wants.get, wants)],
+        ["memory", *filter(wants.get, wants)],
         **{f"wants_{name}": is_wanted for name, is_wanted in wants.items()},
     )
     if "x" in wanted:
@@ -61,12 +69,12 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
 
 
 def tangents(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
-    small = axes.select(operands, "bias", "c", "h")
+    small = axes.select(operands, "bias", "memory", "h")
     zeros = {f"d{name}": jax.tree.map(jnp.zeros_like, array) for name, array in small.items()}
     return _Call(implementation, options, zeros | operands, results).run(
         "tangents",
         (*_TANGENT_ARGUMENTS, *_OPTIONAL_TANGENTS),
-        ["y", "final_c", "final_h"],
+        ["y", "final_memory", "final_h"],
         **{f"has_{name}": name in operands for name in _OPTIONAL_TANGENTS},
     )
 

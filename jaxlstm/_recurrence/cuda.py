@@ -1,6 +1,6 @@
 """The passes on CUDA: an FFI call for the recurrence, and XLA for the large products around it.
 
-gradient.py says what each takes and returns, and ffi/cuda/recurrence_handlers.cc is the other side.
+passes.py says what each takes and returns, and ffi/cuda/recurrence_handlers.cc is the other side.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxlstm._recurrence import products
+from jaxlstm._recurrence.cell import SUMS
 from jaxlstm._recurrence.types import Options
 from jaxlstm._runtime import axes, cards, extension
 from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
@@ -76,20 +77,25 @@ def forward(options: Options, operands: Arrays, results: Types) -> Arrays:
         return {"from_x": from_x}
 
     from_x = axes.over_mapped_axes(multiply, axes.select(operands, "x", "kernel"), options.axes_of)
-    call, outputs = _Call(options, operands), ["y", "final_c", "final_h"]
-    arguments = [call.merged(name, operands | from_x) for name in ("bias", "from_x", "c", "h")]
+    call, outputs = _Call(options, operands), ["y", "final_memory", "final_h"]
+    arguments = [call.merged(name, operands | from_x) for name in ("bias", "from_x", "memory", "h")]
     types = [call.result_type(name) for name in outputs]
-    if "gates" not in results and "old_c" not in results:
+    if "gates" not in results and "old_memory" not in results:
         return call.named(outputs, call.run("inference", arguments, types))
 
-    types += [call.result_type("old_c", dtype) for dtype in (*stored.gates, stored.old_c)]
-    y, c, h, *gates, old_c = call.run("forward", arguments, types)
+    types += [call.result_type("old_memory", dtype) for dtype in (*stored.gates, stored.old_memory)]
+    y, memory, h, *gates, old_memory = call.run("forward", arguments, types)
     # Every implementation's residuals have one form, since the other pass may be another's. Where
     # the passes are in one program, XLA cancels this against the `backward` below.
-    *wide_gates, wide_c = (call.split("old_c", a.astype(jnp.float32)) for a in (*gates, old_c))
+    *wide_gates, wide_memory = (
+        call.split("old_memory", a.astype(jnp.float32)) for a in (*gates, old_memory)
+    )
     joined = jnp.concatenate([gate.value for gate in wide_gates], -1)
-    saved = {"gates": NamedArray(joined, (*wide_c.axes[:-1], "sums")), "old_c": wide_c}
-    return call.named(outputs, [y, c, h]) | saved
+    saved = {
+        "gates": NamedArray(joined, (*wide_memory.axes[:-1], "sums")),
+        "old_memory": wide_memory,
+    }
+    return call.named(outputs, [y, memory, h]) | saved
 
 
 def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
@@ -97,15 +103,17 @@ def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     blocks = [
         NamedArray(block, (*gates.axes[:-1], "units")) for block in options.cell.split(gates.value)
     ]
-    pairs = zip([*blocks, operands["old_c"]], [*stored.gates, stored.old_c], strict=True)
-    arguments = [call.merged("old_c", {"old_c": array}).astype(dtype) for array, dtype in pairs]
-    arguments += [call.merged(name, operands) for name in ("dy", "final_dc", "final_dh")]
+    pairs = zip([*blocks, operands["old_memory"]], [*stored.gates, stored.old_memory], strict=True)
+    arguments = [
+        call.merged("old_memory", {"old_memory": array}).astype(dtype) for array, dtype in pairs
+    ]
+    arguments += [call.merged(name, operands) for name in ("dy", "final_dmemory", "final_dh")]
 
-    cotangents = ["d_from_x", "d_from_h"] if options.cell.separate_gates else ["d_from_x"]
-    names = [*cotangents, "row_dbias", "c", "h"]
+    cotangents = ["d_from_x", "d_from_h"] if options.cell.splits_a_gate else ["d_from_x"]
+    names = [*cotangents, "row_dbias", "memory", "h"]
     found = call.named(names, call.run("backward", arguments, [*map(call.result_type, names)]))
     sums = axes.select(found, *cotangents, "row_dbias")
-    return axes.select(found, "c", "h") | products.gradients(options, operands | sums, wanted)
+    return axes.select(found, "memory", "h") | products.gradients(options, operands | sums, wanted)
 
 
 class _StoredTypes(NamedTuple):
@@ -113,15 +121,13 @@ class _StoredTypes(NamedTuple):
 
     from_x: DTypeLike
     gates: list[DTypeLike]
-    old_c: DTypeLike
+    old_memory: DTypeLike
 
     @classmethod
     def of(cls, options: Options) -> "_StoredTypes":
         cell, wide = options.cell, jnp.dtype(jnp.float32)
         narrow = wide if cell.memory_gate is None else options.dtype
-        gates: list[DTypeLike] = [
-            wide if i == cell.memory_gate else narrow for i in range(cell.sums)
-        ]
+        gates: list[DTypeLike] = [wide if i == cell.memory_gate else narrow for i in range(SUMS)]
         return cls(narrow, gates, narrow if narrow == jnp.bfloat16 else wide)
 
 

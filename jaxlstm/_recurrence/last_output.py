@@ -14,20 +14,20 @@ from jaxlstm._runtime.axes import Values
 
 
 def run(options: Options, call: Operands, final_carry: Callable[[Operands], Values]) -> Values:
-    """Returns y, final_c and final_h. `final_carry` runs a call, and gives the last two."""
+    """Returns y, final_memory and final_h. `final_carry` runs a call, and gives the last two."""
     axis, flags, ends_reset = options.time_axis, call.flags, None
     if flags is not None and "reset" in options.masking:
         is_late = _after_last_live_step(options, call)
         ends_reset = (is_late & (flags & RESET != 0)).any(axis)[..., None]
         call = call._replace(flags=jnp.where(is_late, 0, flags))
     results = final_carry(call)
-    c, h = results["final_c"], results["final_h"]
+    memory, h = results["final_memory"], results["final_h"]
     y = jnp.zeros_like(h) if call.x.shape[axis] == 0 else h
     if flags is not None:
         y = jnp.where((flags & LIVE != 0).any(axis)[..., None], y, 0)
     if ends_reset is not None:
-        c, h = jnp.where(ends_reset, 0, c), jnp.where(ends_reset, 0, h)
-    return {"y": y, "final_c": c, "final_h": h}
+        memory, h = jnp.where(ends_reset, 0, memory), jnp.where(ends_reset, 0, h)
+    return {"y": y, "final_memory": memory, "final_h": h}
 
 
 def _after_last_live_step(options: Options, call: Operands) -> jax.Array:

@@ -1,8 +1,8 @@
 """Joins the passes into one differentiable function. Every implementation has these two:
 
 - The forward pass takes `Operands`, and returns `Options.outputs`. If they are asked for, it
-  also returns the residuals, gates and old_c, and y.
-- The backward pass takes `Operands`, the residuals, y, and the cotangents dy, final_dc and
+  also returns the residuals, gates and old_memory, and y.
+- The backward pass takes `Operands`, the residuals, y, and the cotangents dy, final_dmemory and
   final_dh. It returns the gradients that are wanted, each under the name of its operand.
 
 `simd` also has a pass for tangents, which takes what `tangents.push_forward` does.
@@ -14,14 +14,25 @@ backward pass runs the forward pass again.
 from collections.abc import Callable
 
 from jaxlstm._recurrence import cpu, cuda, dispatch, plain, scanned, tangents
-from jaxlstm._recurrence.types import Options
+from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import axes, sharding
-from jaxlstm._runtime.axes import Arrays, Types
+from jaxlstm._runtime.axes import Arrays, Types, Values
 from jaxlstm._runtime.native_function import NativeFunction
 from jaxlstm._runtime.op import Op
 
-_RESIDUALS = ("gates", "old_c", "y")
-_COTANGENTS = {"y": "dy", "final_c": "final_dc", "final_h": "final_dh"}
+_RESIDUALS = ("gates", "old_memory", "y")
+_COTANGENTS = {"y": "dy", "final_memory": "final_dmemory", "final_h": "final_dh"}
+
+
+def run_both(options: Options, call: Operands) -> Values:
+    """The usual route: the forward pass, whose gradient is the backward pass."""
+    return axes.values(_RECURRENCE(options, options.named(call.present())))
+
+
+def run_forward(options: Options, call: Operands) -> Values:
+    """The forward pass alone. Any derivative of it is that of the definition."""
+    outputs, _ = forward(options, options.named(call.present()), wanted={})
+    return axes.values(outputs)
 
 
 def forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
@@ -91,4 +102,4 @@ _BACKWARD = _pass("recurrence_backward", plain.backward, _native_backward)
 _TANGENTS = NativeFunction(
     "recurrence_tangents", dispatch.tangents_request, _plain_tangents, cpu.tangents
 )
-RECURRENCE = Op("recurrence", forward, backward, push_forward)
+_RECURRENCE = Op("recurrence", forward, backward, push_forward)

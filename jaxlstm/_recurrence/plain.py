@@ -1,4 +1,4 @@
-"""The forward and backward passes in plain JAX. gradient.py says what each takes and returns.
+"""The forward and backward passes in plain JAX. passes.py says what each takes and returns.
 
 `lean` changes no result. It selects the loop of `_runtime/lean_loop.py`, which suits an accelerator
 and code that JAX will not differentiate.
@@ -22,7 +22,7 @@ from jaxlstm._runtime.numerics import accumulator
 
 
 def forward(options: Options, operands: Arrays, results: Types, lean: bool) -> Arrays:
-    save = "gates" in results or "old_c" in results
+    save = "gates" in results or "old_memory" in results
     if lean and (save or options.return_sequences):  # the final carry alone needs no copy of x
         options, operands = _time_major(options, operands)
     return _forward(options, operands, save, lean)
@@ -53,9 +53,9 @@ def _time_major(options: Options, operands: Arrays) -> tuple[Options, Arrays]:
 
 
 def _forward(options: Options, operands: Arrays, save: bool, lean: bool = False) -> Arrays:
-    run = functools.partial(reference.run, loop=_loop(lean, "y"), is_differentiated=not lean)
+    looping = reference.Looping(_loop(lean, "y"), is_differentiated=not lean)
     return axes.over_mapped_axes(
-        lambda given: run(options, Operands(**given), save),
+        lambda given: reference.run(options, Operands(**given), looping, save=save),
         axes.select(operands, *Operands._fields),
         options.axes_of,
     )
@@ -68,7 +68,7 @@ def _loop(lean: bool, at_hand: str | None) -> reference.Loop:
     """
 
     def label(path: KeyPath) -> str | None:
-        return "residuals" if getattr(path[0], "key", None) in ("gates", "old_c") else None
+        return "residuals" if getattr(path[0], "key", None) in ("gates", "old_memory") else None
 
     packed: reference.Loop = functools.partial(
         lean_loop.scan, label_inputs=label, label_outputs=label
@@ -88,9 +88,9 @@ def _loop(lean: bool, at_hand: str | None) -> reference.Loop:
 
 
 def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
-    """Returns every step's dsums and any d_projected, and the gradients of the initial c and h."""
+    """Returns every step's dsums and any d_projected, and the gradients of the initial carry."""
     cell, wide = options.cell, accumulator(options.dtype)
-    peepholes = as_blocks(given.get("peephole"), given["final_dc"].ndim)
+    peepholes = as_blocks(given.get("peephole"), given["final_dmemory"].ndim)
 
     def times_transposed(rows: jax.Array, name: str) -> jax.Array:
         """With no transpose of its own, which XLA would copy the whole matrix for."""
@@ -101,27 +101,29 @@ def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
     # A second gradient would otherwise store every factor of every step.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: reference.Carry, inputs: Any) -> tuple[reference.Carry, Values]:
-        (dc, dh), flags, outputs = carry, inputs.get("flags"), {}
+        (dmemory, dh), flags, outputs = carry, inputs.get("flags"), {}
         d_output = dh + inputs["dy"].astype(wide)
         if options.projected:
             outputs["d_projected"] = if_live(flags, d_output).astype(options.dtype)
             d_output = times_transposed(outputs["d_projected"], "projection")
         gates = cell.split(inputs["gates"]) if lean else inputs["gates"]
-        dsums, old_dc = cell.pull_back(gates, inputs["old_c"], peepholes, dc, d_output)
+        dsums, old_dmemory = cell.pull_back(
+            gates, inputs["old_memory"], peepholes, dmemory, d_output
+        )
         # The blocks are joined last, so that XLA can form the recurrent part straight from them.
         blocks = [if_live(flags, block).astype(options.dtype) for block in dsums]
         outputs["dsums"] = jnp.concatenate(blocks, -1)
         d_from_h = cell.recurrent_part(outputs["dsums"])
         old_dh = times_transposed(d_from_h, "recurrent_kernel")
-        dc, dh = if_live(flags, old_dc, dc), if_live(flags, old_dh, dh)
-        return (unless_reset(flags, dc), unless_reset(flags, dh)), outputs
+        dmemory, dh = if_live(flags, old_dmemory, dmemory), if_live(flags, old_dh, dh)
+        return (unless_reset(flags, dmemory), unless_reset(flags, dh)), outputs
 
-    final = given["final_dc"], given["final_dh"].astype(wide)
+    final = given["final_dmemory"], given["final_dh"].astype(wide)
     # Each loop takes the gates as its forward pass stored them, so that XLA need not copy them.
     gates = given["gates"] if lean else cell.split(given["gates"])
-    inputs = axes.select(given, "flags", "old_c", "dy") | {"gates": gates}
-    loop = _loop(lean, None if cell.separate_gates else "dsums")  # which the product then reads
-    (dc, dh), sequences = reference.scan(
+    inputs = axes.select(given, "flags", "old_memory", "dy") | {"gates": gates}
+    loop = _loop(lean, None if cell.splits_a_gate else "dsums")  # which the product then reads
+    (dmemory, dh), sequences = reference.scan(
         options, step, final, inputs, given.get("reverse"), backward=True, loop=loop
     )
-    return {"c": dc, "h": dh, **sequences}
+    return {"memory": dmemory, "h": dh, **sequences}

@@ -18,8 +18,8 @@ from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
 
 def gradients(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     """Those that are wanted. `operands` are those of the backward pass, with the residuals, any
-    d_projected, and either dsums or what CUDA gives in its place: d_from_x, row_dbias and, if the
-    cell has separate gates, d_from_h."""
+    d_projected, and either dsums or what CUDA gives in its place: d_from_x, row_dbias and, for a
+    GRU, d_from_h."""
     found, contract = {}, functools.partial(axes.contract, precision=options.precision)
 
     def derive(function: Callable[[Options, Values], Values], *names: str) -> NamedArray:
@@ -42,12 +42,10 @@ def gradients(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     if "bias" in wanted:
         found["bias"] = axes.to_type(operands.get("row_dbias") or operands["dsums"], wanted["bias"])
     if "peephole" in wanted:
-        terms = derive(
-            _peephole_terms, "dsums", "d_from_x", "d_from_h", "gates", "old_c", "peephole"
-        )
+        terms = derive(_peephole_terms, "dsums", "d_from_x", "gates", "old_memory", "peephole")
         found["peephole"] = axes.to_type(terms, wanted["peephole"])
     if "projection" in wanted:
-        read = derive(unprojected, "gates", "old_c", "peephole")
+        read = derive(unprojected, "gates", "old_memory", "peephole")
         found["projection"] = contract(read, operands["d_projected"], wanted["projection"])
     return found
 
@@ -65,20 +63,20 @@ def _live_x(options: Options, given: Values) -> Values:
 
 
 def _peephole_terms(options: Options, given: Values) -> Values:
-    cell, old_c = options.cell, given["old_c"]
-    joined = given.get("dsums")
-    if joined is None:
-        joined = cell.join_parts(given["d_from_x"], given.get("d_from_h"))
-    gates, dsums = cell.split(given["gates"]), cell.split(joined.astype(old_c.dtype))
-    terms = cell.peephole_terms(gates, old_c, as_blocks(given["peephole"], old_c.ndim), dsums)
+    cell, old_memory = options.cell, given["old_memory"]
+    joined = given["dsums"] if "dsums" in given else given["d_from_x"]  # the same in an LSTM
+    gates, dsums = cell.split(given["gates"]), cell.split(joined.astype(old_memory.dtype))
+    terms = cell.peephole_terms(
+        gates, old_memory, as_blocks(given["peephole"], old_memory.ndim), dsums
+    )
     return {"peephole_terms": jnp.stack(terms, -2)}
 
 
 def unprojected(options: Options, given: Values) -> Values:
     """The cell's output, again, from the residuals of one step or of all."""
-    cell, old_c = options.cell, given["old_c"]
-    peepholes = as_blocks(given.get("peephole"), old_c.ndim)
-    _, h = cell.forward(cell.split(given["gates"]), old_c, peepholes)
+    cell, old_memory = options.cell, given["old_memory"]
+    peepholes = as_blocks(given.get("peephole"), old_memory.ndim)
+    _, h = cell.forward(cell.split(given["gates"]), old_memory, peepholes)
     return {"unprojected": h.astype(options.dtype)}
 
 

@@ -1,90 +1,66 @@
-"""Runs a checked call on the implementation that it asks for."""
+"""Chooses a checked call's route, and runs it. Nothing further down chooses again.
 
-import dataclasses
+A route says how a call is differentiated. The routes through passes.py leave one thing open until
+the program is lowered: whether a pass is native code or plain JAX.
+"""
+
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
-from jaxlstm._recurrence import dispatch, gradient, last_output, scanned, segments
-from jaxlstm._recurrence.types import Operands, Options
+from jaxlstm._recurrence import dispatch, last_output, passes, scanned, segments, simd_limits
+from jaxlstm._recurrence.types import Operands, Options, Route
 from jaxlstm._runtime import axes, int8, sharding
 from jaxlstm._runtime.axes import Values
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run(options: Options, call: Operands) -> Values:
-    """Returns y, final_c and final_h."""
-    call = Operands(**axes.values(sharding.align(options.named(call.present()))))
-    if options.return_sequences:
-        return _run(options, call)
-    return last_output.run(options, call, functools.partial(_run, options))
+    """Returns y, final_memory and final_h."""
+    call = _with_an_input(_aligned(options, call))
+    route = functools.partial(_choose_route(options, call), options)
+    follow = int8.without_derivative(route) if options.quantized else route
+    return follow(call) if options.return_sequences else last_output.run(options, call, follow)
+
+
+def _choose_route(options: Options, call: Operands) -> Route:
+    has_passes = dispatch.has_passes(options)  # raises if a named implementation is refused
+    is_checkpointed = options.checkpoint_every is not None and not options.quantized
+    if 0 in (*call.x.shape[:-1], *call.memory.shape):
+        return _run_no_steps
+    if not has_passes:
+        return segments.run_scans if is_checkpointed else scanned.run
+    if options.quantized or simd_limits.has_plain_derivatives(options, call):
+        return passes.run_forward
+    return segments.run_passes if is_checkpointed else passes.run_both
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def gates_and_states(options: Options, call: Operands) -> Values:
     """What `Cell.step` returns, for every step. The kernels keep too little, so it is a scan."""
-    call = Operands(**axes.values(sharding.align(options.named(call.present()))))
 
     def inspect(call: Operands) -> Values:
         found = scanned.run(options, call, inspect=True)
         return {name: value for name, value in found.items() if name not in options.outputs}
 
+    call = _aligned(options, call)
     return int8.without_derivative(inspect)(call) if options.quantized else inspect(call)
 
 
-def _run(options: Options, call: Operands) -> Values:
-    """Returns at least `options.outputs`."""
-    in_passes = dispatch.runs_in_passes(options)  # raises if a named implementation is refused
-    if 0 in (*call.x.shape[:-1], *call.c.shape):  # no step to run
-        y = jnp.zeros_like(
-            call.x.sum(-1, keepdims=True) + jnp.expand_dims(call.h, options.time_axis)
-        )
-        return {"y": y, "final_c": call.c, "final_h": call.h}
-    if call.x.shape[-1] == 0:  # one input that is always 0 does the same
-        x = jnp.pad(call.x, [(0, 0)] * (call.x.ndim - 1) + [(0, 1)])
-        call = call._replace(x=x, kernel=jnp.pad(call.kernel, [(0, 1), (0, 0)]))
-    if options.quantized:
-        return int8.without_derivative(functools.partial(_infer, options))(call)
-    if dispatch.has_plain_derivatives(options, call):
-        return _infer(options, call)
-    if in_passes and options.checkpoint_every is None:
-        return axes.values(gradient.RECURRENCE(options, options.named(call.present())))
-    if not options.return_sequences:
-        return _final_carry(options, call)
-    if options.checkpoint_every is not None:
-        call = Operands(**axes.values(options.widened(options.named(call.present()))))
-        return segments.run(options, call, in_passes)
-    return scanned.run(options, call)
+def _aligned(options: Options, call: Operands) -> Operands:
+    return Operands(**axes.values(sharding.align(options.named(call.present()))))
 
 
-def _infer(options: Options, call: Operands) -> Values:
-    """The forward pass alone. Any derivative of it is that of the definition."""
-    if dispatch.runs_in_passes(options):
-        return axes.values(gradient.forward(options, options.named(call.present()), wanted={})[0])
-    return scanned.run(options, call)
+def _with_an_input(call: Operands) -> Operands:
+    """The kernels need D > 0, and one input that is always 0 does the same as none."""
+    if call.x.shape[-1] != 0:
+        return call
+    x = jnp.pad(call.x, [(0, 0)] * (call.x.ndim - 1) + [(0, 1)])
+    return call._replace(x=x, kernel=jnp.pad(call.kernel, [(0, 1), (0, 0)]))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _final_carry(options: Options, call: Operands) -> Values:
-    """Keeps no sequence in inference. A derivative needs them, and takes the usual way."""
-    return _infer(options, call)
-
-
-@functools.partial(_final_carry.defjvp, symbolic_zeros=True)
-def _differentiate_final_carry(
-    options: Options, primals: tuple[Operands], tangents: tuple[Operands]
-) -> tuple[Values, Values]:
-    (call,), (dcall,) = primals, tangents
-    moving = {
-        name: tangent
-        for name, tangent in dcall.present().items()
-        if not isinstance(tangent, SymbolicZero)
-    }
-
-    def of_moving(values: Values) -> Values:
-        whole = dataclasses.replace(options, return_sequences=True)
-        return axes.select(_run(whole, call._replace(**values)), *options.outputs)
-
-    return jax.jvp(of_moving, [axes.select(call.present(), *moving)], [moving])
+def _run_no_steps(options: Options, call: Operands) -> Values:
+    # This sum has the shape of y, and its sharding too.
+    like_y = call.x.sum(-1, keepdims=True) + jnp.expand_dims(call.h, options.time_axis)
+    return {"y": jnp.zeros_like(like_y), "final_memory": call.memory, "final_h": call.h}

@@ -23,10 +23,11 @@ def is_wanted(options: Options) -> bool:
 def run(options: Options, call: Operands, inspect: bool = False) -> Values:
     """What `reference.run` returns."""
     if not is_wanted(options):
-        return reference.run(options, call, inspect=inspect)
+        return reference.run(options, call, reference.Looping(), inspect=inspect)
     implementation: api.Implementation = "simd" if options.implementation == "simd" else "auto"
     loop = functools.partial(api.scan, implementation=implementation)
-    return reference.run(options, call, inspect=inspect, loop=loop, multiplies_x_in_step=True)
+    looping = reference.Looping(loop, multiplies_x_in_step=True)
+    return reference.run(options, call, looping, inspect=inspect)
 
 
 def fused(options: Options, function: Callable[[], Result]) -> Result:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlstm._recurrence import gradient, scanned
-from jaxlstm._recurrence.types import LIVE, WEIGHTS, Operands, Options
+from jaxlstm._recurrence import passes, reference, scanned
+from jaxlstm._recurrence.types import LIVE, WEIGHTS, Operands, Options, Route
 from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
 from jaxlstm._runtime.dispatch import is_symbolic
@@ -20,24 +20,40 @@ State = TypeVar("State")
 _Progress = tuple[Arrays, NamedArray]  # the carry, and y as far as it is written
 
 
-def run(options: Options, call: Operands, in_passes: bool) -> Values:
-    """What `reference.run` returns, computed `options.checkpoint_every` steps at a time."""
-    axis = options.time_axis
-    if (reverse := call.reverse) is not None:
-        # The order of the segments has to be static. Flags are the same in either direction.
-        def orient(a: jax.Array) -> jax.Array:
-            return jnp.where(reverse, jnp.flip(a, axis), a)
+def run_passes(options: Options, call: Operands) -> Values:
+    """Runs the passes on each segment, where it lies."""
+    return _run(_run_in_place, passes.run_forward, options, call)
 
-        x, flags = jax.tree.map(orient, (call.x, call.flags))
-        in_order = call._replace(x=x, flags=flags, reverse=None)
-        results = run(dataclasses.replace(options, reverse=False), in_order, in_passes)
-        return results | {"y": orient(results["y"])}
 
-    if is_symbolic(_Division.of(options, call.x.shape[axis]).rest):
-        return _run_padded(options, call, in_passes)
-    if in_passes:
-        return axes.values(_IN_PLACE(options, options.named(call.present())))
-    return _run_stacked(options, call)
+def run_scans(options: Options, call: Operands) -> Values:
+    """For a call without passes: scans over a stack of the segments, which copies the sequences."""
+    return _run(_run_stacked, scanned.run, options, call)
+
+
+def _run(in_segments: Route, at_once: Route, options: Options, call: Operands) -> Values:
+    def whole(call: Operands) -> Values:
+        with_y = dataclasses.replace(options, return_sequences=True)
+        call = Operands(**axes.values(options.widened(options.named(call.present()))))
+        return _in_static_order(functools.partial(_padded, in_segments), with_y, call)
+
+    if options.return_sequences:
+        return whole(call)
+    # Inference then stores no sequence at all, so only a derivative needs the segments.
+    return reference.differentiated_as(whole, functools.partial(at_once, options), call)
+
+
+def _in_static_order(route: Route, options: Options, call: Operands) -> Values:
+    """The order of the segments has to be static, so a traced `reverse` flips the sequences."""
+    if (reverse := call.reverse) is None:
+        return route(options, call)
+
+    def orient(a: jax.Array) -> jax.Array:
+        return jnp.where(reverse, jnp.flip(a, options.time_axis), a)
+
+    x, flags = jax.tree.map(orient, (call.x, call.flags))  # flags are the same in either direction
+    in_order = call._replace(x=x, flags=flags, reverse=None)
+    results = route(dataclasses.replace(options, reverse=False), in_order)
+    return results | {"y": orient(results["y"])}
 
 
 class _Division(NamedTuple):
@@ -55,15 +71,17 @@ class _Division(NamedTuple):
         return cls(length, *divmod(steps, length))
 
 
-def _run_padded(options: Options, call: Operands, in_passes: bool) -> Values:
+def _padded(route: Route, options: Options, call: Operands) -> Values:
     """A symbolic T may or may not leave a short segment, so skipped steps fill it up."""
+    axis, steps = options.time_axis, call.x.shape[options.time_axis]
+    length, _, rest = _Division.of(options, steps)
+    if not is_symbolic(rest):
+        return route(options, call)
     if options.implementation == "onednn":
         raise ValueError(
             "`implementation='onednn'` cannot run: it does not support `checkpoint_every` with a "
             "symbolic number of steps."
         )
-    axis, steps = options.time_axis, call.x.shape[options.time_axis]
-    length = _Division.of(options, steps).length
     added = (steps + length - 1) // length * length - steps
 
     def pad(a: jax.Array, count: int = added) -> jax.Array:
@@ -71,18 +89,17 @@ def _run_padded(options: Options, call: Operands, in_passes: bool) -> Values:
         return jax.lax.pad(a, jnp.zeros((), a.dtype), widths)
 
     flags = jnp.full_like(call.x[..., 0], LIVE, jnp.uint8) if call.flags is None else call.flags
-    results = run(options, call._replace(x=pad(call.x), flags=pad(flags)), in_passes)
+    results = route(options, call._replace(x=pad(call.x), flags=pad(flags)))
     return results | {"y": pad(results["y"], -added)}
 
 
 def _run_stacked(options: Options, call: Operands) -> Values:
-    """For a call without passes: scans over a stack of the segments, which copies the sequences."""
     axis = options.time_axis
     length, whole, rest = _Division.of(options, call.x.shape[axis])
     sequences = axes.select(call.present(), "x", "flags")
     # Narrowed inside the loop, so that their gradients are summed in the wide type.
     weights = axes.select(call.present(), *WEIGHTS)
-    wide = {name: weight.astype(call.c.dtype) for name, weight in weights.items()}
+    wide = {name: weight.astype(call.memory.dtype) for name, weight in weights.items()}
 
     def segment(carry: Values, part: Values) -> tuple[Values, jax.Array]:
         narrow = {name: weight.astype(weights[name].dtype) for name, weight in wide.items()}
@@ -106,11 +123,11 @@ def _run_stacked(options: Options, call: Operands) -> Values:
         return jax.checkpoint(segment)(carry, jax.tree.map(tail, sequences))
 
     parts = [whole_segments, short_segment] if rest else [whole_segments]
-    carry, outputs = {"c": call.c, "h": call.h}, {}
+    carry, outputs = {"memory": call.memory, "h": call.h}, {}
     for part in reversed(parts) if options.reverse else parts:
         carry, outputs[part] = part(carry)
     y = jnp.concatenate([outputs[part] for part in parts], axis)
-    return {"y": y, "final_c": carry["c"], "final_h": carry["h"]}
+    return {"y": y, "final_memory": carry["memory"], "final_h": carry["h"]}
 
 
 class _PerSegment(NamedTuple):
@@ -118,6 +135,10 @@ class _PerSegment(NamedTuple):
 
     whole: Arrays | None = None
     short: Arrays | None = None
+
+
+def _run_in_place(options: Options, call: Operands) -> Values:
+    return axes.values(_IN_PLACE(options, options.named(call.present())))
 
 
 _Saved = tuple[Arrays, _PerSegment]  # the operands, and the carry that each segment starts from
@@ -130,30 +151,28 @@ def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays,
         state: _Progress, start: ArrayLike, size: int, _: object
     ) -> tuple[_Progress, Arrays]:
         carry, y = state
-        results, _ = gradient.forward(options, _window(operands, start, size) | carry, wanted={})
+        results, _ = passes.forward(options, _window(operands, start, size) | carry, wanted={})
         return (_next_carry(results), _write(y, results["y"], start)), carry
 
     state = _initial_state(options, operands, operands)
     (final, y), carries = _sweep(options, operands, segment, state, _PerSegment())
-    return {"y": y, "final_c": final["c"], "final_h": final["h"]}, (operands, carries)
+    return {"y": y, "final_memory": final["memory"], "final_h": final["h"]}, (operands, carries)
 
 
 def _backward(options: Options, saved: _Saved, cotangents: Arrays, wanted: Types) -> Arrays:
     """Runs both passes of each segment. JAX's own would add up a whole dx for every segment."""
     operands, carries = saved
     mapped = axes.mapped_axes(operands.values())
-    per_segment = {name: options.type_of(name, mapped) for name in ("c", "h")}
+    per_segment = {name: options.type_of(name, mapped) for name in ("memory", "h")}
     per_segment |= axes.select(wanted, "x")
     for name, weight in axes.select(wanted, *WEIGHTS).items():  # summed in the wide type
         per_segment[name] = options.type_of(name, axes.mapped_axes([weight]))
 
     def segment(totals: Arrays, start: ArrayLike, size: int, carry: Arrays) -> tuple[Arrays, None]:
-        _, residuals = gradient.forward(
-            options, _window(operands, start, size) | carry, per_segment
-        )
-        of_carry = {"final_c": totals["c"], "final_h": totals["h"]}
+        _, residuals = passes.forward(options, _window(operands, start, size) | carry, per_segment)
+        of_carry = {"final_memory": totals["memory"], "final_h": totals["h"]}
         of_segment = _window(cotangents, start, size) | of_carry
-        found = gradient.backward(options, residuals, of_segment, per_segment)
+        found = passes.backward(options, residuals, of_segment, per_segment)
         for name in axes.select(found, *WEIGHTS):
             found[name] = jax.tree.map(jnp.add, totals[name], found[name])
         if "x" in found:
@@ -176,27 +195,27 @@ def _push_forward(options: Options, saved: _Saved, tangents: Arrays) -> Arrays:
         state: _Progress, start: ArrayLike, size: int, carry: Arrays
     ) -> tuple[_Progress, None]:
         dcarry, dy = state
-        _, residuals = gradient.forward(options, _window(operands, start, size) | carry, wanted)
-        found = gradient.push_forward(options, residuals, _window(tangents, start, size) | dcarry)
+        _, residuals = passes.forward(options, _window(operands, start, size) | carry, wanted)
+        found = passes.push_forward(options, residuals, _window(tangents, start, size) | dcarry)
         return (_next_carry(found), _write(dy, found["y"], start)), None
 
     state = _initial_state(options, operands, tangents)
     (final, dy), _ = _sweep(options, operands, segment, state, carries)
-    return {"y": dy, "final_c": final["c"], "final_h": final["h"]}
+    return {"y": dy, "final_memory": final["memory"], "final_h": final["h"]}
 
 
 _IN_PLACE = Op("recurrence_in_segments", _forward, _backward, _push_forward)
 
 
 def _initial_state(options: Options, operands: Arrays, given: Arrays) -> _Progress:
-    """The given c and h, or zeros, and a y to fill. A loop's state needs every mapped axis."""
+    """The given carry, or zeros, and a y to fill. A loop's state needs every mapped axis."""
     mapped = axes.mapped_axes(operands.values())
-    state = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "c", "h")})
-    for name, start in axes.select(given, "c", "h").items():
+    state = sharding.zeros(operands, {n: options.type_of(n, mapped) for n in ("y", "memory", "h")})
+    for name, start in axes.select(given, "memory", "h").items():
         full = state[name]
         lacking = [i for i, axis in enumerate(full.axes) if axis not in start.axes]
         state[name] = NamedArray(full.value + jnp.expand_dims(start.value, lacking), full.axes)
-    return axes.select(state, "c", "h"), state["y"]
+    return axes.select(state, "memory", "h"), state["y"]
 
 
 def _sweep(
@@ -228,7 +247,7 @@ def _sweep(
 
 
 def _next_carry(results: Mapping[str, axes.Item]) -> dict[str, axes.Item]:
-    return {"c": results["final_c"], "h": results["final_h"]}
+    return {"memory": results["final_memory"], "h": results["final_h"]}
 
 
 def _window(arrays: Arrays, start: ArrayLike, size: int) -> Arrays:

@@ -14,7 +14,7 @@ from jaxlstm._runtime.axes import Arrays, Values
 
 
 def push_forward(options: Options, given: Arrays) -> Arrays:
-    """The tangents of y, final_c and final_h.
+    """The tangents of y, final_memory and final_h.
 
     `given` has the operands, the residuals, y, and some operands' tangents: dx, dkernel and so on.
     """
@@ -22,13 +22,13 @@ def push_forward(options: Options, given: Arrays) -> Arrays:
 
 
 def _push_forward(options: Options, given: Values) -> Values:
-    cell, c, h = options.cell, given["c"], given["h"]
+    cell, memory, h = options.cell, given["memory"], given["h"]
     product = functools.partial(reference.product, options)
     dbias = given.get("dbias", jnp.zeros_like(given["bias"]))
-    dbias_of_x = jnp.expand_dims(cell.input_part(dbias), range(c.ndim - 1))
+    dbias_of_x = jnp.expand_dims(cell.input_part(dbias), range(memory.ndim - 1))
     peephole = given.get("peephole")
     dpeephole = given.get("dpeephole", jax.tree.map(jnp.zeros_like, peephole))
-    peepholes, dpeepholes = as_blocks(peephole, c.ndim), as_blocks(dpeephole, c.ndim)
+    peepholes, dpeepholes = as_blocks(peephole, memory.ndim), as_blocks(dpeephole, memory.ndim)
 
     def through_projection(inputs: Values, dh: jax.Array) -> jax.Array:
         dh = product(dh.astype(options.dtype), given["projection"])
@@ -39,25 +39,32 @@ def _push_forward(options: Options, given: Values) -> Values:
 
     def step(carry: reference.Carry, inputs: Values) -> tuple[reference.Carry, jax.Array]:
         flags = inputs.get("flags")
-        kept_dc, kept_dh = (unless_reset(flags, state) for state in carry)
+        kept_dmemory, kept_dh = (unless_reset(flags, state) for state in carry)
         from_h = product(kept_dh, given["recurrent_kernel"])
         if "old_h" in inputs:  # one product for all the steps would be another array of gates
             from_h += product(inputs["old_h"], given["drecurrent_kernel"])
         from_x = jnp.broadcast_to(inputs.get("from_x", 0) + dbias_of_x, from_h.shape)
         dsums = cell.add_products(from_x, from_h, dbias)
-        dc, dh = cell.push_forward(
-            cell.split(inputs["gates"]), inputs["old_c"], peepholes, dsums, kept_dc, dpeepholes
+        dmemory, dh = cell.push_forward(
+            cell.split(inputs["gates"]),
+            inputs["old_memory"],
+            peepholes,
+            dsums,
+            kept_dmemory,
+            dpeepholes,
         )
         dh = (through_projection(inputs, dh) if options.projected else dh).astype(options.dtype)
-        return (if_live(flags, dc, kept_dc), if_live(flags, dh, kept_dh)), if_live(flags, dh)
+        return (if_live(flags, dmemory, kept_dmemory), if_live(flags, dh, kept_dh)), if_live(
+            flags, dh
+        )
 
-    initial = given.get("dc", jnp.zeros_like(c)), given.get("dh", jnp.zeros_like(h))
-    inputs = axes.select(given, "flags", "gates", "old_c") | _from_x(options, given)
+    initial = given.get("dmemory", jnp.zeros_like(memory)), given.get("dh", jnp.zeros_like(h))
+    inputs = axes.select(given, "flags", "gates", "old_memory") | _from_x(options, given)
     if "drecurrent_kernel" in given:
         inputs |= products.old_h(options, given)
     reverse = given.get("reverse")
-    (dc, dh), dy = reference.scan(options, step, initial, inputs, reverse, flatten=True)
-    return {"y": dy, "final_c": dc, "final_h": dh}
+    (dmemory, dh), dy = reference.scan(options, step, initial, inputs, reverse, flatten=True)
+    return {"y": dy, "final_memory": dmemory, "final_h": dh}
 
 
 def _from_x(options: Options, given: Values) -> Values:

@@ -1,6 +1,12 @@
-"""The one form in which every implementation takes a call, with any cell."""
+"""The one form in which every implementation takes a call of an LSTM or a GRU.
+
+Both carry two arrays from step to step. `h` is the last output, in the type of x, and is what the
+recurrent kernel multiplies. `memory` is never multiplied or rounded: it is an LSTM's c, and a GRU's
+h before rounding. The C++ code calls it c.
+"""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,8 +24,8 @@ RESET = 2  # the carry is zeroed on reaching the step, whether it runs or not
 
 
 class Operands(NamedTuple):
-    """A checked call. `bias`, `peephole` and `c` have the accumulator's type, and the other floats
-    have that of `x`. The tables below give the axes.
+    """A checked call. `bias`, `peephole` and `memory` have the accumulator's type, and the other
+    floats have that of `x`. The tables below give the axes.
 
     The matrices of a float32 call may all have one 16-bit type instead, which a short call on
     `simd` reads as it is. Everything else takes them from `Options.widened`.
@@ -31,7 +37,7 @@ class Operands(NamedTuple):
     kernel: jax.Array
     recurrent_kernel: jax.Array
     bias: jax.Array
-    c: jax.Array
+    memory: jax.Array
     h: jax.Array
     flags: jax.Array | None = None  # a byte for each step of each row; None if all are just LIVE
     reverse: jax.Array | None = None  # a boolean scalar; None if `Options.reverse` gives it
@@ -48,7 +54,7 @@ class Operands(NamedTuple):
 MATRICES = ("kernel", "recurrent_kernel", "projection")
 WEIGHTS = ("kernel", "recurrent_kernel", "bias", "peephole", "projection")
 SCALES = tuple(f"{name}_scales" for name in MATRICES)
-PRIMAL_OF = {f"d{name}": name for name in ("x", "c", "h", *WEIGHTS)}  # each operand's tangent
+PRIMAL_OF = {f"d{name}": name for name in ("x", "memory", "h", *WEIGHTS)}  # each operand's tangent
 
 # The axes of every array in either pass. A gradient goes by the name of its operand. The axis
 # "gates" has a block of H for each gate, and "sums" has one for each sum.
@@ -58,7 +64,7 @@ _SEQUENCES: dict[str, axes.Axes] = {  # after the batch axes and time
     "y": ("outputs",),
     "dy": ("outputs",),
     "gates": ("sums",),  # a residual: what `Cell.activate` returns
-    "old_c": ("units",),  # a residual: the c that the step read
+    "old_memory": ("units",),  # a residual: the memory that the step read
     "old_h": ("outputs",),
     "from_x": ("gates",),  # x times the kernel, as CUDA takes it
     "dsums": ("sums",),
@@ -69,11 +75,11 @@ _SEQUENCES: dict[str, axes.Axes] = {  # after the batch axes and time
     "d_projected": ("outputs",),  # the whole cotangent of the step's h, after a projection
 }
 _STATES: dict[str, axes.Axes] = {  # after the batch axes
-    "c": ("units",),
+    "memory": ("units",),
     "h": ("outputs",),
-    "final_c": ("units",),
+    "final_memory": ("units",),
     "final_h": ("outputs",),
-    "final_dc": ("units",),
+    "final_dmemory": ("units",),
     "final_dh": ("outputs",),
     "row_dbias": ("sums",),  # each row's part of the bias's gradient
 }
@@ -93,6 +99,11 @@ _INT8: dict[str, axes.Axes] = {  # a matrix that is in int8
     "recurrent_kernel": ("gate_groups", "unit_strips", "output_quads", "strip", "quad"),
     "projection": ("one_group", "output_strips", "unit_quads", "strip", "quad"),
 }
+
+
+def is_training(operands: axes.Arrays, results: axes.Types) -> bool:
+    """Whether a pass saves residuals or reads them."""
+    return "gates" in operands or "gates" in results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +135,11 @@ class Options:
     @property
     def outputs(self) -> tuple[str, ...]:
         """What the forward pass gives a caller. last_output.py finds a last y from the carry."""
-        return ("y", "final_c", "final_h") if self.return_sequences else ("final_c", "final_h")
+        return (
+            ("y", "final_memory", "final_h")
+            if self.return_sequences
+            else ("final_memory", "final_h")
+        )
 
     @property
     def time_axis(self) -> int:
@@ -152,7 +167,7 @@ class Options:
 
     def type_of(self, name: str, mapped: axes.Axes) -> axes.ArrayType:
         """The type in which the passes compute the named array."""
-        is_wide = name in ("c", "final_c", "old_c", "gates", "row_dbias", *WEIGHTS)
+        is_wide = name in ("memory", "final_memory", "old_memory", "gates", "row_dbias", *WEIGHTS)
         dtype = accumulator(self.dtype) if is_wide else self.dtype
         return axes.ArrayType(mapped + self.axes_of(name), dtype)
 
@@ -174,3 +189,7 @@ class Options:
         sizes = axes.sizes(operands)
         flags = jnp.full([sizes[axis] for axis in self.axes_of("flags")], LIVE, jnp.uint8)
         return self.named({"flags": flags, "reverse": jnp.asarray(bool(self.reverse))}) | operands
+
+
+# A way to run a call, which gives at least `Options.outputs`. run.py chooses one.
+Route = Callable[[Options, Operands], axes.Values]

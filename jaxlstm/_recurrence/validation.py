@@ -1,26 +1,22 @@
-"""Checks the arguments that all cells share, and brings a call to the implementations' form."""
+"""Checks the weights, the input and the carry of an LSTM or a GRU."""
 
 from collections import Counter
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxlstm._recurrence import cuda
-from jaxlstm._recurrence.cell import Cell
-from jaxlstm._recurrence.types import LIVE, MATRICES, RESET, Operands, Options
-from jaxlstm._runtime import arguments, axes, int8, sharding
+from jaxlstm._recurrence.types import MATRICES
+from jaxlstm._runtime import arguments, axes, int8
 from jaxlstm._runtime.dispatch import is_symbolic
-from jaxlstm._runtime.int8 import Floats, Matrix
-from jaxlstm._runtime.numerics import accumulator
+from jaxlstm._runtime.int8 import Matrix
 
 Container = TypeVar("Container")
 
 
 class Kernels(Protocol):
-    """The fields that the weights of every cell have."""
+    """The fields that the weights of both cells have."""
 
     @property
     def kernel(self) -> Matrix: ...
@@ -29,13 +25,11 @@ class Kernels(Protocol):
     def recurrent_kernel(self) -> Matrix: ...
 
 
-_NARROW = {jnp.dtype("bfloat16")}, {jnp.dtype("float16")}  # see `Operands`
-
 # RL code makes its first `done` flags with `jnp.zeros`, so a reset may be floats. A mask of floats
 # may be additive, where 0 marks the steps to keep.
 _AS_BOOLEANS = {"mask": arguments.booleans, "reset": arguments.nonzero}
 
-CELL_WITH_GATES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}  # to say whose weights these are
+_CELL_WITH_GATES = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}  # to say whose weights these are
 
 
 def public_container(container: type[Container]) -> type[Container]:
@@ -74,19 +68,14 @@ def check_container(weights: Any, container: Any, gates: int) -> Any:
     return weights
 
 
-def matrices_of(weights: Kernels) -> dict[str, Any]:
-    """The matrices that some weights or operands have."""
+def matrices_of(weights: Kernels) -> dict[str, Matrix]:
+    """The matrices that the weights have."""
     return {n: matrix for n in MATRICES if (matrix := getattr(weights, n, None)) is not None}
 
 
 def groups_of(matrix: str, gates: int) -> int:
     """How many groups of columns the named matrix has in int8."""
     return 1 if matrix == "projection" else gates
-
-
-def as_operand(matrix: Matrix) -> jax.Array:
-    """A checked matrix, for the `Operands` that `prepare` takes. That unpacks a quantised one."""
-    return cast(jax.Array, matrix)
 
 
 def check_kernels(weights: Kernels, gates: int, projection: Matrix | None = None) -> int:
@@ -132,7 +121,7 @@ def check_input(
     if not is_symbolic(steps) and steps >= 2**31:
         raise ValueError(f"`x` must have fewer than 2**31 steps, but has {steps}.")
     _check_width("x", x, kernel)
-    return x, _batch_shape(x, time_major)
+    return x, batch_shape(x, time_major)
 
 
 def check_step(x_t: ArrayLike, kernel: Matrix, **masking: object) -> tuple[jax.Array, axes.Values]:
@@ -185,71 +174,7 @@ def check_state(
     return state
 
 
-def per_unit(weight: Floats | None, size: int, dtype: np.dtype) -> jax.Array:
-    """A bias or the like, or zeros. It is cast to x's type as every weight is, and then widened."""
-    wide = accumulator(dtype)
-    if weight is None:
-        return jnp.zeros(size, wide)
-    return jnp.asarray(weight).astype(dtype).astype(wide)
-
-
-def prepare(
-    cell: Cell,
-    call: Operands,
-    *,
-    seq_lengths: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    reset: ArrayLike | None = None,
-    reverse: bool | jax.Array = False,
-    time_major: bool = False,
-    precision: jax.lax.PrecisionLike = None,
-    checkpoint_every: int | None = None,
-    implementation: str = "auto",
-    return_sequences: bool = True,
-) -> tuple[Options, Operands]:
-    """Completes a call whose shapes are checked: casts its arrays, and checks its options."""
-    if checkpoint_every is not None:
-        checkpoint_every = arguments.count("checkpoint_every", checkpoint_every)
-    reverse, x = _check_reverse(reverse), call.x
-    masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
-    given = matrices_of(call)
-    quantized = {name: m for name, m in given.items() if isinstance(m, int8.QuantizedMatrix)}
-    in_int8 = {name: matrix for name, matrix in quantized.items() if matrix.is_int8}
-    options = Options(
-        implementation=arguments.implementation(implementation),
-        dtype=x.dtype,
-        batch_rank=x.ndim - 2,
-        time_major=bool(time_major),
-        reverse=reverse if isinstance(reverse, bool) else None,
-        precision=arguments.precision(precision),
-        cell=cell,
-        projected=call.projection is not None,
-        checkpoint_every=checkpoint_every,
-        cuda_kernel=cuda.forced_kernel.get(),
-        masking=tuple(name for name, value in masking.items() if value is not None),
-        int8_matrices=tuple(in_int8),
-        return_sequences=arguments.flag("return_sequences", return_sequences),
-    )
-    floats = {
-        name: matrix.values if quantized else matrix
-        for name, matrix in given.items()
-        if name not in in_int8
-    }
-    stay_narrow = x.dtype == jnp.float32 and {m.dtype for m in floats.values()} in _NARROW
-    matrices = {name: m if stay_narrow else m.astype(x.dtype) for name, m in floats.items()}
-    for name, matrix in in_int8.items():
-        matrices |= {name: matrix.values, f"{name}_scales": matrix.scales}
-    batch = _batch_shape(x, time_major)
-    return options, call._replace(
-        **matrices,
-        c=call.c.astype(accumulator(x.dtype)),
-        h=call.h.astype(x.dtype),
-        flags=_flags(options, x.shape[:-1], batch, reverse, **masking) if options.masking else None,
-        reverse=None if isinstance(reverse, bool) else reverse,
-    )
-
-
-def _batch_shape(x: jax.Array, time_major: bool) -> tuple[int, ...]:
+def batch_shape(x: jax.Array, time_major: bool) -> tuple[int, ...]:
     return x.shape[1:-1] if time_major else x.shape[:-2]
 
 
@@ -262,9 +187,9 @@ def _likely_mistake(shape: tuple[int, ...], gates: int) -> str:
         return ""
     if shape[0] == gates * shape[1]:
         return " Weights from PyTorch need transposing."
-    for count, other in CELL_WITH_GATES.items():
+    for count, other in _CELL_WITH_GATES.items():
         if shape[1] == count * shape[0]:
-            return f" That shape is for {other}, and this is {CELL_WITH_GATES.get(gates, 'not')}."
+            return f" That shape is for {other}, and this is {_CELL_WITH_GATES[gates]}."
     return ""
 
 
@@ -276,16 +201,6 @@ def _check_width(name: str, x: jax.Array, kernel: Matrix) -> None:
         )
 
 
-def _check_reverse(reverse: object) -> bool | jax.Array:
-    if not isinstance(reverse, jax.Array | np.ndarray):
-        return arguments.flag("reverse", reverse)
-    if reverse.shape != () or reverse.dtype != bool:
-        raise TypeError(
-            f"`reverse` must be a boolean scalar, but is {reverse.dtype} of shape {reverse.shape}."
-        )
-    return jnp.asarray(reverse)
-
-
 def per_step(name: str, value: object, shape: tuple[int, ...], time_major: bool) -> jax.Array:
     """A user's `mask` or `reset`, as a boolean for each step of each row."""
     flags, axis = _AS_BOOLEANS[name](name, value), 0 if time_major else len(shape) - 1
@@ -294,43 +209,4 @@ def per_step(name: str, value: object, shape: tuple[int, ...], time_major: bool)
     swapped = Counter(flags.shape) == Counter(shape)
     hint = f" Check the order of its axes: `time_major` is {time_major}." * swapped
     arguments.check_shape(name, flags, shape, "that of `x` without its last axis, or [T]", hint)
-    return flags
-
-
-def _flags(
-    options: Options,
-    shape: tuple[int, ...],
-    batch: tuple[int, ...],
-    reverse: bool | jax.Array,
-    seq_lengths: ArrayLike | None,
-    mask: ArrayLike | None,
-    reset: ArrayLike | None,
-) -> jax.Array:
-    """Folds lengths, mask and resets into one byte for each step of each row."""
-    axis = options.time_axis
-
-    given = {
-        name: axes.NamedArray(
-            per_step(name, value, shape, options.time_major), options.axes_of("flags")
-        )
-        for name, value in {"mask": mask, "reset": reset}.items()
-        if value is not None
-    }
-    if seq_lengths is not None:
-        lengths = arguments.lengths("seq_lengths", seq_lengths, shape[axis])
-        arguments.check_shape("seq_lengths", lengths, batch, "the batch axes of `x`")
-        given["seq_lengths"] = axes.NamedArray(lengths, options.batch_axes)
-    # On an explicit mesh they may be sharded in ways that disagree, or along time.
-    aligned = axes.values(sharding.align(given))
-    time = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
-    inside = jnp.ones(shape, bool)
-    if seq_lengths is not None:
-        inside = time < jnp.expand_dims(aligned["seq_lengths"], axis)
-    live = inside if mask is None else inside & aligned["mask"]
-    flags = live.astype(jnp.uint8) * LIVE
-    if reset is not None:
-        starts = inside & aligned["reset"]
-        # Going backward, the boundary between t - 1 and t is met on reaching t - 1.
-        ends = jnp.roll(starts & (time > 0), -1, axis)
-        flags |= jnp.where(reverse, ends, starts).astype(jnp.uint8) * RESET
     return flags
