@@ -163,6 +163,15 @@ def test_few_rows_on_a_shared_matrix_go_to_xla(mapped, steps, rows, expected):
     assert found == (["simd_lstm_inference"] if expected == "simd" else [])
 
 
+@pytest.mark.parametrize(("inputs", "calls"), [(1024, 0), (256, 1)])
+def test_a_wide_x_beside_mapped_recurrent_kernels_goes_to_xla(inputs, calls):
+    def run(x, recurrent_kernel):
+        return jaxlstm.lstm(x, jaxlstm.LSTMWeights(jnp.ones((inputs, 128)), recurrent_kernel))
+
+    traced = jax.jit(jax.vmap(run)).trace(jnp.ones((32, 4, inputs)), jnp.ones((32, 32, 128)))
+    assert len(backends.targets(traced.lower(lowering_platforms=("cpu",)).as_text())) == calls
+
+
 @pytest.mark.parametrize(
     ("shape", "calls"), [((1, 10), 0), ((500, 4), 0), ((2000, 4), 5), ((1, 100), 5), ((99, 10), 5)]
 )

@@ -221,6 +221,17 @@ def test_forward_mode_does_not_save_the_carries_of_a_long_loop():
     assert native_calls(jax.grad(lambda w: last(w).sum()), W) == 2
 
 
+def test_forward_mode_saves_nothing_for_a_loop_that_stays_as_it_was():
+    def temporary_bytes(scan):
+        def last(h):
+            return scan(lambda h, _: (jnp.sort(jnp.tanh(h)), None), h, length=1000)[0]
+
+        tangent = jax.jit(lambda h: jax.jvp(last, (h,), (h,))).lower(XS[0]).compile()
+        return tangent.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(jaxlstm.scan) == temporary_bytes(lax.scan)
+
+
 def looked_up(w, tokens):
     return lax.scan(lambda h, token: step(w, h, jnp.asarray(W)[token]), XS[0], tokens)[1].sum()
 

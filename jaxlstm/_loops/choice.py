@@ -53,11 +53,13 @@ def saves_less(held: Held) -> bool:
     return not is_decided and _for_cpu(held).program is not None
 
 
-def has_too_many_carries_to_save(held: Held) -> bool:
-    """Our tangents read each step's saved carry, where those of `lax.scan` save nothing."""
-    if not held.is_scan or held.implementation == "simd":
+def has_plain_tangents(held: Held) -> bool:
+    """Our tangents read each step's saved carry, where those of `lax.scan` save nothing. That
+    repays only a loop that runs natively, and whose carries are not too many."""
+    if not held.is_scan or held.implementation == "simd" or held.params["length"] == 0:
         return False
-    return costs.is_too_much(*bytes_of_a_step(held.params), held.params["length"])
+    is_too_much = costs.is_too_much(*bytes_of_a_step(held.params), held.params["length"])
+    return is_too_much or _for_cpu(held).program is None
 
 
 @functools.lru_cache(maxsize=64)

@@ -86,7 +86,7 @@ def _call_linear(
 def _differentiate(primals: Any, tangents: Any, *, held: Held, **_: Any) -> Any:
     # In reverse mode the tangents are unknown as yet, and JAX too saves every carry.
     is_forward = not any(isinstance(tangent, pe.JaxprTracer) for tangent in tangents)
-    if is_forward and choice.has_too_many_carries_to_save(held):
+    if is_forward and choice.has_plain_tangents(held):
         rule = ad.primitive_jvps[held.primitive]
         return rule(primals, tangents, **held.params_for_jax(is_final=False))
     moving = tuple(

@@ -82,7 +82,7 @@ def _cast_matrices(matrices: dict[str, Matrix], dtype: np.dtype) -> axes.Values:
     for name, matrix in matrices.items():
         if not isinstance(matrix, QuantizedMatrix):
             floats[name] = jnp.asarray(matrix)
-        elif matrix.is_int8:
+        elif matrix.scales is not None:
             in_int8 |= {name: matrix.values, f"{name}_scales": matrix.scales}
         else:
             floats[name] = matrix.values

@@ -22,6 +22,7 @@ _CORE_WEIGHTS = 1 << 18  # elements: fewer stay in a core's cache from one step 
 _UNCACHED_WEIGHTS = 1 << 23  # elements: these come from memory at every step
 _FEW_UNITS = 2  # no more than this leave nearly all of a vector idle
 _FEWEST_ROWS_FOR_A_READ = 4  # fewer wait for the weights, and not for their arithmetic
+_MOST_MEMORY = 1.2  # times that of plain JAX
 
 
 def has_plain_derivatives(options: Options, call: Operands) -> bool:
@@ -53,6 +54,8 @@ def why_slower(operands: Arrays, results: Types) -> str | None:
         return "simd would form the gradient of a shared kernel once for each mapped matrix"
     if _rereads_a_shared_matrix(operands, work):
         return "simd would read a shared matrix once for each mapped one, with few rows to use it"
+    if not is_training(operands, results) and _holds_x_beside_mapped_matrices(operands, work):
+        return "plain JAX is done with x before it needs the mapped recurrent kernels"
     return None
 
 
@@ -106,3 +109,14 @@ def _rereads_a_shared_matrix(operands: Arrays, work: _Work) -> bool:
         if is_large and rows < _FEWEST_ROWS_FOR_A_READ <= readers:
             return True
     return False
+
+
+def _holds_x_beside_mapped_matrices(operands: Arrays, work: _Work) -> bool:
+    """A call needs all its operands at once. XLA first turns a wide x into the narrower sums, and
+    can then compute the mapped recurrent kernels in its place."""
+    sizes, mapped = typical_sizes(operands), axes.mapped_axes([operands["recurrent_kernel"]])
+    if not mapped or axes.mapped_axes([operands["kernel"]]):
+        return False
+    x, matrices = (axes.count(operands[name].axes, sizes) for name in ("x", "recurrent_kernel"))
+    sums = work.models * work.rows * work.steps * sizes["gates"]
+    return x + matrices > _MOST_MEMORY * max(x + sums, matrices + 2 * sums)
