@@ -10,6 +10,7 @@ nav:
   - index.md
   - install.md
   - tutorial.md
+  - faq.md
   - How to:
       - own-cell.md
       - ragged.md
