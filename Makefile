@@ -22,18 +22,15 @@ stress: $(VENV)/.test
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest -n auto --dist worksteal
 	JAXLSTM_WHOLE_MATRIX=1 $(BIN)/pytest tests/stress
 
-benchmark: $(VENV)/.benchmarks
-	$(BIN)/python benchmarks/steps.py
-	$(BIN)/python benchmarks/lstm.py
-	$(BIN)/python benchmarks/lstm.py --cell gru
-	$(BIN)/python benchmarks/lstm.py --cell projected
-	$(BIN)/python benchmarks/lstm_cases.py
-	$(BIN)/python benchmarks/idioms.py
-	$(BIN)/python benchmarks/loops.py
-	$(BIN)/python benchmarks/softmax.py
-	$(BIN)/python benchmarks/output_layer.py
-	$(BIN)/python benchmarks/vecmath.py
-	$(BIN)/python benchmarks/serving.py
+# Rewrites every table of speeds in the README and the manual. A script that fails stops no other.
+# The last lays out the README from the others' times.
+BENCHMARKS := steps lstm lstm_cases loops idioms softmax output_layer vecmath serving libraries headline
+benchmark: $(VENV)/.test
+	rm -rf runs/benchmarks
+	@for script in $(BENCHMARKS); do \
+	  $(BIN)/python benchmarks/$$script.py --write || failed="$$failed $$script.py"; \
+	done; \
+	test -z "$$failed" || { echo "These failed:$$failed"; exit 1; }
 
 docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict

@@ -47,6 +47,7 @@ nav:
   - Background:
       - glossary.md
       - architecture.md
+      - cuda-kernels.md
 
 validation:  # `make docs` turns each warning into an error
   omitted_files: warn

@@ -12,13 +12,17 @@ _RNG = np.random.default_rng(0)
 
 
 class Case(NamedTuple):
-    """Two programs that take the same arguments and give the same results."""
+    """Two programs that take the same arguments and give the same results.
+
+    Cases with the same `work` share a line of the table. `against` names the peer.
+    """
 
     work: str
     sizes: Sequence[int]
     ours: Program
     peer: Program
     args: Sequence[Any]
+    against: str = "plain JAX"
 
 
 Cases = Iterator[Case]

@@ -51,37 +51,39 @@ def against_xla(work: str, idiom: Idiom, shapes: Shapes, *models: int) -> Cases:
 
 def grad_of_vmap(shapes: Shapes) -> Cases:
     """Training a model that is written for one sequence, against xla."""
-    yield from against_xla("grad(vmap)", lambda name: jax.grad(by_row(loss(name))), shapes or WIDE)
+    work = "`grad(vmap(model))` with shared weights"
+    yield from against_xla(work, lambda name: jax.grad(by_row(loss(name))), shapes or WIDE)
 
 
 def batch_axis(shapes: Shapes) -> Cases:
     """grad(vmap) against the same model on auto with a batch axis. The two should be level."""
+
+    def fused(kernel: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+        return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, labels).sum()
+
+    def unfused(kernel: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
+        return jaxlstm.cross_entropy(jnp.tanh(x) @ kernel, labels).sum()
+
+    def total(module: nn.Module, params: Any, x: jax.Array) -> jax.Array:
+        return ((module.apply(params, jnp.tanh(x)) - 1) ** 2).sum()
+
     classes = 2000
     for shape in shapes or WIDE[1:2]:
-        steps, batch, _, units = shape
+        steps, batch, inputs, units = shape
         weights, x = arguments(shape)
-        yield Case("lstm", shape, jax.grad(by_row(loss("auto"))), training("auto"), (weights, x))
+        models = {"`lstm`": (loss("auto"), (weights, x))}
         for work, module in [
-            ("two layers, both directions", jaxlstm.linen.LSTM(units, 2, bidirectional=True)),
-            ("checkpoint_every=8", jaxlstm.linen.LSTM(units, checkpoint_every=8)),
-            ("drop-in", jaxlstm.linen.RNN(nn.OptimizedLSTMCell(units))),
+            ("Two layers in both directions", jaxlstm.linen.LSTM(units, 2, bidirectional=True)),
+            ("A layer with `checkpoint_every=8`", jaxlstm.linen.LSTM(units, checkpoint_every=8)),
+            ("The drop-in", jaxlstm.linen.RNN(nn.OptimizedLSTMCell(units))),
         ]:
-
-            def total(params: Any, x: jax.Array, module: nn.Module = module) -> jax.Array:
-                return ((module.apply(params, jnp.tanh(x)) - 1) ** 2).sum()
-
-            args = module.init(jax.random.key(0), x), x
-            yield Case(work, shape, jax.grad(by_row(total)), jax.grad(total), args)
-
-        def fused(kernel: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
-            return jaxlstm.linear_cross_entropy(jnp.tanh(x), kernel, labels).sum()
-
-        def unfused(kernel: jax.Array, x: jax.Array, labels: jax.Array) -> jax.Array:
-            return jaxlstm.cross_entropy(jnp.tanh(x) @ kernel, labels).sum()
-
-        args = normal(x.shape[-1], classes, scale=0.1), x, labels(classes, batch, steps)
-        for work, total_loss in [("linear_cross_entropy", fused), ("cross_entropy", unfused)]:
-            yield Case(work, shape, jax.grad(by_row(total_loss)), jax.grad(total_loss), args)
+            shapes_only = jax.eval_shape(module.init, jax.random.key(0), x)
+            params = jax.tree.map(lambda a: normal(*a.shape, scale=0.05), shapes_only)
+            models[work] = functools.partial(total, module), (params, x)
+        args = normal(inputs, classes, scale=0.1), x, labels(classes, batch, steps)
+        models |= {"`linear_cross_entropy`": (fused, args), "`cross_entropy`": (unfused, args)}
+        for work, (model, args) in models.items():
+            yield Case(work, shape, jax.grad(by_row(model)), jax.grad(model), args, "A batch axis")
 
 
 def mapped_weight(field: str, shapes: Sequence[Sequence[int]]) -> Cases:
@@ -100,8 +102,8 @@ def mapped_weight(field: str, shapes: Sequence[Sequence[int]]) -> Cases:
     def train(name: str) -> Program:
         return jax.grad(by_row(conditioned(loss(name))))
 
-    yield from against_xla(f"{field}, inference", infer, shapes)
-    yield from against_xla(f"{field}, grad(vmap)", train, shapes)
+    yield from against_xla(f"A `{field}` for each sequence, inference", infer, shapes)
+    yield from against_xla(f"A `{field}` for each sequence, training", train, shapes)
 
 
 def mapped_bias(shapes: Shapes) -> Cases:
@@ -118,7 +120,8 @@ def mapped_matrix(shapes: Shapes) -> Cases:
 
 def frozen(shapes: Shapes) -> Cases:
     """The gradient of x alone, against xla."""
-    yield from against_xla("grad in x", lambda name: jax.grad(loss(name), 1), shapes or WIDE)
+    work = "The gradient of x alone, with frozen weights"
+    yield from against_xla(work, lambda name: jax.grad(loss(name), 1), shapes or WIDE)
 
 
 def jacobian(shapes: Shapes) -> Cases:
@@ -128,7 +131,7 @@ def jacobian(shapes: Shapes) -> Cases:
         return jax.jacrev(lambda w, x: layer(name)(w, x)[:, -1].sum(0), 1)
 
     yield from against_xla(
-        "jacrev", idiom, shapes or [(16, 1, 64, 256), (8, 2, 256, 256), (8, 1, 64, 512)]
+        "`jacrev` in x", idiom, shapes or [(16, 1, 64, 256), (8, 2, 256, 256), (8, 1, 64, 512)]
     )
 
 
@@ -138,15 +141,15 @@ def per_example(shapes: Shapes) -> Cases:
     def idiom(name: str) -> Program:
         return jax.vmap(training(name), (None, 0))
 
-    yield from against_xla(
-        "vmap(grad)", idiom, shapes or [(32, 32, 32, 64), (2, 32, 128, 128), (8, 16, 256, 256)]
-    )
+    shapes = shapes or [(32, 32, 32, 64), (2, 32, 128, 128), (8, 16, 256, 256)]
+    yield from against_xla("`vmap(grad)`, a gradient for each example", idiom, shapes)
 
 
 def ensembles(shapes: Shapes) -> Cases:
     """Eight models under vmap, against xla."""
     shapes = shapes or [(32, 16, 32, 64), (32, 1, 64, 64), (4, 1, 256, 256)]
-    for work, one in [("inference", layer), ("training", training)]:
+    for mode, one in [("inference", layer), ("training", training)]:
+        work = f"Eight models under `vmap`, {mode}"
         yield from against_xla(
             work, lambda name, one=one: jax.vmap(one(name), (0, None)), shapes, 8
         )
@@ -176,15 +179,16 @@ def forward_mode(shapes: Shapes) -> Cases:
     def hessian_vector(name: str) -> Program:
         return lambda args, tangents: jax.jvp(training(name), args, tangents)[1]
 
-    idioms: dict[str, Idiom] = {
-        "jvp": jvp,
-        "jvp, checkpoint_every=8": functools.partial(jvp, checkpoint_every=8),
-        "linearize, used 4 times": linearize,
-        "jacfwd": jacfwd,
-        "jvp(grad)": hessian_vector,
-    }
-    for work, idiom in idioms.items():
-        for shape in shapes or [(64, 16, 32, 64), (32, 16, 256, 256)]:
+    usual = [(64, 16, 32, 64), (32, 16, 256, 256)]
+    for work, idiom, sizes in [
+        ("`jvp`", jvp, usual),
+        ("`jvp` with very few units", jvp, [(50, 2000, 1, units) for units in (2, 3, 4)]),
+        ("`jvp` with `checkpoint_every=8`", functools.partial(jvp, checkpoint_every=8), usual),
+        ("`linearize`, used four times", linearize, usual),
+        ("`jacfwd`", jacfwd, usual),
+        ("`jvp` of `grad`", hessian_vector, usual),
+    ]:
+        for shape in shapes or sizes:
             args = arguments(shape), arguments(shape)
             yield Case(work, shape, idiom("auto"), idiom("xla"), args)
 
@@ -212,8 +216,8 @@ def steps(shapes: Shapes) -> Cases:
         (32, 4, 256, 256),
         (16, 64, 256, 256),
     ]
-    yield from against_xla("inference", stepped, shapes)
-    yield from against_xla("training", trained, shapes)
+    yield from against_xla("`lstm_step` inside `lax.scan`, inference", stepped, shapes)
+    yield from against_xla("`lstm_step` inside `lax.scan`, training", trained, shapes)
 
 
 def single_steps(shapes: Shapes) -> Cases:
@@ -233,7 +237,7 @@ def single_steps(shapes: Shapes) -> Cases:
         (1, 4, 256, 256),
         (1, 16, 128, 128),
     ]
-    yield from against_xla("inference", step, shapes)
+    yield from against_xla("One `lstm_step` for each call from Python", step, shapes)
 
 
 def short_calls(shapes: Shapes) -> Cases:
@@ -244,8 +248,8 @@ def short_calls(shapes: Shapes) -> Cases:
         (4, 1, 64, 64),
         (8, 2, 1024, 1024),
     ]
-    yield from against_xla("inference", layer, shapes)
-    yield from against_xla("training", training, shapes)
+    yield from against_xla("Short calls of a few rows, inference", layer, shapes)
+    yield from against_xla("Short calls of a few rows, training", training, shapes)
 
 
 def tiny(shapes: Shapes) -> Cases:
@@ -255,25 +259,22 @@ def tiny(shapes: Shapes) -> Cases:
         *((500, 1, 2, units) for units in (1, 4, 16)),
         (100, 32, 3, 3),
     ]
-    yield from against_xla("inference", layer, shapes)
-    yield from against_xla("training", training, shapes)
+    yield from against_xla("16 units or fewer, inference", layer, shapes)
+    yield from against_xla("16 units or fewer, training", training, shapes)
 
 
+# By the table that shows them.
 GROUPS = {
-    group.__name__: group
-    for group in (
+    "lstm-transforms": [
         grad_of_vmap,
-        batch_axis,
-        mapped_bias,
-        mapped_matrix,
         frozen,
         jacobian,
         per_example,
         ensembles,
+        mapped_bias,
+        mapped_matrix,
         forward_mode,
-        steps,
-        single_steps,
-        short_calls,
-        tiny,
-    )
+    ],
+    "lstm-small-calls": [steps, single_steps, short_calls, tiny],
+    "batch-axis": [batch_axis],
 }

@@ -1,4 +1,7 @@
-"""The idioms of softmax and the losses, against jax.nn and Optax. Sizes are those of the input."""
+"""The idioms of softmax and the losses, against jax.nn and Optax.
+
+Sizes are the rows and the classes, V, and then the columns if the classes are not the last axis.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,11 +25,11 @@ def softmaxes(shape: Sequence[int], axis: int) -> Cases:
         return jax.value_and_grad(lambda x, weights: (function(x * 0.7, axis) * weights).sum())
 
     args = normal(*shape), abs(normal(*shape))
+    sizes, place = (shape, "narrow rows") if axis == -1 else ((1, *shape)[-3:], "an inner axis")
     for name in ("softmax", "log_softmax"):
-        ours, peer = getattr(jaxlstm, name), getattr(jax.nn, name)
-        work = name if axis == -1 else f"{name} on axis {axis}"
-        yield Case(work, shape, value(ours), value(peer), args)
-        yield Case(f"{work}, with gradient", shape, gradient(ours), gradient(peer), args)
+        ours, peer, work = getattr(jaxlstm, name), getattr(jax.nn, name), f"`{name}` of {place}"
+        yield Case(work, sizes, value(ours), value(peer), args)
+        yield Case(f"{work}, with its gradient", sizes, gradient(ours), gradient(peer), args)
 
 
 def losses(shape: Sequence[int]) -> Cases:
@@ -34,9 +37,10 @@ def losses(shape: Sequence[int]) -> Cases:
         return lambda x, labels: loss(x * 0.7, labels).mean()
 
     args = normal(*shape), labels(shape[-1], *shape[:-1])
-    yield Case("cross_entropy", shape, *map(mean, LOSSES), args)
+    work = "`cross_entropy` of narrow rows"
+    yield Case(work, shape, *map(mean, LOSSES), args)
     gradients = (jax.value_and_grad(mean(loss)) for loss in LOSSES)
-    yield Case("cross_entropy, with gradient", shape, *gradients, args)
+    yield Case(f"{work}, with its gradient", shape, *gradients, args)
 
 
 def narrow_rows(shapes: Shapes) -> Cases:
@@ -71,7 +75,8 @@ def rows_in_a_loop(shapes: Shapes) -> Cases:
     for shape in shapes or [(1, 4), (16, 4), (1, 100), (32, 100), (1, 10_000)]:
         for name in ("softmax", "log_softmax"):
             programs = (functools.partial(looped, getattr(m, name)) for m in (jaxlstm, jax.nn))
-            yield Case(name, shape, *programs, (normal(100, *shape),))
+            work = f"100 calls of `{name}` inside `lax.scan`"
+            yield Case(work, shape, *programs, (normal(100, *shape),))
 
 
 def output_layer(shapes: Shapes) -> Cases:
@@ -87,7 +92,7 @@ def output_layer(shapes: Shapes) -> Cases:
             return jax.value_and_grad(total, wanted)
 
         args = normal(rows, 128), normal(128, classes, scale=0.1), labels(classes, rows)
-        for work, wanted in [("training", (0, 1)), ("frozen kernel", (0,))]:
+        for work, wanted in [("Training", (0, 1)), ("Training with a frozen kernel", (0,))]:
             yield Case(work, (rows, classes), idiom("auto", wanted), idiom("xla", wanted), args)
 
 
@@ -113,7 +118,8 @@ def output_layer_in_a_loop(shapes: Shapes) -> Cases:
     for rows, classes in shapes or [(1, 10_000), (16, 10_000), (16, 100), (128, 2000), (512, 1000)]:
         weights = normal(256, classes, scale=0.1), normal(classes)
         args = normal(20, rows, 256), *weights, labels(classes, 20, rows)
-        yield Case("training", (rows, classes), *map(idiom, MEAN_LOSSES), args)
+        work = "Training with a mean loss at each of 20 steps of `lax.scan`"
+        yield Case(work, (rows, classes), *map(idiom, MEAN_LOSSES), args)
 
 
 def mapped_weights(shapes: Shapes) -> Cases:
@@ -139,13 +145,18 @@ def mapped_weights(shapes: Shapes) -> Cases:
         shared = normal(64, rows, 256), normal(256, classes, scale=0.1)
         args = *shared, abs(normal(64, classes)), labels(classes, 64, rows)
         for work, idiom, losses, wanted in [
-            ("a bias for each", with_bias, MEAN_LOSSES, (0, 1, 2)),
-            ("class weights for each", with_weights, (weighted_ours, weighted_peer), (0, 1)),
+            ("A bias for each of 64 examples", with_bias, MEAN_LOSSES, (0, 1, 2)),
+            (
+                "Class weights for each of 64 examples",
+                with_weights,
+                (weighted_ours, weighted_peer),
+                (0, 1),
+            ),
         ]:
             ours, peer = (functools.partial(idiom, loss) for loss in losses)
             yield Case(work, (rows, classes), ours, peer, args)
             gradients = (jax.value_and_grad(program, wanted) for program in (ours, peer))
-            yield Case(f"{work}, with gradient", (rows, classes), *gradients, args)
+            yield Case(f"{work}, training", (rows, classes), *gradients, args)
 
 
 def mapped_temperature(shapes: Shapes) -> Cases:
@@ -165,13 +176,57 @@ def mapped_temperature(shapes: Shapes) -> Cases:
 
     for shape in shapes or [(50_000, 10), (4096, 100), (64, 10_000)]:
         args = normal(*shape), 0.5 + abs(normal(shape[0])), abs(normal(*shape))
-        yield Case("softmax", shape, value(ours), value(peer), args)
-        for work, wanted in [("with gradient", (0,)), ("with the temperatures' too", (0, 1))]:
-            yield Case(work, shape, gradient(ours, wanted), gradient(peer, wanted), args)
+        work = "`softmax` with a temperature for each row"
+        yield Case(work, shape, value(ours), value(peer), args)
+        for name, wanted in [("x", (0,)), ("the temperatures", (1,)), ("both", (0, 1))]:
+            programs = gradient(ours, wanted), gradient(peer, wanted)
+            yield Case(f"{work}, and the gradient of {name}", shape, *programs, args)
+
+
+def on_shared_input(
+    work: str, sizes: Sequence[int], losses: Sequence[Program], shared: Any, mapped: Any
+) -> Cases:
+    """Each loss takes the tree `shared`, and one example's slice of `mapped`."""
+
+    def mean(loss: Program) -> Program:
+        return lambda shared, mapped: jax.vmap(loss, (None, 0))(shared, mapped).mean()
+
+    yield Case(work, sizes, *map(mean, losses), (shared, mapped))
+    gradients = (jax.value_and_grad(mean(loss)) for loss in losses)
+    yield Case(f"{work}, with the gradient", sizes, *gradients, (shared, mapped))
+
+
+def shared_logits(shapes: Shapes) -> Cases:
+    """Examples under vmap that share their logits, and have their own labels or targets."""
+
+    def scaled(loss: Program) -> Program:
+        return lambda x, targets: loss(x * 0.7, targets)
+
+    soft_losses = jaxlstm.soft_cross_entropy, optax.softmax_cross_entropy
+    for rows, classes in shapes or [(16, 10_000), (512, 100)]:
+        targets = abs(normal(16, rows, classes))
+        for kind, losses, mapped in [
+            ("labels", LOSSES, labels(classes, 16, rows)),
+            ("soft targets", soft_losses, targets / targets.sum(-1, keepdims=True)),
+        ]:
+            work, x = f"16 sets of {kind} on shared logits", normal(rows, classes)
+            yield from on_shared_input(work, (rows, classes), [*map(scaled, losses)], x, mapped)
+
+
+def shared_product(shapes: Shapes) -> Cases:
+    """Examples under vmap that share x and the weights, and have their own labels, with D = 256."""
+
+    def unpacked(loss: Program) -> Program:
+        return lambda shared, labels: loss(jnp.tanh(shared[0]), shared[1], labels, shared[2])
+
+    work, losses = "16 sets of labels for one x", [*map(unpacked, MEAN_LOSSES)]
+    for rows, classes in shapes or [(16, 10_000), (512, 100)]:
+        shared = normal(rows, 256), normal(256, classes, scale=0.1), normal(classes)
+        yield from on_shared_input(work, (rows, classes), losses, shared, labels(classes, 16, rows))
 
 
 def row_tangents(shapes: Shapes) -> Cases:
-    """jvp, against xla, with D = 128 for the output layer. These may take 1.5 times as long."""
+    """jvp, against xla, with D = 128 for the output layer."""
 
     def softmax(name: str, labels: jax.Array, x: jax.Array) -> jax.Array:
         return jaxlstm.softmax(x * 0.7, implementation=name)
@@ -187,25 +242,24 @@ def row_tangents(shapes: Shapes) -> Cases:
 
     for rows, classes in shapes or [(4096, 100), (512, 10_000)]:
         for work, function, sizes in [
-            ("softmax", softmax, [(rows, classes)]),
-            ("cross_entropy", loss, [(rows, classes)]),
-            ("linear_cross_entropy", fused, [(rows, 128), (128, classes)]),
+            ("`jvp` of `softmax`", softmax, [(rows, classes)]),
+            ("`jvp` of `cross_entropy`", loss, [(rows, classes)]),
+            ("`jvp` of `linear_cross_entropy`", fused, [(rows, 128), (128, classes)]),
         ]:
             primals, tangents = ([normal(*s, scale=0.3) for s in sizes] for _ in range(2))
             args = labels(classes, rows), primals, tangents
             yield Case(work, (rows, classes), jvp(function, "auto"), jvp(function, "xla"), args)
 
 
+# By the table that shows them.
 GROUPS = {
-    group.__name__: group
-    for group in (
+    "softmax-programs": [
         narrow_rows,
         inner_axes,
         rows_in_a_loop,
         mapped_temperature,
-        output_layer,
-        output_layer_in_a_loop,
-        mapped_weights,
+        shared_logits,
         row_tangents,
-    )
+    ],
+    "output-layer-programs": [output_layer, output_layer_in_a_loop, mapped_weights, shared_product],
 }

@@ -1,18 +1,20 @@
 """Times the LSTM recipes of docs/other-libraries.md against each library's own layer."""
 
 import argparse
-import pathlib
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import layouts
 import numpy as np
+import report
 import timing
+from timing import Row
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs/other-libraries.md"
+PAGE = report.ROOT / "docs/other-libraries.md"
 KEY = jax.random.key(0)
 
 # The parameters, and the recipe and the library's layer as functions from those and x to y.
@@ -65,28 +67,29 @@ def gradient(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     return jax.grad(lambda params, x: jnp.square(function(params, x)).sum(), (0, 1))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--shape", type=int, nargs=4, default=[64, 32, 128, 256], metavar=(*"TBDH",)
-    )
-    parser.add_argument("--rounds", type=int, default=9)
-    args = parser.parse_args()
-    (steps, batch, width, units), recipes = args.shape, load_recipes()
-    print(f"{timing.machine()}; T, B, D, H = {args.shape}; milliseconds")
-    table = timing.Table("library", "mode")
-    for library in equinox, haiku, keras:
-        shape = (steps, batch, width) if library is haiku else (batch, steps, width)
-        x = jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
-        params, *functions = library(recipes, x, units)
-        for mode, transform in ("inference", lambda function: function), ("training", gradient):
-            ours, theirs = (timing.jitted(transform(own), params, x) for own in functions)
-            errors = jax.tree.leaves(jax.tree.map(timing.relative_error, ours(), theirs()))
-            if not all(error < 1e-2 for error in errors):  # loose enough for a GPU's TF32
-                raise SystemExit(f"the recipe for {library.__name__} is off by {errors}")
-            times = timing.interleave({"recipe": ours, "its own": theirs}, args.rounds)
-            table.add([library.__name__, mode], times)
+def each_library(options: argparse.Namespace) -> Iterator[Row]:
+    recipes = load_recipes()
+    for steps, batch, width, units in options.shape or [(64, 32, 128, 256)]:
+        sizes = {"T": steps, "B": batch, "D": width, "H": units}
+        for library in equinox, haiku, keras:
+            shape = (steps, batch, width) if library is haiku else (batch, steps, width)
+            x = jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+            params, ours, theirs = library(recipes, x, units)
+            for mode, transform in ("inference", lambda function: function), ("training", gradient):
+                work = f"{library.__name__.capitalize()}, {mode}"
+                functions = {"recipe": transform(ours), "its own layer": transform(theirs)}
+                tolerance = 1e-2  # loose enough for a GPU's TF32
+                yield timing.compare(work, sizes, functions, (params, x), options.rounds, tolerance)
 
+
+def layout(rows: Sequence[Row]) -> list[layouts.Line]:
+    return [{"Library": row.work} | layouts.in_full(row) for row in rows]
+
+
+PARTS = {"recipes": each_library}
+TABLES = {"recipes": report.Table(["recipes"], layout)}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", nargs=4, type=int, action="append", metavar=("T", "B", "D", "H"))
+    report.main(parser, PARTS, TABLES, shape=[(3, 2, 5, 7)])

@@ -1,74 +1,62 @@
-"""Times `jaxlstm.scan` and `jaxlstm.fuse` against `lax.scan`, and prints tables of speed-ups."""
+"""Times `jaxlstm.scan` and `jaxlstm.fuse` against `lax.scan`."""
 
 import argparse
 import functools
 import statistics
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cells
 import jax
+import layouts
 import loops_others
+import report
 import timing
+from timing import Row
 
 import jaxlstm
 
-Shape = tuple[int, int, int]
-SHAPES = [(128, 4, 128), (256, 16, 64), (128, 32, 128), (64, 64, 256), (35, 20, 512)]
+Shape = tuple[int, int, int]  # T, B and H, which is also D
+SHAPES = [(128, 4, 128), (64, 64, 256), (35, 20, 512)]
+# The LSTM's own kernel leads by most on a long sequence of a narrow layer.
+KERNEL_SHAPES = [(256, 16, 64), *SHAPES[1:]]
+CELL_NAMES = {
+    "layer_norm_lstm": "LayerNorm-LSTM",
+    "slstm": "sLSTM",
+    "min_gru": "minGRU",
+    "rg_lru": "RG-LRU",
+    "dreamer": "Dreamer's GRU",
+    "attention": "Attention decoder",
+    "gru_with_resets": "GRU with resets",
+    "zoneout_lstm": "Zoneout LSTM",
+    "ea_lstm": "EA-LSTM",
+    "leaky_rnn": "Leaky RNN with noise",
+}
 
 
 class Pair(NamedTuple):
-    """Two functions that compute the same from `args`."""
+    """Two functions that compute the same from `args`. `against` names the peer."""
 
     ours: Callable[..., Any]
     peer: Callable[..., Any]
     args: tuple[Any, ...]
+    against: str = "`lax.scan`"
 
 
-class Ratios(NamedTuple):
-    speed: float
-    memory: float
-    compile_time: float
+def compare(work: str, sizes: Mapping[str, int], pair: Pair, rounds: int) -> Row:
+    functions = {"jaxlstm": pair.ours, pair.against: pair.peer}
+    tolerance = 1e-2 if timing.on_gpu() else 1e-3  # a GPU multiplies in TF32
+    return timing.compare(work, sizes, functions, pair.args, rounds, tolerance)
 
 
-def compare(pair: Pair, rounds: int) -> Ratios:
-    args, programs, seconds = jax.device_put(pair.args), [], []
-    for function in (pair.ours, pair.peer):
-        jax.clear_caches()  # or the second would find the first one's traces
-        start = time.perf_counter()
-        programs.append(jax.jit(function).lower(*args).compile())
-        seconds.append(time.perf_counter() - start)
-    ours, peer = (jax.tree.leaves(program(*args)) for program in programs)
-    error = max(map(timing.relative_error, ours, peer))  # which is TF32's on a GPU
-    assert error < (1e-2 if timing.on_gpu() else 1e-3), f"the results differ by {error}"
-    calls = {
-        i: lambda p=p: jax.block_until_ready(p(*args)) for i, p in zip("ab", programs, strict=True)
-    }
-    times = timing.interleave(calls, rounds)
-    sizes = [max(program.memory_analysis().temp_size_in_bytes, 1) for program in programs]
-    speed = times["b"].milliseconds / times["a"].milliseconds
-    return Ratios(speed, sizes[0] / sizes[1], seconds[0] / seconds[1])
-
-
-def report(
-    title: str, rows: Mapping[str, Callable[[Shape], Pair]], options: argparse.Namespace
-) -> None:
-    shapes = options.shape or SHAPES
-    header = [title, *(", ".join(map(str, shape)) for shape in shapes)]
-    print("\n| " + " | ".join(header) + " |\n" + "| --- " * len(header) + "|")
-    found = []
-    for name in options.only or rows:
-        if name in rows:
-            ratios = [compare(rows[name](shape), options.rounds) for shape in shapes]
-            print(f"| {name} | " + " | ".join(f"{r.speed:.2f}x" for r in ratios) + " |", flush=True)
-            found += ratios
-    speeds, memory, compile_times = zip(*found, strict=True)
-    print(
-        f"\nThe geometric mean is {statistics.geometric_mean(speeds):.2f}x, and the least is "
-        f"{min(speeds):.2f}x. Temporaries are at most {max(memory):.2f} times as large, and "
-        f"tracing and compiling take at most {max(compile_times):.2f} times as long."
-    )
+def at_each_shape(
+    work: str,
+    pair: Callable[[Shape], Pair],
+    options: argparse.Namespace,
+    shapes: Sequence[Shape] = SHAPES,
+) -> Iterator[Row]:
+    for shape in options.shape or shapes:
+        yield compare(work, timing.named("T B H", shape), pair(shape), options.rounds)
 
 
 def of_cell(cell: cells.Cell, is_training: bool, shape: Shape) -> Pair:
@@ -94,7 +82,8 @@ def against_the_kernel(is_training: bool, shape: Shape) -> Pair:
         return jaxlstm.lstm(x, joined, (carry["c"], carry["h"]), time_major=True)[1]
 
     pair = of_cell(cells.LSTM, is_training, shape)
-    return pair._replace(peer=gradient(outputs) if is_training else outputs)
+    peer = gradient(outputs) if is_training else outputs
+    return pair._replace(peer=peer, against="`jaxlstm.lstm`")
 
 
 def against_associative_scan(shape: Shape) -> Pair:
@@ -104,73 +93,96 @@ def against_associative_scan(shape: Shape) -> Pair:
         a, b = jax.lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), terms)
         return a * carry["h"] + b
 
-    return of_cell(cells.CELLS["min_gru"], True, shape)._replace(peer=gradient(outputs))
+    pair = of_cell(cells.CELLS["min_gru"], True, shape)
+    return pair._replace(peer=gradient(outputs), against="`associative_scan`")
 
 
-def report_libraries(options: argparse.Namespace) -> None:
-    import loops_libraries  # here, so that the other tables need none of those libraries
+def each_cell(is_training: bool, options: argparse.Namespace) -> Iterator[Row]:
+    for name in options.only or cells.CELLS:
+        pair = functools.partial(of_cell, cells.CELLS[name], is_training)
+        yield from at_each_shape(CELL_NAMES[name], pair, options)
+
+
+def libraries(options: argparse.Namespace) -> Iterator[Row]:
+    import loops_libraries  # here, so that the other parts need none of those libraries
 
     def pair(build: Callable[[Shape], loops_libraries.Step], shape: Shape) -> Pair:
         train_step, args = build(shape)
         return Pair(jaxlstm.fuse(train_step), train_step, args)
 
-    rows = {name: functools.partial(pair, build) for name, build in loops_libraries.STEPS.items()}
-    report("Training step at T, B, H", rows, options)
+    for name, build in loops_libraries.STEPS.items():
+        yield from at_each_shape(name, functools.partial(pair, build), options)
 
 
-def report_others(options: argparse.Namespace) -> None:
-    print("\n| Loop | Inference | Gradient |\n| --- | --- | --- |")
-    for name in options.only or loops_others.LOOPS:
-        function, args = loops_others.LOOPS[name]()
-        summed = jax.grad(lambda *args, f=function: (f(*args) ** 2).sum(), range(len(args)))
-        print(
-            f"| {name} | " + " | ".join(verdicts([function, summed], args, options.rounds)) + " |",
-            flush=True,
-        )
+def peers(options: argparse.Namespace) -> Iterator[Row]:
+    for work, pair in [
+        ("An LSTM, training", functools.partial(against_the_kernel, True)),
+        ("An LSTM, inference", functools.partial(against_the_kernel, False)),
+        ("minGRU, training", against_associative_scan),
+    ]:
+        yield from at_each_shape(work, pair, options, KERNEL_SHAPES)
 
 
-def verdicts(functions: Iterable[Callable[..., Any]], args: Any, rounds: int) -> Iterator[str]:
-    for function in functions:
-        if all(loop.implementation == "xla" for loop in jaxlstm.explain_loops(function, *args)):
-            yield "left to XLA"
-        else:
-            yield f"{compare(Pair(jaxlstm.fuse(function), function, args), rounds).speed:.2f}x"
+def others(options: argparse.Namespace) -> Iterator[Row]:
+    for kind, (build, names, shapes) in loops_others.LOOPS.items():
+        for shape in shapes[:1] if options.quick else shapes:
+            (function, args), sizes = build(*shape), timing.named(names, shape)
+            summed = jax.grad(lambda *args, f=function: (f(*args) ** 2).sum(), range(len(args)))
+            for program in function, summed:
+                loops = jaxlstm.explain_loops(program, *args)
+                if all(loop.implementation == "xla" for loop in loops):
+                    yield Row(kind, sizes, {}, is_left_to_xla=True)
+                else:
+                    pair = Pair(jaxlstm.fuse(program), program, args)
+                    yield compare(kind, sizes, pair, options.rounds)
 
 
-def for_each_cell(is_training: bool) -> dict[str, Callable[[Shape], Pair]]:
-    return {name: functools.partial(of_cell, c, is_training) for name, c in cells.CELLS.items()}
+def by_shape(rows: Sequence[Row]) -> list[layouts.Line]:
+    """A line for each work, and a column for each shape."""
+    (peer,) = rows[0].peers
+
+    def line(work: str, rows: Sequence[Row], show: Callable[..., str]) -> layouts.Line:
+        columns = layouts.grouped(rows, layouts.sizes)
+        speed_ups = {sizes: show(column, peer) for sizes, column in columns.items()}
+        return {"Cell": work} | speed_ups | layouts.memory(rows)
+
+    def mean(rows: Sequence[Row], peer: str) -> str:
+        return layouts.factor(statistics.geometric_mean(row.speed_up(peer) for row in rows))
+
+    groups = layouts.grouped(rows, lambda row: row.work)
+    return [
+        *(line(*group, layouts.speed_ups) for group in groups.items()),
+        line("Mean", rows, mean),
+    ]
 
 
-TABLES: dict[str, Callable[[argparse.Namespace], None]] = {
-    "training": functools.partial(report, "Gradient at T, B, H", for_each_cell(True)),
-    "inference": functools.partial(report, "Inference at T, B, H", for_each_cell(False)),
-    "libraries": report_libraries,
-    "peers": functools.partial(
-        report,
-        "At T, B, H",
-        {
-            "An LSTM's gradient, against `jaxlstm.lstm`": functools.partial(
-                against_the_kernel, True
-            ),
-            "Its inference": functools.partial(against_the_kernel, False),
-            "minGRU's gradient, against `associative_scan`": against_associative_scan,
-        },
-    ),
-    "others": report_others,
+def by_kind(rows: Sequence[Row]) -> list[layouts.Line]:
+    lines = []
+    for kind, group in layouts.grouped(rows, lambda row: row.work).items():
+        timed = [row for row in group if not row.is_left_to_xla]
+        lines.append({"Loop": kind, "Left to XLA": f"{len(group) - len(timed)} of {len(group)}"})
+        lines[-1] |= layouts.summary(timed, *timed[0].peers) if timed else {}
+    return lines
+
+
+PARTS = {
+    "training": functools.partial(each_cell, True),
+    "inference": functools.partial(each_cell, False),
+    "libraries": libraries,
+    "peers": peers,
+    "others": others,
+}
+TABLES = {
+    "cells-training": report.Table(["training"], by_shape),
+    "cells-inference": report.Table(["inference"], by_shape),
+    "fused-libraries": report.Table(["libraries"], by_shape),
+    "cells-peers": report.Table(["peers"], layouts.each_work),
+    "other-loops": report.Table(["others"], by_kind),
 }
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", choices=[*TABLES, []], help="the default is all")
-    parser.add_argument("--only", nargs="+", help="the names of some rows")
-    parser.add_argument("--shape", nargs=3, type=int, action="append", metavar=("T", "B", "H"))
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    print(timing.machine())
-    for name in options.tables or TABLES:
-        TABLES[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=cells.CELLS, help="the cells for training and inference")
+    add("--shape", nargs=3, type=int, action="append", metavar=("T", "B", "H"))
+    report.main(parser, PARTS, TABLES, rounds=3, shape=[(3, 2, 32)])

@@ -1,6 +1,5 @@
 """Loops that are no recurrent networks, or that have extreme sizes. `fuse` must not slow them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +24,9 @@ def recurrence(
     return run, (normal(*shape), *weights)
 
 
-def average(*shape: int) -> Loop:
-    return recurrence(lambda h, x: 0.9 * h + x, shape)
+def average(steps: int, rows: int, size: int) -> Loop:
+    """A size of 1 is no axis at all, so the carry may be a vector or a scalar."""
+    return recurrence(lambda h, x: 0.9 * h + x, (steps, *(n for n in (rows, size) if n > 1)))
 
 
 def rnn(steps: int, rows: int, units: int) -> Loop:
@@ -92,27 +92,31 @@ def layers(depth: int, rows: int, units: int) -> Loop:
     return run, (normal(rows, units), normal(depth, units, units) / np.float32(0.3 * units**0.5))
 
 
-_SIZES: dict[Callable[..., Loop], list[tuple[int, ...]]] = {
-    average: [(10000,), (1000, 256), (200, 64, 256), (20, 1000000)],
-    advantages: [(1000, 8), (256, 64), (128, 4096)],
-    rnn: [
-        (2000, 1, 4),
-        (2000, 1, 16),
-        (100, 1024, 4),
-        (2, 32, 64),
-        (4, 2, 2048),
-        (50, 1, 2048),
-        (8, 512, 1024),
-    ],
-    lorenz: [(2000, 1), (100, 4096)],
-    heat: [(100, 32), (20, 512)],
-    crf: [(100, 16, 9), (50, 32, 64)],
-    batch_norm: [(100, 32, 64)],
-    linear_attention: [(64, 8, 16), (32, 8, 64)],
-    layers: [(8, 1, 256), (32, 8, 16), (8, 32, 128)],
-}
-LOOPS = {
-    f"{build.__name__} {'x'.join(map(str, sizes))}": functools.partial(build, *sizes)
-    for build, all_sizes in _SIZES.items()
-    for sizes in all_sizes
+# For each kind: what builds it, the names of its sizes, and their values.
+LOOPS: dict[str, tuple[Callable[..., Loop], str, list[tuple[int, ...]]]] = {
+    "A moving average": (
+        average,
+        "T B H",
+        [(10000, 1, 1), (1000, 1, 256), (200, 64, 256), (20, 1, 1000000)],
+    ),
+    "Advantages, as in PPO": (advantages, "T B", [(1000, 8), (256, 64), (128, 4096)]),
+    "A plain RNN of extreme sizes": (
+        rnn,
+        "T B H",
+        [
+            (2000, 1, 4),
+            (2000, 1, 16),
+            (100, 1024, 4),
+            (2, 32, 64),
+            (4, 2, 2048),
+            (50, 1, 2048),
+            (8, 512, 1024),
+        ],
+    ),
+    "The Lorenz system": (lorenz, "T B", [(2000, 1), (100, 4096)]),
+    "Heat on a square grid": (heat, "T side", [(100, 32), (20, 512)]),
+    "A CRF's forward pass": (crf, "T B tags", [(100, 16, 9), (50, 32, 64)]),
+    "An RNN with batch normalisation": (batch_norm, "T B H", [(100, 32, 64)]),
+    "Linear attention with four heads": (linear_attention, "T B H", [(64, 8, 16), (32, 8, 64)]),
+    "A scan over layers": (layers, "layers B H", [(8, 1, 256), (32, 8, 16), (8, 32, 128)]),
 }

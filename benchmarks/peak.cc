@@ -1,6 +1,7 @@
 // Measures the most float32 arithmetic that this CPU's cores can do together.
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
 #include <vector>
 
@@ -35,8 +36,8 @@ void Spin() {
 
 }  // namespace
 
-int main() {
-  const int cores = std::thread::hardware_concurrency();
+int main(int argc, char** argv) {
+  const int cores = argc > 1 ? std::atoi(argv[1]) : std::thread::hardware_concurrency();
   double best = 0;
   for (int trial = 0; trial < 20; ++trial) {
     const auto start = std::chrono::steady_clock::now();

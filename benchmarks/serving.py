@@ -3,28 +3,30 @@ in int8 against itself in float32.
 
 Every call goes on from a carry, and its results are checked before it is timed. A `Stream` takes
 and returns NumPy arrays, as ONNX Runtime does. That runs on one thread and on all, and the faster
-counts. Times are in milliseconds.
+counts.
 """
 
 import argparse
-import collections
 import functools
+import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import layouts
 import lstm_peers
 import numpy as np
 import onnx_layers
+import report
 import serving_model
 import timing
 from flax import nnx
-from lstm import STANDARD_SHAPES
+from lstm import STANDARD_SHAPES, Shape
+from timing import Row
 
 import jaxlstm
 
-Shape = Sequence[int]  # T, B, D, H
 Runners = dict[str, Callable[[], Any]]  # each gives y; the last is the peer of all the others
 ON_ONE_THREAD = "ONNX Runtime on one thread"  # it stands in for the peer wherever it is faster
 
@@ -32,10 +34,11 @@ SMALL_SHAPES = [(1, 1, units, units) for units in (16, 32, 64, 128)]
 SHORT_SHAPES = [
     (steps, batch, units, units)
     for units in (256, 512, 1024)
-    for steps, batch in ((1, 1), (1, 4), (1, 24), (4, 1), (8, 2), (8, 24))
+    for steps, batch in ((1, 1), (1, 24), (4, 1), (8, 24))
 ]
 SCAN_SHAPES = [(32, batch, units, units) for units in (256, 512, 1024) for batch in (1, 4, 24)]
 STACK_LAYERS = 3
+ROUNDS_INPUT = "`int8_input=True`"
 
 
 def draw(cell: str, shape: Shape) -> tuple[np.ndarray, Any, Any]:
@@ -73,7 +76,7 @@ def onnx_runtime(name: str, model: Any, feeds: dict[str, np.ndarray]) -> Runners
 
 def in_float32(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
     peers = onnx_runtime("ONNX Runtime", onnx_layers.model(weights), onnx_layers.feeds(x, carry))
-    return {"Stream": streamed(cell, x, weights, carry), **peers}
+    return {"jaxlstm": streamed(cell, x, weights, carry), **peers}
 
 
 def in_int8(run: Callable[..., Any], cell: str, x: Any, weights: Any, carry: Any) -> Runners:
@@ -81,7 +84,7 @@ def in_int8(run: Callable[..., Any], cell: str, x: Any, weights: Any, carry: Any
     peer = "ONNX Runtime's float32" if cell == "gru" else "ONNX Runtime's int8"
     return {
         "jaxlstm": run(cell, x, jaxlstm.quantize(weights), carry),
-        "int8_input=True": run(cell, x, jaxlstm.quantize(weights, int8_input=True), carry),
+        ROUNDS_INPUT: run(cell, x, jaxlstm.quantize(weights, int8_input=True), carry),
         **onnx_runtime(peer, model, onnx_layers.feeds(x, carry)),
     }
 
@@ -100,9 +103,9 @@ def in_a_stack(cell: str, x: Any, weights: Any, _: Any) -> Runners:
         return jitted(lambda x, state: nnx.merge(graph, state)(x, return_carry=True), x, state)
 
     return {
-        "int8": runner(jaxlstm.nnx.quantize(floats)),
-        "int8_input=True": runner(jaxlstm.nnx.quantize(floats, int8_input=True)),
-        "float32": runner(floats),
+        "jaxlstm": runner(jaxlstm.nnx.quantize(floats)),
+        ROUNDS_INPUT: runner(jaxlstm.nnx.quantize(floats, int8_input=True)),
+        "Our float32": runner(floats),
     }
 
 
@@ -134,78 +137,75 @@ def in_a_scan(cell: str, x: Any, weights: Any, carry: Any) -> Runners:
     }
 
 
-SUITES: dict[str, tuple[Callable[..., Runners], Sequence[Shape]]] = {
-    "small": (in_float32, SMALL_SHAPES),
-    "float32": (in_float32, SHORT_SHAPES),
-    "scan": (in_a_scan, SCAN_SHAPES),
-    "int8-short": (functools.partial(in_int8, streamed), SHORT_SHAPES),
-    "int8-standard": (functools.partial(in_int8, ours), STANDARD_SHAPES),
-    "int8-stack": (in_a_stack, STANDARD_SHAPES),
-}
+def time_against_the_faster(runners: Runners, rounds: int) -> dict[str, list[float]]:
+    seconds = timing.interleave(runners, rounds)
+    if alone := seconds.pop(ON_ONE_THREAD, None):
+        *_, peer = seconds
+        seconds[peer] = min(seconds[peer], alone, key=statistics.median)
+    return seconds
 
 
-def time_against_the_faster(runners: Runners, rounds: int) -> dict[str, timing.Timing]:
-    times = timing.interleave(runners, rounds)
-    if alone := times.pop(ON_ONE_THREAD, None):
-        *_, peer = times
-        times[peer] = min(times[peer], alone, key=lambda time: time.milliseconds)
-    return times
-
-
-def run_whole_model(rounds: int) -> None:
+def whole_model(options: argparse.Namespace) -> Iterator[Row]:
     stream, frames, model, feeds = serving_model.build()
-    runners = {"Stream": lambda: stream(frames), **onnx_runtime("ONNX Runtime", model, feeds)}
+    runners = {"jaxlstm": lambda: stream(frames), **onnx_runtime("ONNX Runtime", model, feeds)}
     expected, *others = (run() for run in runners.values())
-    if not (error := max(timing.relative_error(y, expected) for y in others)) < 1e-4:
-        raise SystemExit(f"the whole models differ by {error:.2g}")
-    print("\nmodel\n")
-    timing.Table("Model").add(["examples/stream.py"], time_against_the_faster(runners, rounds))
+    timing.check("The whole model", others, [expected] * len(others), 1e-4)
+    seconds = time_against_the_faster(runners, options.rounds)
+    yield Row("The example's whole model", {"T": 1, "B": 1}, seconds)
 
 
-def run_suite(suite: str, cell: str, shapes: Sequence[Shape] | None, rounds: int) -> None:
-    build, usual_shapes = SUITES[suite]
-    print(f"\n{suite}, {cell}\n")
-    table, speed_ups = timing.Table("T, B, D, H"), collections.defaultdict(list)
-    for shape in shapes or usual_shapes:
-        args = draw(cell, shape)
+def measure(
+    work: str, build: Callable[..., Runners], shapes: Sequence[Shape], options: argparse.Namespace
+) -> Iterator[Row]:
+    """`work` has a place for the cell's name."""
+    for cell, shape in itertools.product(("lstm", "gru"), options.shape or shapes):
+        args, label = draw(cell, shape), work.format(cell.upper())
         runners = build(cell, *args)
         *candidates, peer = (name for name in runners if name != ON_ONE_THREAD)
         if build in (in_a_scan, in_a_stack):
             expected = runners[peer]()
         else:
             expected = ours(cell, *args, implementation="xla")()
+        tolerance = 0.05 if ROUNDS_INPUT in runners else 1e-4
         for name, run in runners.items():
-            error = timing.relative_error(np.reshape(run(), expected.shape), expected)
-            if not error < (0.05 if suite.startswith("int8") else 1e-4):
-                raise SystemExit(f"{name} is off by {error:.2g} at {shape}")
-        times = time_against_the_faster(runners, rounds)
-        table.add([", ".join(map(str, shape))], times)
+            y = np.reshape(run(), expected.shape)
+            timing.check(f"{label} on {name} at {shape}", y, expected, tolerance)
+        seconds = time_against_the_faster(runners, options.rounds)
         for name in candidates:
-            speed_ups[name].append(times[peer].milliseconds / times[name].milliseconds)
-    print()
-    for name, ratios in speed_ups.items():
-        mean = statistics.geometric_mean(ratios)
-        print(f"{name} against {peer}: geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
+            yield Row(
+                f"{label}, {name}" if name == ROUNDS_INPUT else label,
+                timing.named("T B D H", shape),
+                {name: seconds[name], peer: seconds[peer]},
+            )
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--suites", nargs="+", choices=[*SUITES, "model"], default=[*SUITES, "model"])
-    add("--cells", nargs="+", choices=("lstm", "gru"), default=["lstm", "gru"])
-    add("--shape", nargs=4, type=int, action="append", metavar=("T", "B", "D", "H"))
-    add("--rounds", type=int, default=5)
-    args = parser.parse_args(argv)
-    if args.rounds < 2:
-        parser.error("argument --rounds: must be at least 2")
-    print(f"{timing.machine()}, {jaxlstm.features().instruction_set}")
-    for suite in args.suites:
-        if suite == "model":
-            run_whole_model(args.rounds)
-            continue
-        for cell in args.cells:
-            run_suite(suite, cell, args.shape, args.rounds)
+def single_steps(rows: Sequence[Row]) -> list[layouts.Line]:
+    lines = [{"Step": row.work} | layouts.in_full(row) for row in rows]
+    return [{k: text for k, text in line.items() if k not in ("T", "B", "D")} for line in lines]
 
+
+PARTS = {
+    name: functools.partial(measure, *settings)
+    for name, settings in {
+        "small": ("{}", in_float32, SMALL_SHAPES),
+        "float32": ("{}, short calls of a `Stream`", in_float32, SHORT_SHAPES),
+        "scan": ("{}, steps inside `lax.scan`", in_a_scan, SCAN_SHAPES),
+        "int8_short": (
+            "{}, short calls of a `Stream`",
+            functools.partial(in_int8, streamed),
+            SHORT_SHAPES,
+        ),
+        "int8_long": ("{}, long calls", functools.partial(in_int8, ours), STANDARD_SHAPES),
+        "int8_stack": ("{}, long calls of three layers", in_a_stack, STANDARD_SHAPES[1::2]),
+    }.items()
+} | {"model": whole_model}
+TABLES = {
+    "stream": report.Table(["small", "model"], single_steps),
+    "serving-float32": report.Table(["float32", "scan"], layouts.each_work),
+    "serving-int8": report.Table(["int8_short", "int8_long", "int8_stack"], layouts.each_work),
+}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", nargs=4, type=int, action="append", metavar=("T", "B", "D", "H"))
+    report.main(parser, PARTS, TABLES, rounds=3, shape=[(3, 2, 20, 24)])

@@ -1,19 +1,23 @@
-"""Times the softmax family against jax.nn, Optax, PyTorch and a plain copy."""
+"""Times the softmax family against jax.nn, Optax and PyTorch."""
 
 import argparse
-import importlib.util
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import layouts
 import numpy as np
 import optax
+import report
 import timing
+from timing import Row
 
 import jaxlstm
 
 SHAPES = [(32768, 100), (4096, 1000), (700, 10_000), (256, 50_257), (64, 128_000)]
+WIDE_CLASSES = 10_000  # and more
 WORK = ("softmax", "log_softmax", "cross_entropy")
 DTYPES = ("float16", "bfloat16", "float32")
 Runner = Callable[[], Any]
@@ -45,53 +49,52 @@ def pytorch(work: str, x: np.ndarray, labels: np.ndarray) -> Runner:
     return run
 
 
-def measure(work: str, dtype: str, shape: tuple[int, int], rounds: int) -> dict[str, timing.Timing]:
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
-    labels = rng.integers(0, shape[1], shape[0], np.int32)
+def measure(work: str, options: argparse.Namespace) -> Iterator[Row]:
     if work == "cross_entropy":
-        args: tuple[np.ndarray, ...] = x, labels
         ours = gradient_of(jaxlstm.cross_entropy)
         theirs = gradient_of(optax.softmax_cross_entropy_with_integer_labels)
     else:
-        args, ours, theirs = (x,), getattr(jaxlstm, work), getattr(jax.nn, work)
-    runners = {"auto": timing.jitted(ours, *args), "XLA": timing.jitted(theirs, *args)}
-    if importlib.util.find_spec("torch"):
-        runners["PyTorch"] = pytorch(work, x, labels)
+        ours, theirs = getattr(jaxlstm, work), getattr(jax.nn, work)
+    rng, exact = np.random.default_rng(0), jax.jit(theirs)
+    for shape in options.shape or SHAPES:
+        logits = rng.standard_normal(shape, np.float32)
+        labels = rng.integers(0, shape[1], shape[0], np.int32)
+        for dtype in options.dtype:
+            x = logits.astype(jnp.dtype(dtype))
+            args = (x, labels) if work == "cross_entropy" else (x,)
+            programs = {"jaxlstm": (ours, args), "plain JAX": (theirs, args)}
+            runners, memory = timing.compile_together(programs)
+            runners["PyTorch"] = pytorch(work, x, labels)
+            expected = exact(x.astype(np.float32), *args[1:])
+            # Plain JAX is not checked, because its 16-bit sums overflow or stall on wide rows.
+            for name in "jaxlstm", "PyTorch":
+                label, tolerance = f"{name} in {dtype} at {shape}", 16 * float(jnp.finfo(dtype).eps)
+                timing.check(label, runners[name](), expected, tolerance)
+            seconds = timing.interleave(runners, options.rounds)
+            yield Row(f"`{work}`, {dtype}", timing.named("rows V", shape), seconds, memory)
 
-    expected = theirs(x.astype(np.float32), *args[1:])
-    for name in runners:
-        # XLA's own 16-bit sums overflow or stall on wide rows, so its result is reported only.
-        error = timing.relative_error(runners[name](), expected)
-        if not error <= 16 * float(jnp.finfo(x.dtype).eps):
-            if name != "XLA":
-                raise SystemExit(f"{name} is off by {error:.1e} in {work} of {dtype} {shape}")
-            print(f"(XLA is off by {error:.1e} in the next row)")
-    return timing.interleave(runners | {"copy": timing.jitted(jnp.negative, x)}, rounds)
+
+def layout(rows: Sequence[Row]) -> list[layouts.Line]:
+    def width(row: Row) -> str:
+        return "Wide" if row.sizes["V"] >= WIDE_CLASSES else "Narrow"
+
+    return [
+        {"Work": work}
+        | {
+            f"{name}, against {peer}": layouts.speed_ups(of_width, peer)
+            for name, of_width in layouts.grouped(group, width).items()
+            for peer in of_width[0].peers
+        }
+        | layouts.memory(group)
+        for work, group in layouts.grouped(rows, lambda row: row.work).items()
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add(
-        "--shape", nargs=2, type=int, action="append", metavar=("ROWS", "V"), help="may be repeated"
-    )
-    add("--work", nargs="+", choices=WORK, default=WORK)
-    add("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
-    add("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    print(
-        timing.machine(), "\nMedian ms; cross_entropy is with its gradient, and its XLA is Optax\n"
-    )
-    table = timing.Table("work", "type", "rows x V")
-    for work in args.work:
-        for dtype in args.dtype:
-            for rows, width in args.shape or SHAPES:
-                table.add(
-                    [work, dtype, f"{rows} x {width}"],
-                    measure(work, dtype, (rows, width), args.rounds),
-                )
-
+PARTS = {work: functools.partial(measure, work) for work in WORK}
+TABLES = {"softmax": report.Table(WORK, layout)}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("ROWS", "V"))
+    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
+    report.main(parser, PARTS, TABLES, rounds=3, shape=[(3, 50)])

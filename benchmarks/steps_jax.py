@@ -38,9 +38,6 @@ class Ours:
 
 
 class Flax:
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-
     def lstm(self, weights: Tree, x: jax.Array, **masking: jax.Array) -> jax.Array:
         cells = [self._cell(weights[name]) for name in sorted(weights)]
         if "reset" in masking:
@@ -55,8 +52,7 @@ class Flax:
         return x
 
     def mean_loss(self, output: Tree, y: jax.Array, labels: jax.Array) -> jax.Array:
-        y, kernel = y.astype(self.dtype), output["kernel"].astype(self.dtype)
-        logits = jnp.matmul(y, kernel, preferred_element_type=jnp.float32) + output["bias"]
+        logits = y @ output["kernel"] + output["bias"]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return losses.mean(where=labels != steps_work.PADDING)
 
@@ -65,9 +61,7 @@ class Flax:
 
     def _cell(self, layer: Tree) -> nnx.OptimizedLSTMCell:
         sizes = len(layer["kernel"]), len(layer["recurrent_kernel"])
-        cell = nnx.eval_shape(
-            lambda: nnx.OptimizedLSTMCell(*sizes, dtype=self.dtype, rngs=nnx.Rngs(0))
-        )
+        cell = nnx.eval_shape(lambda: nnx.OptimizedLSTMCell(*sizes, rngs=nnx.Rngs(0)))
         cell.dense_i.kernel = nnx.Param(layer["kernel"])
         cell.dense_h.kernel = nnx.Param(layer["recurrent_kernel"])
         cell.dense_h.bias = nnx.Param(layer["bias"])

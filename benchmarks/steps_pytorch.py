@@ -26,8 +26,8 @@ def lstm(layers: dict[str, Any], is_cell: bool) -> nn.Module:
     module = nn.LSTMCell(*sizes) if is_cell else nn.LSTM(*sizes, **stack)
     values = (
         torch.tensor(value)
-        for _, own in sorted(layers.items())
-        for value in (own["kernel"].T, own["recurrent_kernel"].T, own["bias"], 0 * own["bias"])
+        for _, w in sorted(layers.items())
+        for value in (w["kernel"].T, w["recurrent_kernel"].T, w["bias"], 0 * w["bias"])
     )
     module.load_state_dict(dict(zip(module.state_dict(), values, strict=True)))
     for name, parameter in module.named_parameters():  # the others have only one bias to train
@@ -71,27 +71,26 @@ def ppo(model: nn.ModuleDict, batch: Batch) -> torch.Tensor:
     return (steps_work.VALUE_WEIGHT * error - gain - steps_work.ENTROPY_WEIGHT * entropy).mean()
 
 
-def trainer(work: steps_work.Work, dtype: str) -> Callable[[], float]:
+def trainer(work: steps_work.Work) -> Callable[[], float]:
     """Each call takes a step, and returns the loss from before it."""
     torch.set_num_threads(timing.cores())
     device = "cuda" if timing.on_gpu() else "cpu"
     loss_of = {"words": words, "tagger": tagger, "ppo": ppo}[work.model]
     model = nn.ModuleDict()
-    for name, own in work.weights.items():
+    for name, weights in work.weights.items():
         if name == "embedding":
-            model[name] = nn.Embedding.from_pretrained(torch.tensor(own), freeze=False)
+            model[name] = nn.Embedding.from_pretrained(torch.tensor(weights), freeze=False)
         else:
-            model[name] = lstm(own, is_cell=work.model == "ppo") if name == "lstm" else dense(own)
-    parameters = [own for own in model.to(device).parameters() if own.requires_grad]
+            model[name] = lstm(weights, work.model == "ppo") if name == "lstm" else dense(weights)
+    parameters = [p for p in model.to(device).parameters() if p.requires_grad]
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[work.optimizer]
     optimizer = kind(parameters, work.learning_rate, fused=True)
     batch = {name: torch.tensor(value, device=device) for name, value in work.batch.items()}
-    batch = {name: own.long() if own.dtype == torch.int32 else own for name, own in batch.items()}
+    batch = {name: a.long() if a.dtype == torch.int32 else a for name, a in batch.items()}
 
     def run() -> float:
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = loss_of(model, batch)
+        loss = loss_of(model, batch)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, steps_work.LARGEST_NORM)
         optimizer.step()

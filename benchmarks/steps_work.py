@@ -15,7 +15,7 @@ class Work:
     """Kernels are [inputs, outputs], and each LSTM layer has the names of `jaxlstm.linen.LSTM`."""
 
     model: str  # the name of its loss, in steps_jax.py and steps_pytorch.py
-    sizes: str
+    sizes: dict[str, int]
     weights: dict[str, Any]
     batch: dict[str, np.ndarray]
     optimizer: str  # "sgd" or "adam"
@@ -31,7 +31,7 @@ def word_model(words: int, hidden: int, batch: int, steps: int) -> Work:
         "output": _dense(rng, hidden, words),
     }
     text = (rng.zipf(1.2, (batch, steps + 1)) % words).astype(np.int32)
-    sizes = f"V = {words}, H = {hidden}, B = {batch}, T = {steps}"
+    sizes = {"V": words, "H": hidden, "B": batch, "T": steps}
     return Work("words", sizes, weights, {"words": text[:, :-1], "labels": text[:, 1:]}, "sgd", 0.1)
 
 
@@ -47,7 +47,7 @@ def tagger(words: int, tags: int, hidden: int, batch: int, steps: int) -> Work:
     lengths = rng.permutation(np.linspace(1, steps, batch).astype(np.int32))
     labels = np.where(np.arange(steps) < lengths[:, None], text % tags, PADDING).astype(np.int32)
     data = {"words": text, "labels": labels, "lengths": lengths}
-    sizes = f"V = {words}, H = {hidden}, B = {batch}, T = {steps}"
+    sizes = {"V": words, "H": hidden, "B": batch, "T": steps}
     return Work("tagger", sizes, weights, data, "adam", 1e-3)
 
 
@@ -68,7 +68,7 @@ def ppo(features: int, actions: int, hidden: int, batch: int, steps: int) -> Wor
         "advantages": rng.standard_normal(shape, np.float32),
         "returns": 1 + rng.standard_normal(shape, np.float32),
     }
-    return Work("ppo", f"H = {hidden}, B = {batch}, T = {steps}", weights, data, "adam", 1e-3)
+    return Work("ppo", {"H": hidden, "B": batch, "T": steps}, weights, data, "adam", 1e-3)
 
 
 def _uniform(rng: np.random.Generator, *shape: int) -> np.ndarray:

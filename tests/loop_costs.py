@@ -1,6 +1,6 @@
 """What training costs on an H100 when `auto` takes no kernel, by XLA's compiled program.
 
-As a script, it prints the table of docs/gpu.md. It needs no card, and runs nothing.
+As a script, it prints the table of docs/cuda-kernels.md. It needs no card, and runs nothing.
 """
 
 import contextlib

@@ -94,7 +94,7 @@ def test_the_model_counts_launches_and_memory(module):
     index = module.kernels.index("fast-staged")
     assert staged(2).launches == 128
     assert staged(2).microseconds > staged(1000).microseconds + 128 * 2  # a launch takes over 2 µs
-    floor = 2**16 * 64 * 44 / 3e6  # the bytes that docs/gpu.md counts, at 3 TB/s
+    floor = 2**16 * 64 * 44 / 3e6  # the bytes that docs/cuda-kernels.md counts, at 3 TB/s
     for index, name in enumerate(module.kernels):
         if plan := plan_for(module, "H100", 1, 2**16, 64, 2, True, forced=index):
             assert min(plan.microseconds, plan.lean_loop_microseconds) >= floor, name

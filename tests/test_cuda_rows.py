@@ -382,7 +382,7 @@ def share(kernel):
 
 
 def budget(kernel):
-    """Instructions for each element: 16, but for these. docs/softmax.md has the reasons."""
+    """Instructions for each element: 16, but for these. docs/cuda-kernels.md has the reasons."""
     if kernel.layout == "short":
         return 50 if is_masked(kernel) else 45
     if is_masked(kernel):

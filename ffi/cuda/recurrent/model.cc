@@ -9,8 +9,8 @@
 namespace jaxlstm::cuda::model {
 namespace {
 
-// Everything in this block is an assumption, and docs/gpu.md lists the main ones. Times are in
-// microseconds, and rates are for one multiprocessor in one microsecond.
+// Everything in this block is an assumption, and docs/cuda-kernels.md lists the main ones. Times
+// are in microseconds, and rates are for one multiprocessor in one microsecond.
 constexpr double kCycles = 1980;
 constexpr double kMemoryBytes = 3e6 / 132;
 constexpr double kCacheBytes = 4e6 / 132;         // from L2, while all the others read too
