@@ -65,7 +65,7 @@ def test_drawn_loops_and_streams_are_clean(tmp_path):
     files = [TESTS / f"test_{name}.py" for name in ("loop_properties", "loop_functions", "stream")]
     count = os.environ.get("JAXLSTM_LOOPS", "2000")
     result = python(
-        *("-m", "pytest", "-q", *files, "-k", "not fork"),
+        *("-m", "pytest", "-q", "-n", "auto", *files, "-k", "not fork"),
         package=tmp_path,
         timeout=20_000,
         JAXLSTM_LOOPS=count,
