@@ -33,6 +33,7 @@ struct Product {
   float* const* c;     // [rows]
   int64_t c_offset;
   bool accumulate;
+  const float* next;  // what is read after this product; up to a panel's size is prefetched
 };
 
 struct GemmKernels {

@@ -1,4 +1,4 @@
-// Copies between users' arrays and the operands that the products read.
+// Copies between users' arrays and the operands that the products read, laid out as in kernels.h.
 #pragma once
 
 #include "cpu/simd/isa/transpose.h"

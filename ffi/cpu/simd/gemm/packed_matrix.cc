@@ -9,6 +9,9 @@ namespace {
 // prefetched by hand. More can then be read side by side, which makes the writes longer runs.
 constexpr int64_t kGroupedPackRows = 2 * kPackRows;
 
+// A left operand of up to this many words stays in a core's cache while the panels stream past.
+constexpr int64_t kCachedWords = 1 << 16;
+
 }  // namespace
 
 PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& layout)
@@ -16,25 +19,26 @@ PackedMatrix::PackedMatrix(const GemmKernels& gemm, Type type, const Layout& lay
       type_(type),
       layout_(layout),
       per_word_(gemm.PerWord(type)),
+      words_(CeilDiv(layout.depth, per_word_)),
+      blocks_(CeilDiv(words_, kDepthBlock)),
       vectors_(CeilDiv(layout.columns, gemm.lanes)),
       parts_(std::min<int64_t>(layout.threads, CeilDiv(vectors_, layout.granule))),
-      data_(CeilDiv(layout.depth, per_word_) * vectors_ * gemm.lanes) {
+      is_by_strip_(layout.rows * words_ <= kCachedWords),
+      data_(words_ * vectors_ * gemm.lanes) {
   // With few rows, only the widest tile has enough sums to keep the multipliers busy.
   const int widest = layout.rows < gemm.tile_rows ? kMostTileVectors : gemm.tile_vectors;
-  const int64_t words = CeilDiv(layout.depth, per_word_), blocks = CeilDiv(words, kDepthBlock);
   float* data = data_.data();
   for (int64_t part = 0; part < parts_; ++part) {
     first_panel_.push_back(panels_.size());
     first_column_.push_back(FirstVector(part) * gemm.lanes);
     const int64_t first = FirstVector(part), vectors = FirstVector(part + 1) - first;
-    const int64_t across = CeilDiv(vectors, widest);
-    for (int64_t block = 0; block < blocks; ++block) {
-      for (int64_t i = 0; i < across; ++i) {
-        const Range panel = Part(vectors, across, i), depth = Part(words, blocks, block);
-        const int64_t begin = (first + panel.begin) * gemm.lanes, width = panel.size() * gemm.lanes;
-        panels_.push_back({depth, {begin, std::min(begin + width, layout.columns)}, width, data});
-        data += depth.size() * width;
-      }
+    const int64_t strips = CeilDiv(vectors, widest);
+    for (int64_t i = 0; i < strips * blocks_; ++i) {
+      const Range strip = Part(vectors, strips, is_by_strip_ ? i / blocks_ : i % strips);
+      const Range depth = Part(words_, blocks_, is_by_strip_ ? i % blocks_ : i / strips);
+      const int64_t begin = (first + strip.begin) * gemm.lanes, width = strip.size() * gemm.lanes;
+      panels_.push_back({depth, {begin, std::min(begin + width, layout.columns)}, width, data});
+      data += depth.size() * width;
     }
   }
   first_panel_.push_back(panels_.size());
@@ -64,17 +68,18 @@ void PackedMatrix::PackWindow(const void* window, int64_t stride, bool is_transp
 }
 
 void PackedMatrix::PackParts(const Source& source, Range parts) {
-  const Panel* const end = panels_.data() + first_panel_[parts.end];
-  for (const Panel* first = panels_.data() + first_panel_[parts.begin]; first != end;) {
-    const auto is_deeper = [&](const Panel& p) { return p.words.begin != first->words.begin; };
-    const Panel* const last = std::find_if(first, end, is_deeper);
-    PackBlock(source, first, last);
-    first = last;
+  for (int64_t part = parts.begin; part < parts.end; ++part) {
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const int64_t strips = (first_panel_[part + 1] - first_panel_[part]) / blocks_;
+      const Panel* const first = &panels_[first_panel_[part] + block * (is_by_strip_ ? 1 : strips)];
+      PackBlock(source, first, strips, /*apart=*/is_by_strip_ ? blocks_ : 1);
+    }
   }
 }
 
 // A few rows at a time go to all the panels of one block of depth, so that whole pages are read.
-void PackedMatrix::PackBlock(const Source& source, const Panel* first, const Panel* last) const {
+void PackedMatrix::PackBlock(const Source& source, const Panel* first, int64_t strips,
+                             int64_t apart) const {
   const Range words = first->words;
   const int64_t at_once = source.groups == 1 ? kPackRows : kGroupedPackRows;
   for (int64_t word = words.begin; word < words.end; word += at_once) {
@@ -83,9 +88,9 @@ void PackedMatrix::PackBlock(const Source& source, const Panel* first, const Pan
     for (int64_t k = depth.begin; k < depth.end; ++k) {
       rows[k - depth.begin] = Offset(source.matrix, type_, k * source.stride);
     }
-    for (const Panel* panel = first; panel != last; ++panel) {
-      PackRows(source, rows, depth.size(), *panel,
-               panel->data + (word - words.begin) * panel->width);
+    for (int64_t strip = 0; strip < strips; ++strip) {
+      const Panel& panel = first[strip * apart];
+      PackRows(source, rows, depth.size(), panel, panel.data + (word - words.begin) * panel.width);
     }
   }
 }
@@ -120,12 +125,17 @@ void PackedMatrix::PackTransposedParts(const void* matrix, int64_t stride, Range
 }
 
 void PackedMatrix::Multiply(const float* const* a, float* const* c, int64_t rows, Range parts,
-                            bool accumulate) const {
-  for (int64_t i = first_panel_[parts.begin]; i < first_panel_[parts.end]; ++i) {
+                            bool accumulate, bool from_the_end) const {
+  const int64_t first = first_panel_[parts.begin], end = first_panel_[parts.end];
+  const bool goes_back = from_the_end && is_by_strip_;
+  for (int64_t i = goes_back ? end - blocks_ : first, left = end - first; left > 0; --left) {
     const Panel& panel = panels_[i];
+    // The blocks of a strip are always added in the same order.
+    i += goes_back && panel.words.end == words_ ? 1 - 2 * blocks_ : 1;
+    const float* const next = left > 1 ? panels_[i].data : panel.data;
     gemm_.multiply(type_, {rows, panel.words.size(), panel.columns.size(), a, panel.words.begin,
                            /*a_is_blocked=*/false, panel.data, c, panel.columns.begin,
-                           accumulate || panel.words.begin > 0});
+                           accumulate || panel.words.begin > 0, next});
   }
 }
 

@@ -1,8 +1,12 @@
 // The right operand of a product, copied into the order in which the tiles read it.
 //
 // The columns are cut into a *part* for each thread, so that each core keeps its own weights in its
-// cache. Each part is cut into blocks of depth, and each block into *panels* as wide as a tile. A
-// panel is contiguous, and the next one to be used follows it.
+// cache. Each part is cut into *strips* of columns as wide as a tile, and into blocks of depth. One
+// block of one strip is a *panel*, which is contiguous. The panels lie in the order of their use:
+//
+// - For many rows, block by block, so that the rows' share of one block stays in the cache.
+// - For few rows, which stay there whole, strip by strip. Strips do not depend on each other, so a
+//   recurrence can take them to and fro, and start each step on those that are still in the cache.
 #pragma once
 
 #include <vector>
@@ -42,8 +46,9 @@ class PackedMatrix {
   void PackWindow(const void* window, int64_t stride, bool is_transposed);
 
   // c[r][the columns of the parts] = (or +=) a[r] times those parts, for r < rows.
-  void Multiply(const float* const* a, float* const* c, int64_t rows, Range parts,
-                bool accumulate) const;
+  // `from_the_end` is a hint to take the strips in reverse, which changes no result.
+  void Multiply(const float* const* a, float* const* c, int64_t rows, Range parts, bool accumulate,
+                bool from_the_end = false) const;
 
  private:
   struct Panel {
@@ -62,14 +67,15 @@ class PackedMatrix {
   Range Elements(Range words) const;
   void PackParts(const Source& source, Range parts);
   void PackTransposedParts(const void* matrix, int64_t stride, Range parts);
-  void PackBlock(const Source& source, const Panel* first, const Panel* last) const;
+  void PackBlock(const Source& source, const Panel* first, int64_t strips, int64_t apart) const;
   void PackRows(const Source& source, const void* const* rows, int64_t count, const Panel& panel,
                 float* to) const;
 
   const GemmKernels& gemm_;
   const Type type_;
   const Layout layout_;
-  const int64_t per_word_, vectors_, parts_;
+  const int64_t per_word_, words_, blocks_, vectors_, parts_;
+  const bool is_by_strip_;
   const Scratch data_;
   std::vector<Panel> panels_;
   std::vector<int64_t> first_panel_, first_column_;  // of each part, and then the end

@@ -1,5 +1,8 @@
 // The innermost loop of every matrix product: a tile of sums that stays in registers, while a panel
 // of the right operand and a few rows of the left one stream past it.
+//
+// The panel is [depth, vectors, lanes], so it is read as one run. Each left row is found through a
+// pointer and read a word at a time, so it needs no packing, and the rows need not be neighbours.
 #pragma once
 
 #include "cpu/simd/gemm/kernels.h"
@@ -105,18 +108,29 @@ JAXLSTM_IN_ORDER void Tile(const Product& p, int64_t row, Ahead ahead) {
     }
   }
 
-  const bool accumulate = p.accumulate;
-  const int last_lanes = p.columns - (kVectors - 1) * kLanes;
+  // Every load comes before the first store, since one that follows a store may wait for it.
+  float* c[kRows];
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-    float* c = p.c[row + r] + p.c_offset;
+  for (int r = 0; r < kRows; ++r) c[r] = p.c[row + r] + p.c_offset;
+  const auto write = [&](bool accumulate, int last_lanes) JAXLSTM_LAMBDA {
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const int lanes = v + 1 < kVectors ? kLanes : last_lanes;
-      const Vec before = accumulate ? Load(c, v * kLanes, lanes) : Vec{};
-      Store(before + sums[r][v], c, v * kLanes, lanes);
+      for (int v = 0; v < kVectors; ++v) {
+        const int lanes = v + 1 < kVectors ? kLanes : last_lanes;
+        sums[r][v] = (accumulate ? Load(c[r], v * kLanes, lanes) : Vec{}) + sums[r][v];
+      }
     }
-  }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        Store(sums[r][v], c[r], v * kLanes, v + 1 < kVectors ? kLanes : last_lanes);
+    }
+  };
+  const int last_lanes = p.columns - (kVectors - 1) * kLanes;
+  if (last_lanes != kLanes) return write(p.accumulate, last_lanes);
+  p.accumulate ? write(true, kLanes) : write(false, kLanes);
 }
 
 using TileFunction = void (*)(const Product&, int64_t, Ahead);
@@ -136,7 +150,7 @@ void Tiles(const Product& p) {
     if (p.columns <= kWidth - kLanes) return Tiles<Operand, kStep, kVectors - 1>(p);
   }
   if (p.rows <= MostRows(kVectors)) {  // the same as below, but without its slow divisions
-    const Ahead ahead{p.panel + kWidth * p.depth, Least(kLineFloats, kWidth)};
+    const Ahead ahead{p.next, Least(kLineFloats, kWidth)};
     return TileOf<Operand, kStep, kVectors>(p.rows)(p, 0, ahead);
   }
   // Tiles of nearly equal height, because a last tile of one row would be bound by its loads.
@@ -145,12 +159,11 @@ void Tiles(const Product& p) {
   const int64_t taller = p.rows % tiles;
   const TileFunction functions[] = {TileOf<Operand, kStep, kVectors>(height),
                                     TileOf<Operand, kStep, kVectors>(height + 1)};
-  // Panels lie in the order of use, so what follows this one is needed next. The tiles each fetch
-  // a part of it, at an even pace.
+  // The tiles each fetch a part of what is needed next, at an even pace.
   const int64_t stride = Least<int64_t>(kLineFloats, (kWidth + tiles - 1) / tiles);
   for (int64_t tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
     const int64_t done = tile * stride;
-    const Ahead ahead{p.panel + (kWidth + done) * p.depth, stride};
+    const Ahead ahead{p.next + done * p.depth, stride};
     functions[tile < taller](p, row, done < kWidth ? ahead : Ahead{p.panel, 0});
   }
 }

@@ -23,7 +23,29 @@ int64_t CountBlocks(const std::vector<WeightGradient::Weight>& weights, int lane
   return blocks;
 }
 
+// The inputs pass a band in *turns*. A few that are left over, such as a bias, would be bound by
+// their loads if they went alone, so they join the last turn.
+int64_t CountTurns(Range inputs) {
+  return std::max<int64_t>((inputs.size() + kInputsAtOnce / 2) / kInputsAtOnce, inputs.size() > 0);
+}
+
+Range InputsOfTurn(Range inputs, int64_t turn) {
+  const int64_t first = inputs.begin + turn * kInputsAtOnce;
+  return {first, turn + 1 < CountTurns(inputs) ? first + kInputsAtOnce : inputs.end};
+}
+
 }  // namespace
+
+struct WeightGradient::Band {
+  struct Panel {
+    Range columns;
+    int64_t width;      // the columns, rounded up to whole vectors
+    const float* data;  // [words, width]
+  };
+  Range words;
+  int64_t count;
+  Panel panels[kBandPanels];
+};
 
 // Each block of depth reads and writes all the gradients. A panel of 16 lanes does not fit the
 // nearest cache even at kDepthBlock, so it loses nothing by being deeper.
@@ -42,7 +64,7 @@ WeightGradient::WeightGradient(const GemmKernels& gemm, Type type,
       ones_(most_rows, &one_),
       blocks_(CountBlocks(weights, gemm.lanes), most_rows * gemm.lanes),
       bands_(threads, std::min(most_rows, MostDepth(gemm)) * kBandPanels * PanelWidth(gemm)),
-      is_taken_(CountBands(CeilDiv(columns, PanelWidth(gemm)), threads)) {
+      turns_taken_(CountBands(CeilDiv(columns, PanelWidth(gemm)), threads)) {
   const float one = 1;
   gemm.narrow(type, &one, 1, &one_);
   int64_t first_block = 0;
@@ -60,9 +82,9 @@ WeightGradient::WeightGradient(const GemmKernels& gemm, Type type,
 
 void WeightGradient::Gather(int64_t rows, int thread) {
   const int64_t lanes = gemm_.lanes;
-  const Range bands = Part(is_taken_.size(), threads_, thread);
+  const Range bands = Part(turns_taken_.size(), threads_, thread);
   for (int64_t i = bands.begin; i < bands.end; ++i) {
-    is_taken_[i].store(false, std::memory_order_relaxed);
+    turns_taken_[i].value.store(0, std::memory_order_relaxed);
   }
   const Range groups = Part(CeilDiv(rows, kPackRows), threads_, thread);
   for (int64_t n = groups.begin * kPackRows; n < groups.end * kPackRows; n += kPackRows) {
@@ -80,70 +102,98 @@ void WeightGradient::Gather(int64_t rows, int thread) {
 void WeightGradient::Add(int64_t rows, bool accumulate, int thread) {
   if (out_.empty()) return;
   const int64_t width = PanelWidth(gemm_), panels = CeilDiv(columns_, width);
-  const int64_t bands = is_taken_.size();
-  const Share share = ShareOf(bands, left_.size(), threads_, thread);
-  const auto add = [&](int64_t band) {
+  const int64_t bands = turns_taken_.size(), words = CeilDiv(rows, gemm_.PerWord(type_));
+  const auto columns_of = [&](int64_t band) {
     const Range some = Part(panels, bands, band);
-    const Range columns{some.begin * width, std::min(some.end * width, columns_)};
-    AddTo({share.rows, columns, /*offset=*/0}, rows, accumulate, thread);
+    return Range{some.begin * width, std::min(some.end * width, columns_)};
   };
-  const auto [first, end] = share.parts;
+  const auto [parts, inputs] = ShareOf(bands, left_.size(), threads_, thread);
   if (threads_ == 1 || threads_ >= bands) {
-    for (int64_t band = first; band < end; ++band) add(band);
+    for (int64_t band = parts.begin; band < parts.end; ++band) {
+      AddTo({inputs, columns_of(band), /*offset=*/0}, rows, accumulate, thread);
+    }
     return;
   }
-  // A band's sums do not depend on who forms them. So a thread that has finished its share goes on
-  // to the others', from their far ends, and a slow core holds nobody up.
+  // The sums do not depend on who forms them. So a thread that has finished its share goes on to
+  // the others', from their far ends, and a slow core holds nobody up.
   for (int64_t n = 0; n < bands; ++n) {
-    const int64_t band = first + n < end ? first + n : (end - 1 - n + bands) % bands;
-    if (!is_taken_[band].exchange(true, std::memory_order_relaxed)) add(band);
+    const int64_t band = n < parts.size() ? parts.begin + n : (parts.end - 1 - n + bands) % bands;
+    const auto take_turn = [&] {
+      return turns_taken_[band].value.fetch_add(1, std::memory_order_relaxed);
+    };
+    int64_t turn = take_turn();
+    if (words == 0 || words > MostDepth(gemm_)) {  // one thread must add its blocks, in order
+      if (turn == 0) AddTo({inputs, columns_of(band), /*offset=*/0}, rows, accumulate, thread);
+    } else if (turn < CountTurns(inputs)) {
+      const Band packed = PackBand(columns_of(band), {0, words}, rows, thread);
+      for (; turn < CountTurns(inputs); turn = take_turn()) {
+        MultiplyBand(packed, InputsOfTurn(inputs, turn), /*offset=*/0, accumulate);
+      }
+    }
   }
 }
 
 void WeightGradient::AddTo(const Window& window, int64_t rows, bool accumulate, int thread) {
-  const int64_t lanes = gemm_.lanes, vectors = CeilDiv(window.columns.size(), lanes);
-  const int64_t per_word = gemm_.PerWord(type_), words = CeilDiv(rows, per_word);
+  const auto [first, end] = window.columns;
+  const int64_t lanes = gemm_.lanes, vectors = CeilDiv(end - first, lanes);
+  const int64_t words = CeilDiv(rows, gemm_.PerWord(type_));
   const int64_t blocks = CeilDiv(words, MostDepth(gemm_));
   const int64_t panels = CeilDiv(vectors, gemm_.tile_vectors), bands = CeilDiv(panels, kBandPanels);
   for (int64_t band = 0; band < bands; ++band) {
     const Range some = Part(panels, bands, band);
+    const Range columns{first + Part(vectors, panels, some.begin).begin * lanes,
+                        std::min(first + Part(vectors, panels, some.end - 1).end * lanes, end)};
     for (int64_t block = 0; block < blocks; ++block) {
-      const Range depth = Part(words, blocks, block);
-      const int64_t first_row = depth.begin * per_word;
-      const int64_t count = std::min(depth.end * per_word, rows) - first_row;
-      const auto* const right = reinterpret_cast<const void* const*>(cotangents_ + first_row);
-      Product products[kBandPanels] = {};
-      float* packed = bands_[thread];
-      for (int64_t i = 0; i < some.size(); ++i) {
-        const Range part = Part(vectors, panels, some.begin + i);
-        const int64_t at = window.columns.begin + part.begin * lanes, width = part.size() * lanes;
-        Product& product = products[i];
-        product.depth = depth.size();
-        product.columns = std::min(width, window.columns.end - at);
-        product.a_offset = depth.begin;
-        product.a_is_blocked = true;
-        product.panel = packed;
-        product.c_offset = window.offset + at;
-        product.accumulate = accumulate || block > 0;
-        gemm_.pack_panel(gemm_.Operand(type_), right, count, at, product.columns, packed, width);
-        packed += depth.size() * width;
+      const Band packed = PackBand(columns, Part(words, blocks, block), rows, thread);
+      for (int64_t turn = 0; turn < CountTurns(window.inputs); ++turn) {
+        MultiplyBand(packed, InputsOfTurn(window.inputs, turn), window.offset,
+                     accumulate || block > 0);
       }
-      MultiplyBand(products, some.size(), window.inputs);
     }
   }
 }
 
-void WeightGradient::MultiplyBand(Product* panels, int64_t count, Range inputs) const {
-  for (int64_t first = inputs.begin, rows; first < inputs.end; first += rows) {
-    // A few that are left over, such as a bias, would be bound by their loads if they went alone.
-    rows = inputs.end - first < kInputsAtOnce * 3 / 2 ? inputs.end - first : kInputsAtOnce;
-    for (Product* product = panels; product != panels + count; ++product) {
-      product->rows = rows;
-      product->a = left_.data() + first;
-      product->c = out_.data() + first;
-      gemm_.multiply(type_, *product);
-    }
+WeightGradient::Band WeightGradient::PackBand(Range columns, Range words, int64_t rows,
+                                              int thread) const {
+  const int64_t lanes = gemm_.lanes, vectors = CeilDiv(columns.size(), lanes);
+  const int64_t per_word = gemm_.PerWord(type_), first_row = words.begin * per_word;
+  const int64_t count = std::min(words.end * per_word, rows) - first_row;
+  const auto* const right = reinterpret_cast<const void* const*>(cotangents_ + first_row);
+  Band band{words, CeilDiv(vectors, gemm_.tile_vectors), {}};
+  float* data = bands_[thread];
+  for (int64_t i = 0; i < band.count; ++i) {
+    const Range part = Part(vectors, band.count, i);
+    const int64_t at = columns.begin + part.begin * lanes, width = part.size() * lanes;
+    band.panels[i] = {{at, std::min(at + width, columns.end)}, width, data};
+    gemm_.pack_panel(gemm_.Operand(type_), right, count, at, band.panels[i].columns.size(), data,
+                     width);
+    data += words.size() * width;
   }
+  return band;
+}
+
+void WeightGradient::MultiplyBand(const Band& band, Range inputs, int64_t offset,
+                                  bool accumulate) const {
+  const int64_t first_word = std::clamp(ZeroWords(inputs), band.words.begin, band.words.end);
+  const float* const next_inputs = left_[inputs.end < int64_t(left_.size()) ? inputs.end : 0];
+  for (int64_t i = 0; i < band.count; ++i) {
+    const auto& [columns, width, data] = band.panels[i];
+    const float* const panel = data + (first_word - band.words.begin) * width;
+    const float* const next = i + 1 < band.count ? band.panels[i + 1].data : next_inputs;
+    gemm_.multiply(type_, {inputs.size(), band.words.end - first_word, columns.size(),
+                           left_.data() + inputs.begin, first_word, /*a_is_blocked=*/true, panel,
+                           out_.data() + inputs.begin, offset + columns.begin, accumulate, next});
+  }
+}
+
+int64_t WeightGradient::ZeroWords(Range inputs) const {
+  int64_t end = 0;
+  for (const Weight& weight : weights_) {
+    end += weight.width;
+    if (inputs.begin >= end) continue;
+    return weight.zero_rows && inputs.end <= end ? *weight.zero_rows / gemm_.PerWord(type_) : 0;
+  }
+  return 0;
 }
 
 void WeightGradient::Zero() {

@@ -21,13 +21,15 @@ class WeightGradient {
     float* gradient;            // [width, columns], or null if it is not wanted
     int64_t width;              // 1 for a bias
     const void* const* inputs;  // [most_rows] of [width], or null for a bias
+    // If it is given, how many of a batch's first rows are all 0, and so need not be multiplied.
+    const int64_t* zero_rows = nullptr;
   };
 
   // The most words of rows that one visit to the gradients adds. A batch of more takes several.
   static int64_t MostDepth(const GemmKernels& gemm);
 
-  // `cotangents` is [most_rows] of operands [columns]. It and each weight's `inputs` must outlive
-  // this object. The caller fills them anew for each batch.
+  // `cotangents` is [most_rows] of operands [columns]. It and what each weight points to must
+  // outlive this object. The caller fills them anew for each batch.
   WeightGradient(const GemmKernels& gemm, Type type, const std::vector<Weight>& weights,
                  const float* const* cotangents, int64_t columns, int64_t most_rows, int threads);
   WeightGradient(const WeightGradient&) = delete;
@@ -48,8 +50,13 @@ class WeightGradient {
   void Zero();
 
  private:
-  // Multiplies some of the inputs by `count` packed panels.
-  void MultiplyBand(Product* panels, int64_t count, Range inputs) const;
+  struct Band;  // some columns of some rows of the cotangents, packed
+
+  Band PackBand(Range columns, Range words, int64_t rows, int thread) const;
+  // Multiplies a few of the inputs by a band.
+  void MultiplyBand(const Band& band, Range inputs, int64_t offset, bool accumulate) const;
+  // How many of the batch's first words are 0 in all of those inputs.
+  int64_t ZeroWords(Range inputs) const;
 
   const GemmKernels& gemm_;
   const Type type_;
@@ -63,7 +70,10 @@ class WeightGradient {
   const ScratchMatrix bands_;            // packed cotangents, for each thread
   std::vector<const float*> left_;       // for each row of the gradients, its column of the inputs
   std::vector<float*> out_;
-  std::vector<std::atomic<bool>> is_taken_;  // for each band of columns, in this batch
+  struct alignas(128) Count {  // in cache lines of its own
+    std::atomic<int64_t> value;
+  };
+  std::vector<Count> turns_taken_;  // at each band of columns, in this batch
 };
 
 }  // namespace jaxlstm::simd

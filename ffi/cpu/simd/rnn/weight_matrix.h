@@ -33,7 +33,7 @@ class WeightMatrix {
   }
   void Multiply(const float* const* a, float* const* c, int64_t rows, Range parts, bool accumulate,
                 bool from_the_end = false) const {
-    if (packed_) return packed_->Multiply(a, c, rows, parts, accumulate);
+    if (packed_) return packed_->Multiply(a, c, rows, parts, accumulate, from_the_end);
     in_place_->Multiply(a, c, rows, parts, accumulate, from_the_end);
   }
 
