@@ -31,19 +31,27 @@ void RunWhole(const Kernels& kernels, const RecurrenceShape& shape, const Backwa
 }
 
 // Gives the rows out from the longest down, to and fro, so that all get about as many live steps.
+// Rows of one length stay with their neighbours, since narrow ones may share a line of the cache.
 template <class Call>
 std::vector<Model<Call>> BalanceRows(const RecurrenceShape& shape, const Model<Call>& model,
                                      int threads) {
   std::vector<std::pair<int64_t, size_t>> order;  // skipped steps, row
   for (const auto& [call, index, number] : model) {
     int64_t skipped = 0;
-    for (int64_t t = 0; t < shape.steps; ++t) {
+    for (int64_t t = 0; call->in.flags && t < shape.steps; ++t) {
       skipped += !(call->in.FlagsAt(shape.Position(index, t)) & kLive);
     }
     order.push_back({skipped, order.size()});
   }
   std::sort(order.begin(), order.end());
   std::vector<Model<Call>> groups(threads);
+  if (order.front().first == order.back().first) {
+    for (int thread = 0; thread < threads; ++thread) {
+      const auto [begin, end] = Part(model.size(), threads, thread);
+      groups[thread].assign(model.begin() + begin, model.begin() + end);
+    }
+    return groups;
+  }
   for (size_t i = 0; i < order.size(); ++i) {
     const int turn = i % threads;
     groups[i / threads % 2 ? threads - 1 - turn : turn].push_back(model[order[i].second]);
