@@ -19,14 +19,15 @@ TangentTerms::TangentTerms(const GemmKernels& gemm, const RecurrenceShape& shape
     : gemm_(gemm),
       shape_(shape),
       matrices_(matrices),
-      x_(matrices.kernel ? capacity : 0, shape.inputs),
-      old_h_(matrices.recurrent_kernel ? capacity : 0, shape.outputs),
+      x_(matrices.kernel && shape.type != Type::kF32 ? capacity : 0, shape.inputs),
+      old_h_(matrices.recurrent_kernel && shape.type != Type::kF32 ? capacity : 0, shape.outputs),
       unprojected_(OperandRows(gemm, shape.type, matrices.projection ? capacity : 0, shape.units)),
+      zeros_(shape.outputs),
+      x_rows_(capacity),
+      old_h_rows_(capacity),
       tokens_(capacity) {
-  for (int64_t n = 0; n < capacity; ++n) {
-    if (matrices.kernel) x_rows_.push_back(x_[n]);
-    if (matrices.recurrent_kernel) old_h_rows_.push_back(old_h_[n]);
-    if (matrices.projection) unprojected_rows_.push_back(unprojected_[n]);
+  for (int64_t n = 0; matrices.projection && n < capacity; ++n) {
+    unprojected_rows_.push_back(unprojected_[n]);
   }
 }
 
@@ -35,17 +36,18 @@ void TangentTerms::Gather(int64_t n, const Token& token, const Row<RecurrenceFor
   const Type type = shape_.type;
   tokens_[n] = {ResidualsAt(at.saved, shape_, token.position), at.peephole,
                 matrices_.projection ? unprojected_[n] : nullptr};
+  const auto operand = [&](const void* values, int64_t width, const ScratchMatrix& copies) {
+    if (type == Type::kF32) return static_cast<const float*>(values);
+    gemm_.pack_row(type, values, width, copies[n]);
+    return static_cast<const float*>(copies[n]);
+  };
   if (matrices_.kernel) {
-    gemm_.pack_row(type, Offset(at.x, type, token.position * shape_.inputs), shape_.inputs, x_[n]);
+    x_rows_[n] = operand(Offset(at.x, type, token.position * shape_.inputs), shape_.inputs, x_);
   }
   if (!matrices_.recurrent_kernel) return;
-  if (token.fresh) {
-    std::fill_n(old_h_[n], shape_.outputs, 0.f);
-  } else {
-    const void* const h = token.previous < 0 ? Offset(at.h, type, row.index * shape_.outputs)
-                                             : Offset(at.y, type, token.previous * shape_.outputs);
-    gemm_.pack_row(type, h, shape_.outputs, old_h_[n]);
-  }
+  const void* const h = token.previous < 0 ? Offset(at.h, type, row.index * shape_.outputs)
+                                           : Offset(at.y, type, token.previous * shape_.outputs);
+  old_h_rows_[n] = token.fresh ? zeros_.data() : operand(h, shape_.outputs, old_h_);
 }
 
 void TangentTerms::AddToSums(float* const* from_x, float* const* from_h, Share share) const {

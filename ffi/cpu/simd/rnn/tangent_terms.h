@@ -37,7 +37,9 @@ class TangentTerms {
   const GemmKernels& gemm_;
   const RecurrenceShape& shape_;
   const MatrixTangents& matrices_;
-  const ScratchMatrix x_, old_h_, unprojected_;  // operands, for each token
+  // Operands, for each token. A float32 x or h is one already, and is read where it lies.
+  const ScratchMatrix x_, old_h_, unprojected_;
+  const std::vector<float> zeros_;
   std::vector<const float*> x_rows_, old_h_rows_, unprojected_rows_;
   std::vector<PrimalToken> tokens_;
 };
