@@ -3,6 +3,9 @@
 // Each row is scaled to [-127, 127] and rounded. A lane of a vector holds a *quad*, which is four
 // weights down one column, and a `Dot` adds their products with four entries of a row to that
 // lane's 32-bit sum. No Dot rounds or saturates.
+//
+// The matrix is [groups, strips, quads, kStrip, kQuad]. A strip of columns is so one run of whole
+// vectors of quads, which a tile can read with no packing.
 #pragma once
 
 #if defined(__SSE2__) && !defined(__AVX2__)

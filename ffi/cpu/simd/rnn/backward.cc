@@ -96,7 +96,8 @@ class BackwardPass {
                              team_.size());
     };
     const Weight kernel{dw_.kernel, shape_.inputs, x_rows_.data()}, bias{dw_.bias, 1, nullptr};
-    const Weight recurrent_kernel{dw_.recurrent_kernel, shape_.outputs, old_h_rows_.data()};
+    const Weight recurrent_kernel{dw_.recurrent_kernel, shape_.outputs, old_h_rows_.data(),
+                                  &zero_h_tokens_};
     if (is_separate_) {
       const Weight recurrent_bias{dw_.bias ? recurrent_dbias_.data() : nullptr, 1, nullptr};
       add({kernel, bias}, d_from_x_rows_, shape_.gates());
@@ -122,7 +123,8 @@ class BackwardPass {
         if (step < chunk.end && (step > 0 || wants_dh_)) {
           const Range taken = InChunk(step, share.rows);
           matrix.Multiply(d_from_h_rows_.data() + taken.begin, dh_rows_.data() + taken.begin,
-                          taken.size(), share.parts, /*accumulate=*/false);
+                          taken.size(), share.parts, /*accumulate=*/false,
+                          /*from_the_end=*/step % 2);
         }
         if (step == chunk.begin) {
           for (WeightGradient& product : products_) product.Gather(tokens.size(), thread);
@@ -219,6 +221,10 @@ class BackwardPass {
       }
       is_cut_[token.row] = token.fresh;
     }
+    // Most calls start from zeros, and then their first step adds nothing to one of the gradients.
+    const auto first = old_h_rows_.begin();
+    const auto is_zero = [&](const void* h) { return IsZero(shape_, h); };
+    zero_h_tokens_ = std::find_if_not(first, first + tokens.size(), is_zero) - first;
   }
 
   // The tokens of one step that belong to some rows, counted within the chunk.
@@ -281,6 +287,7 @@ class BackwardPass {
 
   // For each token of the current chunk, which starts at first_token_.
   int64_t first_token_ = 0;
+  int64_t zero_h_tokens_ = 0;  // how many of its first tokens read an h of zeros
   std::vector<const void*> x_rows_, old_h_rows_, unprojected_rows_;
   std::vector<const float*> d_from_x_rows_, d_from_h_rows_, d_projected_rows_, incoming_dh_rows_;
   std::vector<float*> dx_rows_, dh_rows_, d_unprojected_rows_;

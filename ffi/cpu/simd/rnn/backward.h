@@ -1,4 +1,9 @@
 // The backward pass of rows that share their matrices.
+//
+// The cotangents of a token's sums lie in the user's order, with a block of H for each gate, unlike
+// the sums of the forward pass. They are the depth of the products that give dh and dx, and the
+// columns of the weights' gradients, which can so be written straight into the user's arrays. They
+// are kept for only a chunk of steps, until its dx and its part of those gradients are formed.
 #pragma once
 
 #include <vector>

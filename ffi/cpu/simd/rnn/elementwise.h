@@ -122,6 +122,15 @@ JAXLSTM_INLINE void WriteOutput(Lanes at, Vec output, void* y, float* h) {
   if (y) at.Store<T>(output, y);
 }
 
+// A token's residuals are several short runs, each of which ends before the CPU's prefetcher has
+// found it. So those of the next token are fetched by hand.
+template <class Cell>
+JAXLSTM_INLINE void PrefetchResiduals(const Residuals& saved, Lanes at) {
+#pragma GCC unroll 8
+  for (int sum = 0; sum < kSums<Cell>; ++sum) Prefetch<F32>(saved.gates, sum * at.units + at.unit);
+  Prefetch<F32>(saved.c, at.unit);
+}
+
 template <class Cell, class T, class Operand>
 void CellForward(const CellOptions& options, const ForwardToken* tokens, int64_t count,
                  Span units) {
@@ -129,7 +138,11 @@ void CellForward(const CellOptions& options, const ForwardToken* tokens, int64_t
   const Cell cell{{options}};
   for (int64_t n = 0; n < count; ++n) {
     const ForwardToken token = tokens[n];
-    EachVector(units, [&](Lanes at) JAXLSTM_LAMBDA { ActivateGates(cell, token, at); });
+    const Residuals next = tokens[Least(n + 1, count - 1)].saved;
+    EachVector(units, [&](Lanes at) JAXLSTM_LAMBDA {
+      if (next.gates) PrefetchResiduals<Cell>(next, at);
+      ActivateGates(cell, token, at);
+    });
   }
   // A loop of its own, since Squash has to wait for the gates.
   for (int64_t n = 0; n < count; ++n) {
@@ -179,8 +192,14 @@ void CellBackward(const CellOptions& options, const BackwardToken* tokens, int64
   const Cell cell{{options}};
   for (int64_t n = 0; n < count; ++n) {
     const BackwardToken token = tokens[n];
+    const BackwardToken next = tokens[Least(n + 1, count - 1)];
     const auto load = [&](Lanes at) JAXLSTM_LAMBDA { return LoadResiduals<Cell>(token, at); };
     EachSquashed(cell, units, load, [&](Lanes at, const auto& step, auto squashed) JAXLSTM_LAMBDA {
+      PrefetchResiduals<Cell>(next.saved, at);
+      Prefetch<T>(next.dy, at.unit);
+      for (int gate = 0; gate < Cell::kGates; ++gate) {
+        Prefetch<Operand>(next.d_from_x, gate * at.units + at.unit);
+      }
       const Vec dc = Load(token.dc, at.unit), dh = at.Load(token.dh) + at.Load<T>(token.dy);
       StoreCotangents<Cell, Operand>(token, at, cell.Backward(step, squashed, {dc, dh}));
       if (token.h) at.Store<T>(cell.Forward(step, squashed).h, token.h);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "cpu/simd/rnn/depth_split.h"
 
@@ -14,6 +15,14 @@ constexpr int64_t kChunkTokens = 96;
 
 // A call that keeps no y is scheduled this many tokens at a time, so that nothing grows with T.
 constexpr int64_t kWindowTokens = 1 << 15;
+
+// A chunk holds at least a whole step, and the scratch of thousands of rows outgrows the cache. So
+// one thread takes them in groups that fill a chunk, each through all the steps. A group has at
+// least this many tokens, which repay setting it up.
+constexpr int64_t kFewestTokensInAGroup = 2048;
+
+// An h narrower than this is multiplied about as quickly as a product is copied.
+constexpr int64_t kNarrowestZeros = 64;
 
 // Copying fewer elements than this takes less time than a meeting of the threads.
 constexpr int64_t kFewestCopiesToDivide = 1 << 14;
@@ -63,6 +72,7 @@ class ForwardPass {
       depth_split_.emplace(kernels, shape, call.in.weights, weights.columns, rows.size(),
                            team.size());
     }
+    if (StartsFromZeros()) product_of_zeros_.emplace(team.size(), weights.columns);
   }
 
   void Run() {
@@ -191,17 +201,42 @@ class ForwardPass {
     return {parts, {first + rows.begin, first + rows.end}};
   }
 
+  // Whether the first step has enough work, all of it on an h of zeros, to repay MultiplyZeros.
+  bool StartsFromZeros() const {
+    if (!is_first_window_ || int64_t(rows_.size()) <= gemm_.tile_rows) return false;
+    if (shape_.outputs < kNarrowestZeros) return false;
+    return std::all_of(rows_.begin(), rows_.end(), [&](const Row<RecurrenceForward>& row) {
+      return IsZero(shape_, Offset(row.call->in.h, shape_.type, row.index * shape_.outputs));
+    });
+  }
+
+  // One row's product serves them all. It has to be formed, as a weight may be infinite or NaN.
+  void MultiplyZeros(Share share, bool accumulate, float* product) {
+    const float* const zeros = zeros_.data();
+    weights_.recurrent_kernel.Multiply(&zeros, &product, 1, share.parts, /*accumulate=*/false);
+    const auto [first, end] = weights_.recurrent_kernel.Columns(share.parts);
+    for (int64_t n = share.rows.begin; n < share.rows.end; ++n) {
+      float* const sums = from_h_rows_[n] + first;
+      if (accumulate) {
+        std::transform(product + first, product + end, sums, sums, std::plus<>());
+      } else {
+        std::copy(product + first, product + end, sums);
+      }
+    }
+  }
+
   void Step(int64_t step, int thread) {
     const WeightMatrix& matrix = weights_.recurrent_kernel;
     const auto [parts, tokens] = ShareOfStep(matrix, step, thread);
     const Range columns = matrix.Columns(parts);
+    const bool accumulate = adds_products_ || weights_.tangents.recurrent_kernel;
     if (depth_split_) {
       depth_split_->AddUp(from_x_rows_.data(), from_h_rows_.data(), tokens, columns);
+    } else if (step == 0 && product_of_zeros_) {
+      MultiplyZeros({parts, tokens}, accumulate, (*product_of_zeros_)[thread]);
     } else {
       matrix.Multiply(h_rows_.data() + tokens.begin, from_h_rows_.data() + tokens.begin,
-                      tokens.size(), parts,
-                      /*accumulate=*/adds_products_ || weights_.tangents.recurrent_kernel,
-                      /*from_the_end=*/step % 2);
+                      tokens.size(), parts, accumulate, /*from_the_end=*/step % 2);
     }
     const int gates = shape_.kind().gates;
     Span units{0, shape_.units, shape_.units};
@@ -255,7 +290,17 @@ class ForwardPass {
   std::vector<ForwardToken> tokens_;
   std::optional<TangentTerms> terms_;  // in a pass of tangents
   std::optional<DepthSplit> depth_split_;
+  std::optional<ScratchMatrix> product_of_zeros_;  // for each thread, if every h starts as 0
 };
+
+void RunWindows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
+                const std::vector<Row<RecurrenceForward>>& rows, Team& team) {
+  const int64_t length = rows.front().call->y ? shape.steps : CeilDiv(kWindowTokens, rows.size());
+  for (int64_t begin = 0; begin < shape.steps; begin += length) {
+    const Range window{begin, std::min(begin + length, shape.steps)};
+    ForwardPass(kernels, shape, weights, rows, window, team).Run();
+  }
+}
 
 }  // namespace
 
@@ -310,10 +355,12 @@ void ForwardWeights::Pack(const RecurrenceShape& shape, const RecurrenceForward&
 
 void RunRows(const Kernels& kernels, const RecurrenceShape& shape, const ForwardWeights& weights,
              const std::vector<Row<RecurrenceForward>>& rows, Team& team) {
-  const int64_t length = rows.front().call->y ? shape.steps : CeilDiv(kWindowTokens, rows.size());
-  for (int64_t begin = 0; begin < shape.steps; begin += length) {
-    const Range window{begin, std::min(begin + length, shape.steps)};
-    ForwardPass(kernels, shape, weights, rows, window, team).Run();
+  const int64_t count = rows.size(), steps = std::max<int64_t>(shape.steps, 1);
+  const int64_t groups = count / std::max(kChunkTokens, kFewestTokensInAGroup / steps);
+  if (groups < 2 || team.size() > 1) return RunWindows(kernels, shape, weights, rows, team);
+  for (int64_t group = 0; group < groups; ++group) {
+    const auto [begin, end] = Part(count, groups, group);
+    RunWindows(kernels, shape, weights, {rows.begin() + begin, rows.begin() + end}, team);
   }
 }
 

@@ -1,4 +1,9 @@
 // The forward pass of rows that share their matrices, or of their tangents.
+//
+// A user's kernel has a block of H columns for each gate. Here its columns, and so a token's sums,
+// lie as [vectors of units, gates, lanes], with H padded to whole vectors. A run of columns then
+// holds every gate of some units, so a thread can go from its product to its cells without waiting
+// for another. The saved gates keep the user's order.
 #pragma once
 
 #include <vector>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "core/recurrence.h"
@@ -77,6 +78,12 @@ class Schedule {
 inline Residuals ResidualsAt(const Residuals& all, const RecurrenceShape& shape, int64_t position) {
   if (!all.gates) return {};
   return {all.gates + position * shape.sums(), all.c + position * shape.units};
+}
+
+// Whether every bit of one row's h is 0.
+inline bool IsZero(const RecurrenceShape& shape, const void* h) {
+  const auto* const bytes = static_cast<const char*>(h);
+  return bytes[0] == 0 && !std::memcmp(bytes, bytes + 1, shape.outputs * SizeOf(shape.type) - 1);
 }
 
 }  // namespace jaxlstm::simd
