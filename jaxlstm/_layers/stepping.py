@@ -1,95 +1,120 @@
 """The drop-ins' route for a cell that has no kernel: its own step, in a fused scan."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax.linen.recurrent import flip_sequences
+from jax.typing import ArrayLike
 
 from jaxlstm._recurrence import validation
 from jaxlstm._runtime import arguments
 
-# Runs `step(cell, carry, inputs)` along the first axis, from a first carry and the sequences.
-Scan = Callable[[Callable[[Any, Any, Any], tuple[Any, Any]], Any, Any], tuple[Any, Any]]
+Tree = TypeVar("Tree")
 
 
-class Flags(NamedTuple):
-    """Each is None, or boolean [T, *batch] in the order in which the steps run."""
+class Options(NamedTuple):
+    """The keywords of a call of a drop-in."""
 
-    inside: jax.Array | None
+    seq_lengths: ArrayLike | None
+    mask: ArrayLike | None
+    reset: ArrayLike | None
+    return_carry: bool
+    time_major: bool
+    reverse: bool
+    keep_order: bool
+
+
+class Inputs(NamedTuple):
+    """What the steps read, in the order in which they run. The flags are boolean [T, *batch]."""
+
+    x: jax.Array
+    is_inside: jax.Array | None  # the row's length
     mask: jax.Array | None
     reset: jax.Array | None
 
 
+class State(NamedTuple):
+    """A cell's carry, like its output, may be any pytree."""
+
+    carry: object
+    final: object  # the carry after each row's last step, or None if that need not be kept apart
+
+
+FlaxCell = Callable[[object, jax.Array], tuple[object, object]]
+Scan = Callable[[State, Inputs], tuple[State, object]]  # runs `step` along the first axis
+
+
 def run(
-    scan: Scan,
-    inputs: jax.Array,
-    carry: Any,
-    feature_axes: int,
-    *,
-    seq_lengths: Any,
-    mask: Any,
-    reset: Any,
-    return_carry: bool,
-    time_major: bool,
-    reverse: bool,
-    keep_order: bool,
-) -> Any:
-    """What Flax's `RNN` returns.
+    scan: Scan, x: jax.Array, carry: object, feature_axes: int, options: Options
+) -> tuple[object, object]:
+    """The final carry, which is right only with `return_carry`, and y.
 
     The steps are those of Flax, in its order and past each row's length too. So a cell that draws
     noise, or whose rows interact, gives Flax's results.
     """
-    shape = inputs.shape[: inputs.ndim - feature_axes]
-    axis, rank = 0 if time_major else len(shape) - 1, len(shape) - 1
+    shape = x.shape[: x.ndim - feature_axes]
+    axis = 0 if options.time_major else len(shape) - 1
     steps, batch = shape[axis], shape[:axis] + shape[axis + 1 :]
-    inside = None
-    if seq_lengths is not None:
-        seq_lengths = arguments.lengths("seq_lengths", seq_lengths, steps)
-        arguments.check_shape("seq_lengths", seq_lengths, batch, "the batch axes of `inputs`")
-        inside = jax.lax.broadcasted_iota(jnp.int32, (steps, *batch), 0) < seq_lengths[None]
-
-    def flipped(sequence: jax.Array) -> jax.Array:
-        return flip_sequences(sequence, seq_lengths, rank, time_major=True) if steps else sequence
+    lengths = is_inside = None
+    if options.seq_lengths is not None:
+        lengths = arguments.lengths("seq_lengths", options.seq_lengths, steps)
+        arguments.check_shape("seq_lengths", lengths, batch, "the batch axes of `inputs`")
+        is_inside = jax.lax.broadcasted_iota(jnp.int32, (steps, *batch), 0) < lengths[None]
 
     def in_order(sequence: jax.Array) -> jax.Array:
         sequence = jnp.moveaxis(sequence, axis, 0)
-        return flipped(sequence) if reverse else sequence
+        return flip_rows(sequence, lengths, 0) if options.reverse else sequence
+
+    def as_output(sequence: jax.Array) -> jax.Array:
+        if options.reverse and options.keep_order:
+            sequence = flip_rows(sequence, lengths, 0)
+        return jnp.moveaxis(sequence, 0, axis)
 
     mask, reset = (
-        None if value is None else in_order(validation.per_step(name, value, shape, time_major))
-        for name, value in {"mask": mask, "reset": reset}.items()
+        None if v is None else in_order(validation.per_step(name, v, shape, options.time_major))
+        for name, v in {"mask": options.mask, "reset": options.reset}.items()
     )
-    if reset is not None and reverse:  # the boundary before a step is then met after it
+    if reset is not None and options.reverse:  # the boundary before a step is then met after it
         reset = jnp.concatenate([jnp.zeros_like(reset[:1]), reset[:-1]])
-    is_kept_apart = inside is not None and return_carry
-    xs = in_order(inputs), Flags(inside, mask, reset)
-    (carry, final), y = scan(_step, (carry, carry if is_kept_apart else None), xs)
-    y = jax.tree.map(flipped, y) if reverse and keep_order else y
-    y = jax.tree.map(lambda sequence: jnp.moveaxis(sequence, 0, axis), y)
-    return (final if is_kept_apart else carry, y) if return_carry else y
+    keeps_final = lengths is not None and options.return_carry
+    start = State(carry, carry if keeps_final else None)
+    end, y = scan(start, Inputs(in_order(x), is_inside, mask, reset))
+    return end.final if keeps_final else end.carry, jax.tree.map(as_output, y)
 
 
-def _step(cell: Any, state: tuple[Any, Any], inputs: tuple[jax.Array, Flags]) -> tuple[Any, Any]:
-    """The state is the carry and, if it is wanted, the carry after each row's last step."""
-    (old, final), (x, (inside, mask, reset)) = state, inputs
-    live = inside if mask is None else mask if inside is None else inside & mask
-    old = _where(reset, _zeros(old), old) if reset is not None else old
-    if live is not None:
+def step(cell: FlaxCell, state: State, inputs: Inputs) -> tuple[State, object]:
+    (old, final), (x, is_inside, mask, reset) = state, inputs
+    is_live = is_inside if mask is None else mask if is_inside is None else is_inside & mask
+    if reset is not None:
+        old = _where(reset, _zeros(old), old)
+    if is_live is not None:
         # NaN would reach the gradients. Other padding stays, since a cell might divide by zeros.
-        x = _where(live, x, jnp.where(jnp.isfinite(x), x, 1))
+        x = _where(is_live, x, jnp.where(jnp.isfinite(x), x, 1))
     new, y = cell(old, x)
-    new = new if mask is None else _where(mask, new, old)
-    final = final if final is None else _where(inside, new, final)
-    return (new, final), y if live is None else _where(live, y, _zeros(y))
+    if mask is not None:
+        new = _where(mask, new, old)
+    if is_inside is not None and final is not None:
+        final = _where(is_inside, new, final)
+    return State(new, final), y if is_live is None else _where(is_live, y, _zeros(y))
 
 
-def _zeros(tree: Any) -> Any:
+def flip_rows(sequence: jax.Array, lengths: jax.Array | None, axis: int) -> jax.Array:
+    """Reverses the steps within each row's length, and those of its padding, as Flax does."""
+    steps = sequence.shape[axis]
+    if lengths is None or steps == 0:
+        return jnp.flip(sequence, axis)
+    lengths = jnp.expand_dims(lengths, (axis, *range(lengths.ndim + 1, sequence.ndim)))
+    other_axes = [other for other in range(sequence.ndim) if other != axis]
+    time = jnp.expand_dims(jnp.arange(steps, dtype=jnp.int32), other_axes)
+    return jnp.take_along_axis(sequence, (lengths - 1 - time) % steps, axis)
+
+
+def _zeros(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def _where(flags: Any, if_true: Any, otherwise: Any) -> Any:
+def _where(flags: jax.Array, if_true: Tree, otherwise: Tree) -> Tree:
     def select(a: jax.Array, b: jax.Array) -> jax.Array:
         if jnp.shape(a)[: flags.ndim] != flags.shape:
             raise ValueError(

@@ -4,34 +4,29 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from flax import core
 from flax import linen as nn
-from flax.core import lift
-from flax.linen.transforms import lift_transform
 from jax.typing import ArrayLike
 
-from jaxlstm._cells.gru import GRUWeights
-from jaxlstm._cells.lstm import LSTMWeights
-from jaxlstm._layers import drop_in, standard_cells
+from jaxlstm._layers import drop_in, flax_names, standard_cells, stepping
 from jaxlstm._layers.standard_cells import Probe, StandardCell
+from jaxlstm._layers.stepping import Inputs, State
 from jaxlstm._loops import api
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.arguments import Implementation
 
-# The layer and the parameter in which a cell keeps each block of our weights.
-_LSTM_PATHS = LSTMWeights(
-    kernel=[(f"i{gate}", "kernel") for gate in "ifgo"],
-    recurrent_kernel=[(f"h{gate}", "kernel") for gate in "ifgo"],
-    bias=[(f"h{gate}", "bias") for gate in "ifgo"],
-)
-_GRU_PATHS = GRUWeights(
-    kernel=[(f"i{gate}", "kernel") for gate in "rzn"],
-    recurrent_kernel=[(f"h{gate}", "kernel") for gate in "rzn"],
-    bias=[(f"i{gate}", "bias") for gate in "rzn"],
-    recurrent_bias=[("hn", "bias")],  # r and z have none
-)
+_LSTMS = nn.LSTMCell, nn.OptimizedLSTMCell
+
+Result = TypeVar("Result")
+# What a lifted transform is given: variables or keys, in one group for each filter, and functions
+# that make scopes of such groups and take the variables out again.
+Groups = tuple[object, ...]
+Scopes = list[core.Scope]
+MakeScopes = Callable[[Groups, Groups], Scopes]
+Repack = Callable[[Scopes], Groups]
 
 
 class RNN(nn.RNN):
@@ -60,7 +55,7 @@ class RNN(nn.RNN):
         self,
         inputs: ArrayLike,
         *,
-        initial_carry: Any = None,
+        initial_carry: object = None,
         init_key: jax.Array | None = None,
         seq_lengths: ArrayLike | None = None,
         return_carry: bool | None = None,
@@ -75,80 +70,100 @@ class RNN(nn.RNN):
         `mask` and `reset`, which Flax lacks, are as in `jaxlstm.lstm`. They are in the order of
         `inputs`, and a reset sets the carry to zero.
         """
-        options = drop_in.options(
+        flags = drop_in.flags(
             self,
             return_carry=return_carry,
             time_major=time_major,
             reverse=reverse,
             keep_order=keep_order,
         )
-        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         key = jax.random.key(0) if init_key is None else init_key
         cell = drop_in.Cell(
-            self.cell,
-            drop_in.plain_kind(self.cell, [nn.LSTMCell, nn.OptimizedLSTMCell], nn.GRUCell),
-            functools.partial(self.cell.initialize_carry, key),
-            functools.partial(_seeming, self.cell),
-            None if self.variable_axes else functools.partial(_probe, self),
-            lambda implementation: functools.partial(_scan, self, implementation),
+            name=type(self.cell).__name__,
+            feature_axes=self.cell.num_feature_axes,
+            plain_kind=drop_in.plain_kind(self.cell, _LSTMS, nn.GRUCell),
+            first_carry=functools.partial(self.cell.initialize_carry, key),
+            as_standard=functools.partial(_as_standard, self.cell),
+            probe=None if self.variable_axes else functools.partial(_probe, self),
+            scan=functools.partial(_scan, self),
         )
-        return drop_in.run(cell, inputs, initial_carry, self.implementation, **options, **masking)
+        options = stepping.Options(seq_lengths, mask, reset, **flags)
+        return drop_in.run(cell, inputs, initial_carry, options, self.implementation)
 
 
-def _seeming(cell: Any) -> StandardCell | None:
-    if not isinstance(cell, nn.LSTMCell | nn.OptimizedLSTMCell | nn.GRUCell):
+def _as_standard(cell: nn.RNNCellBase) -> StandardCell | None:
+    if not isinstance(cell, (*_LSTMS, nn.GRUCell)):
         return None
-    paths = _GRU_PATHS if isinstance(cell, nn.GRUCell) else _LSTM_PATHS
-    saved = cell.variables.get("params", {})
-    if any(leaf not in saved.get(layer, {}) for part in paths for layer, leaf in part or ()):
+    is_gru = isinstance(cell, nn.GRUCell)
+    names = flax_names.LINEN_GRU if is_gru else flax_names.LINEN_LSTM
+    saved = nn.unbox(cell.variables.get("params", {}))
+    try:
+        return StandardCell(
+            is_gru,
+            kernels=[saved[name]["kernel"] for name in names.on_input],
+            recurrent_kernels=[saved[name]["kernel"] for name in names.on_h],
+            biases=[saved[name]["bias"] for name in names.with_bias(is_gru)],
+            gate_fn=cell.gate_fn,
+            activation_fn=cell.activation_fn,
+            dtype=cell.dtype,
+            candidate_bias=saved["hn"]["bias"] if is_gru else None,
+        )
+    except KeyError:  # the cell is not initialised yet, or a subclass has other layers
         return None
-    parts = (part and [nn.unbox(saved[layer][leaf]) for layer, leaf in part] for part in paths)
-    return StandardCell(type(paths)(*parts), cell.gate_fn, cell.activation_fn, cell.dtype)
 
 
-# A module can be called inside a new trace only through one of Flax's lifted transforms.
-def _scan(rnn: RNN, implementation: str, step: Callable[..., Any], carry: Any, xs: Any) -> Any:
-    def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-        def inner(make_scope: Any, repack: Any, variables: Any, rngs: Any) -> Any:
-            def run() -> tuple[Any, Any]:
-                scope = make_scope(variables, rngs)
-                return function(scope), repack(scope)
-
-            return api.call(implementation, run)
-
-        return lift.pack(inner, (True,), (True,), (True,))
-
+def _scan(rnn: RNN, implementation: str, start: State, inputs: Inputs) -> tuple[State, object]:
     scan = nn.scan(
-        step,
+        stepping.step,
         unroll=rnn.unroll,
         variable_axes=rnn.variable_axes,
         variable_broadcast=rnn.variable_broadcast,
         variable_carry=rnn.variable_carry,
         split_rngs=rnn.split_rngs,
     )
-    return lift_transform(fused, lambda cell: scan(cell, carry, xs))(rnn.cell)
+
+    def fused(function: Callable[[Scopes], Result]) -> Callable[[Scopes], Result]:
+        def inner(
+            make_scopes: MakeScopes, repack: Repack, variables: Groups, keys: Groups
+        ) -> tuple[Result, Groups]:
+            def run() -> tuple[Result, Groups]:
+                scopes = make_scopes(variables, keys)
+                return function(scopes), repack(scopes)
+
+            return api.call(implementation, run)
+
+        return core.lift.pack(inner, (True,), (True,), (True,))
+
+    # A module can be called inside a new trace only through one of Flax's lifted transforms.
+    return nn.transforms.lift_transform(fused, lambda cell: scan(cell, start, inputs))(rnn.cell)
 
 
-def _probe(rnn: RNN, carry: Any, x: jax.ShapeDtypeStruct) -> Probe:
+def _probe(rnn: RNN, carry: object, x: jax.ShapeDtypeStruct) -> Probe:
     """The cell sees the variables and the keys that it would in a step, and changes none."""
 
-    def step(cell: Any, carry: Any, x: jax.Array) -> tuple[Any, StandardCell | None]:
+    def step(cell: nn.RNNCellBase, carry: object, x: jax.Array) -> tuple[object, object]:
         before = jax.tree.leaves(cell.variables)
         results = cell(carry, x)
         is_same = list(map(id, before)) == list(map(id, jax.tree.leaves(cell.variables)))
-        return results, _seeming(cell) if is_same or cell.is_initializing() else None
+        return results, _as_standard(cell) if is_same or cell.is_initializing() else None
 
-    def probed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def inner(make_scope: Any, _: Any, variables: Any, rngs: Any) -> tuple[Probe, Any]:
-            def run(state: Any, carry: Any, x: jax.Array) -> Any:
-                scopes = make_scope(*state)
-                for scope in jax.tree.leaves(scopes):
+    def probed(
+        function: Callable[[Scopes, object, jax.Array], tuple[object, StandardCell | None]],
+    ) -> Callable[[Scopes], Probe]:
+        def inner(
+            make_scopes: MakeScopes, _: Repack, variables: Groups, keys: Groups
+        ) -> tuple[Probe, Groups]:
+            def run(
+                groups: tuple[Groups, Groups], carry: object, x: jax.Array
+            ) -> tuple[object, StandardCell | None]:
+                scopes = make_scopes(*groups)
+                for scope in jax.tree.leaves(scopes):  # so that the keys drawn are not counted
                     scope.rng_counters = copy.deepcopy(scope.rng_counters)
                 return function(scopes, carry, x)
 
-            return standard_cells.probe(run, (variables, rngs), carry, x), ()
+            return standard_cells.probe(run, (variables, keys), carry, x), ()
 
         collections = rnn.variable_broadcast, rnn.variable_carry
-        return lift.pack(inner, collections, collections, tuple(rnn.split_rngs))
+        return core.lift.pack(inner, collections, collections, tuple(rnn.split_rngs))
 
-    return lift_transform(probed, step)(rnn.cell)
+    return nn.transforms.lift_transform(probed, step)(rnn.cell)

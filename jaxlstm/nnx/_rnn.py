@@ -1,27 +1,26 @@
 """The stand-in for `flax.nnx.RNN`."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxlstm._cells.gru import GRUWeights
-from jaxlstm._cells.lstm import LSTMWeights
-from jaxlstm._layers import drop_in, standard_cells
+from jaxlstm._layers import drop_in, flax_names, standard_cells, stepping
 from jaxlstm._layers.standard_cells import Probe, StandardCell
+from jaxlstm._layers.stepping import Inputs, State
 from jaxlstm._loops import api, nnx_state
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.arguments import Implementation
 
-# The layers in which each cell keeps its weights on the input and on h, in the order of the gates.
+_KnownCell = nnx.LSTMCell | nnx.OptimizedLSTMCell | nnx.GRUCell
 _LINEARS = {
-    nnx.LSTMCell: (("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
-    nnx.OptimizedLSTMCell: (("dense_i",), ("dense_h",)),
-    nnx.GRUCell: (("dense_i",), ("dense_h",)),
+    nnx.LSTMCell: flax_names.NNX_LSTM,
+    nnx.OptimizedLSTMCell: flax_names.NNX_JOINED,
+    nnx.GRUCell: flax_names.NNX_JOINED,
 }
 
 
@@ -59,7 +58,7 @@ class RNN(nnx.RNN):
         reverse: bool = False,
         keep_order: bool = False,
         unroll: int = 1,
-        state_axes: Mapping[Any, Any] | None = None,
+        state_axes: Mapping[Any, int | type[nnx.Carry] | None] | None = None,
         broadcast_rngs: nnx.filterlib.Filter = None,
         rngs: nnx.Rngs | nnx.RngStream | bool = True,
         implementation: Implementation = "auto",
@@ -75,13 +74,14 @@ class RNN(nnx.RNN):
             broadcast_rngs=broadcast_rngs,
             rngs=rngs,
         )
-        self.implementation = arguments.implementation(implementation)
+        arguments.implementation(implementation)
+        self.implementation = implementation
 
     def __call__(
         self,
         inputs: ArrayLike,
         *,
-        initial_carry: Any = None,
+        initial_carry: object = None,
         seq_lengths: ArrayLike | None = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
@@ -96,7 +96,7 @@ class RNN(nnx.RNN):
         `mask` and `reset`, which Flax lacks, are as in `jaxlstm.lstm`. They are in the order of
         `inputs`, and a reset sets the carry to zero.
         """
-        options = drop_in.options(
+        flags = drop_in.flags(
             self,
             return_carry=return_carry,
             time_major=time_major,
@@ -104,22 +104,29 @@ class RNN(nnx.RNN):
             keep_order=keep_order,
         )
         is_scanned = any(axis not in (None, nnx.Carry) for _, axis in self.state_axes.items())
+        lstms = nnx.LSTMCell, nnx.OptimizedLSTMCell
         cell = drop_in.Cell(
-            self.cell,
-            drop_in.plain_kind(self.cell, [nnx.LSTMCell, nnx.OptimizedLSTMCell], nnx.GRUCell),
-            functools.partial(self._initial_carry, rngs=rngs),
-            functools.partial(_seeming, self.cell),
-            None if is_scanned else functools.partial(_probe, self.cell),
-            lambda implementation: functools.partial(self._scan, implementation),
+            name=type(self.cell).__name__,
+            feature_axes=self.cell.num_feature_axes,
+            plain_kind=drop_in.plain_kind(self.cell, lstms, nnx.GRUCell),
+            first_carry=functools.partial(self._initial_carry, rngs=rngs),
+            as_standard=functools.partial(_as_standard, self.cell),
+            probe=None if is_scanned else functools.partial(_probe, self.cell),
+            scan=self._scan,
         )
-        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
-        return drop_in.run(cell, inputs, initial_carry, self.implementation, **options, **masking)
+        options = stepping.Options(seq_lengths, mask, reset, **flags)
+        return drop_in.run(cell, inputs, initial_carry, options, self.implementation)
 
-    def _initial_carry(self, shape: tuple[int, ...], rngs: Any) -> Any:
-        cell: Any = self.cell
-        function = getattr(cell.initialize_carry, "__func__", None)
-        is_flaxs = any(function is kind.initialize_carry for kind in _LINEARS)
-        if is_flaxs and cell.carry_init in (None, jax.nn.initializers.zeros):
+    def _initial_carry(
+        self, shape: tuple[int, ...], rngs: nnx.Rngs | nnx.RngStream | None
+    ) -> object:
+        cell = self.cell
+        method = getattr(cell.initialize_carry, "__func__", None)
+        if (
+            isinstance(cell, _KnownCell)
+            and any(method is kind.initialize_carry for kind in get_args(_KnownCell))
+            and cell.carry_init in (None, jax.nn.initializers.zeros)
+        ):
             # Flax would draw keys for these zeros, and a closed-over module cannot count them.
             zero = jnp.zeros((*shape[:-1], cell.hidden_features), cell.param_dtype)
             return zero if isinstance(cell, nnx.GRUCell) else (zero, zero)
@@ -127,44 +134,51 @@ class RNN(nnx.RNN):
             rngs = rngs.carry.fork()
         return cell.initialize_carry(shape, self.rngs if rngs is None else rngs)
 
-    def _scan(self, implementation: str, step: Callable[..., Any], carry: Any, xs: Any) -> Any:
+    def _scan(self, implementation: str, start: State, inputs: Inputs) -> tuple[State, object]:
         """The cell's variables go through the steps as they do in Flax."""
         broadcast = nnx.All(nnx.RngState, self.broadcast_rngs)
-        axes = nnx.StateAxes([(broadcast, None), *self.state_axes.items()])
+        axes = nnx.StateAxes([(broadcast, None), *self.state_axes.items()]), nnx.Carry, 0
         scan = nnx.scan(
-            step, in_axes=(axes, nnx.Carry, 0), unroll=self.unroll, graph=True, graph_updates=True
+            stepping.step, in_axes=axes, unroll=self.unroll, graph=True, graph_updates=True
         )
         with_keys = nnx.split_rngs(splits=1, only=self.broadcast_rngs, squeeze=True)(scan)
         fused = functools.partial(api.call, implementation)
-        return nnx_state.call(fused, with_keys, (self.cell, carry, xs), {})
+        return nnx_state.call(fused, with_keys, (self.cell, start, inputs), {})
 
 
-def _seeming(cell: Any) -> StandardCell | None:
-    names = next((names for kind, names in _LINEARS.items() if isinstance(cell, kind)), None)
-    if names is None or not all(hasattr(cell, name) for side in names for name in side):
+def _as_standard(cell: nnx.RNNCellBase) -> StandardCell | None:
+    if not isinstance(cell, _KnownCell):
         return None
-    on_input, on_h = ([getattr(cell, name) for name in side] for side in names)
+    names = next(names for kind, names in _LINEARS.items() if isinstance(cell, kind))
     is_gru = isinstance(cell, nnx.GRUCell)
-    with_bias = on_input if is_gru else on_h
+    if not all(hasattr(cell, name) for side in names for name in side):
+        return None
+    on_input, on_h, with_bias = (
+        [getattr(cell, name) for name in side] for side in (*names, names.with_bias(is_gru))
+    )
     if not all(isinstance(linear, nnx.Linear) for linear in on_input + on_h):
         return None
     if not all(linear.use_bias for linear in with_bias):
         return None
-    parts = (GRUWeights if is_gru else LSTMWeights)(
-        [linear.kernel[...] for linear in on_input],
-        [linear.kernel[...] for linear in on_h],
-        [linear.bias[...] for linear in with_bias],
+    return StandardCell(
+        is_gru,
+        kernels=[linear.kernel[...] for linear in on_input],
+        recurrent_kernels=[linear.kernel[...] for linear in on_h],
+        biases=[linear.bias[...] for linear in with_bias],
+        gate_fn=cell.gate_fn,
+        activation_fn=cell.activation_fn,
+        dtype=on_h[0].dtype,
+        precision=on_h[0].precision,
     )
-    return StandardCell(parts, cell.gate_fn, cell.activation_fn, on_h[0].dtype, on_h[0].precision)
 
 
-def _probe(cell: nnx.RNNCellBase, carry: Any, x: jax.ShapeDtypeStruct) -> Probe:
+def _probe(cell: nnx.RNNCellBase, carry: object, x: jax.ShapeDtypeStruct) -> Probe:
     definition, state = nnx.split(cell, graph=True)
 
-    def step(state: nnx.State, carry: Any, x: jax.Array) -> tuple[Any, StandardCell | None]:
+    def step(state: nnx.State, carry: object, x: jax.Array) -> tuple[object, StandardCell | None]:
         copy = nnx.merge(definition, state, copy=True)
         before = nnx_state.arrays_of(copy)
         results = copy(carry, x)
-        return results, None if nnx_state.changes(copy, before) else _seeming(copy)
+        return results, None if nnx_state.changes(copy, before) else _as_standard(copy)
 
     return standard_cells.probe(step, state, carry, x)
