@@ -125,7 +125,7 @@ def errors(model: Any, served: list[Any], x: jax.Array) -> dict[str, list[float]
 def report(name: str, trained: Trained) -> None:
     model, x, loss_of = trained
     model.eval()
-    served = [jaxlstm.nnx.quantize(model, int8_input) for int8_input in (False, True)]
+    served = [jaxlstm.nnx.quantize(model, int8_input=flag) for flag in (False, True)]
     if loss_of:
         floats, default, rounded = (float(loss_of(copy)) for copy in (model, *served))
         print(

@@ -118,7 +118,9 @@ def test_only_the_first_layer_of_each_stack_keeps_floats(framework, int8_input):
     def in_nnx():
         rngs = nnx.Rngs(0)
         first, second = (jaxlstm.nnx.GRU(d, 4, **settings, rngs=rngs) for d in (3, 8))
-        served = jaxlstm.nnx.quantize(nnx.Dict(layers_0=first, layers_1=second), int8_input)
+        served = jaxlstm.nnx.quantize(
+            nnx.Dict(layers_0=first, layers_1=second), int8_input=int8_input
+        )
         return {name: layer._params() for name, layer in served.items()}
 
     def in_linen():

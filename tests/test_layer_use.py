@@ -16,6 +16,7 @@ from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracle import assert_close, assert_equal, problem
+from processes import python
 
 import jaxlstm
 
@@ -153,6 +154,16 @@ def test_a_function_is_not_known_by_its_name():
     for function in [straight_through, jax.jit(functools.wraps(jnp.tanh)(lambda x: 2 * x))]:
         with pytest.raises(ValueError, match=r"`activations.1.` must be a name"):
             jaxlstm.lstm(X, WEIGHTS, activations=("sigmoid", function, "tanh"))
+
+
+@pytest.mark.every_combination
+@pytest.mark.parametrize(
+    ("framework", "absent"), [("linen", ["flax.nnx", "jaxlstm.nnx"]), ("nnx", ["jaxlstm.linen"])]
+)
+def test_each_framework_s_layers_import_without_the_other_s(framework, absent):
+    """`import flax` itself imports Linen, so only our layers for it can be absent."""
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import jaxlstm.{framework}"
+    assert python("-c", f"{code}; print(jaxlstm.{framework}.RNN.__name__)").stdout == "RNN\n"
 
 
 @both_cells

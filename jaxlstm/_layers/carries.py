@@ -1,7 +1,7 @@
 """Takes apart the carry that a user gives to a stack, and puts the final one together."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ _LSTM_FIELDS = {"c", "h"}, {"hidden", "cell"}  # ours and Haiku's
 def split(stack: Stack, carry: object, name: str) -> ByLayer:
     """Checks the carry's nesting. A model of one layer may be given that layer's entry alone."""
     layers, fields = stack.structure.layers, stack.carry_fields
-    array: Any = jax.ShapeDtypeStruct((), jnp.float32)  # only the nesting matters
+    array = cast(jax.Array, jax.ShapeDtypeStruct((), jnp.float32))  # only the nesting matters
     one = stack.make_carry(array, array)
     entries = [(one, one) if len(layer.directions) == 2 else one for layer in layers]
     is_bare = len(layers) == 1 and _outline(carry) == _outline(entries[0])
@@ -35,7 +35,7 @@ def split(stack: Stack, carry: object, name: str) -> ByLayer:
     return jax.tree.unflatten(jax.tree.structure(form), jax.tree.leaves(carry))
 
 
-def join(finals: ByLayer, given: object) -> Any:
+def join(finals: ByLayer, given: object) -> object:
     """The final carry. It has the containers of the one given, if any, as `lax.scan` requires."""
     if given is None:
         return tuple(tuple(pair) if len(pair) == 2 else pair[0] for pair in finals)
@@ -74,5 +74,6 @@ def _check_named_tuples(stack: Stack, node: object, name: str) -> None:
 def _outline(node: object) -> str:
     """A carry's nesting, whatever its containers are."""
     if isinstance(node, tuple | list):
-        return "(" + ", ".join(map(_outline, node)) + "," * (len(node) == 1) + ")"
+        inside = ", ".join(map(_outline, node))
+        return f"({inside},)" if len(node) == 1 else f"({inside})"
     return "array" if hasattr(node, "shape") else type(node).__name__

@@ -13,7 +13,7 @@ from jaxlstm._layers.structure import Direction
 from jaxlstm._runtime import arguments
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LSTMStack(Stack):
     cell = "lstm"
     module: ClassVar[ModuleType] = lstm
@@ -48,11 +48,11 @@ class LSTMStack(Stack):
     def cell_options(self, direction: Direction) -> dict[str, object]:
         return {"cell_clip": self.cell_clip}
 
-    def make_carry(self, c: jax.Array, h: jax.Array) -> lstm.Carry:
-        return lstm.Carry(c, h)
+    def make_carry(self, memory: jax.Array, h: jax.Array) -> lstm.Carry:
+        return lstm.Carry(memory, h)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GRUStack(Stack):
     cell = "gru"
     module: ClassVar[ModuleType] = gru
@@ -71,5 +71,5 @@ class GRUStack(Stack):
     def cell_options(self, direction: Direction) -> dict[str, object]:
         return {"reset_after": direction.reset_after}
 
-    def make_carry(self, c: jax.Array, h: jax.Array) -> jax.Array:
-        return c  # a GRU's memory is its h, before that is rounded to the input's type
+    def make_carry(self, memory: jax.Array, h: jax.Array) -> jax.Array:
+        return memory  # which in a GRU is h, before that is rounded to the input's type

@@ -1,10 +1,10 @@
 """`jaxlstm.explain` of a stack of layers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from jaxlstm._layers.running import Runner
 from jaxlstm._layers.stack import Params, Stack
@@ -20,15 +20,9 @@ def explain(
     x: jax.Array,
     platform: str,
     *,
-    initial_carry: object = None,
-    seq_lengths: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    reset: ArrayLike | None = None,
-    return_carry: bool = False,
-    return_sequences: bool = True,
-    return_layers: bool = False,
     deterministic: object = None,
     rngs: object = None,
+    **keywords: Any,
 ) -> Explanation:
     """The keywords are those of a layer's call. Dropout has no bearing on what runs."""
     found: dict[str, Explanation] = {}
@@ -39,16 +33,7 @@ def explain(
             operands = _for_both_directions(operands)
         found[" and ".join(names)] = dispatch.explain_operands(options, operands, platform)
 
-    Runner(stack, params, observe=observe)(
-        x,
-        initial_carry,
-        seq_lengths=seq_lengths,
-        mask=mask,
-        reset=reset,
-        return_carry=return_carry,
-        return_sequences=return_sequences,
-        return_layers=return_layers,
-    )
+    Runner(stack, params, observe=observe)(x, **keywords)
     implementations = dict.fromkeys(choice.implementation for choice in found.values())
     reasons = (f"{names} on {choice}" for names, choice in found.items())
     return Explanation(", ".join(implementations), "\n".join(reasons))

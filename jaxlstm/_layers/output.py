@@ -11,13 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxlstm._cross_entropy import reference, validation
 from jaxlstm._cross_entropy.api import cross_entropy_in_chunks, linear_cross_entropy
 from jaxlstm._int8_product.api import int8_product
-from jaxlstm._layers import initializers
 from jaxlstm._runtime import arguments, int8, numerics
 from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._softmax.api import log_softmax
-
-KERNEL_INIT = initializers.lecun_normal
-BIAS_INIT = jax.nn.initializers.zeros
 
 
 class Weights(NamedTuple):

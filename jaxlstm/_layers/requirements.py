@@ -17,11 +17,7 @@ def checked(requires: object) -> tuple[str, ...]:
 
 
 def check_call(requires: Sequence[str], carry: object, seq_lengths: object, mask: object) -> None:
-    if "initial_carry" in requires and carry is None:
-        raise _missing(
-            "its initial state",
-            "that state as `initial_carry`, or `initialize_carry(batch_shape)` to start afresh",
-        )
+    _check_carry(requires, carry, "initial_carry")
     if seq_lengths is None and mask is None:
         if "mask" in requires:
             raise _missing("a mask", "`mask`, which is True at the real steps, or `seq_lengths`")
@@ -31,13 +27,15 @@ def check_call(requires: Sequence[str], carry: object, seq_lengths: object, mask
 
 def check_step(requires: Sequence[str], carry: object, mask: object) -> None:
     """Lengths are not demanded, since the caller of `step` decides how many steps there are."""
-    if "initial_carry" in requires and carry is None:
-        raise _missing(
-            "its initial state",
-            "that state as `carry`, or `initialize_carry(batch_shape)` to start afresh",
-        )
+    _check_carry(requires, carry, "carry")
     if "mask" in requires and mask is None:
         raise _missing("a mask", "`mask`, which is True in the rows that take this step")
+
+
+def _check_carry(requires: Sequence[str], carry: object, name: str) -> None:
+    if "initial_carry" in requires and carry is None:
+        advice = f"that state as `{name}`, or `initialize_carry(batch_shape)` to start afresh"
+        raise _missing("its initial state", advice)
 
 
 def _missing(supplied: str, advice: str) -> ValueError:

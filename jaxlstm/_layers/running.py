@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxlstm._cells import onnx_variants
 from jaxlstm._cells.any_cell import Weights
-from jaxlstm._layers import carries, requirements, structure
-from jaxlstm._layers.stack import CellCarry, Params, Stack
+from jaxlstm._layers import carries, requirements
+from jaxlstm._layers.stack import CellCarry, GivenCarry, Params, Stack
 from jaxlstm._layers.structure import Direction, Layer
 from jaxlstm._recurrence import run as recurrence
 from jaxlstm._recurrence import validation
@@ -50,39 +50,46 @@ class Runner:
     def __call__(
         self,
         x: ArrayLike,
-        carry: object,
-        *,
-        return_carry: bool,
-        return_sequences: bool,
-        return_layers: bool,
-        **masking: ArrayLike | None,
-    ) -> Any:
+        initial_carry: object = None,
+        seq_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+        return_carry: bool = False,
+        return_sequences: bool = True,
+        return_layers: bool = False,
+    ) -> object:
+        masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         return_sequences = arguments.flag("return_sequences", return_sequences)
         if arguments.flag("return_layers", return_layers) and not return_sequences:
             raise ValueError(
                 "`return_layers=True` needs `return_sequences=True`. The last h of each layer is "
                 "in the carry."
             )
-        validation.check_order("x", x, carry, self.stack.weights(self.params["layer_0"]))
-        self._check_call(carry, **masking)
-        starts = self._starts(carry, "initial_carry")
+        validation.check_order("x", x, initial_carry, self.stack.weights(self.params["layer_0"]))
+        self._check_call(initial_carry, **masking)
+        starts = self._starts(initial_carry, "initial_carry")
         finals, outputs = self._run(x, starts, return_sequences, **masking)
         model = self.stack.structure
         if model.flip_output and return_sequences:
             outputs[-1] = jnp.flip(outputs[-1], self.stack.time_axis)
-        y: Any = outputs[-1]
+        y: object = outputs[-1]
         if model.layers[-1].merge == "separate":
             width = self.stack.output_features(model.layers[-1].directions[0])
-            y = y[..., :width], y[..., width:]
+            y = outputs[-1][..., :width], outputs[-1][..., width:]
         if return_layers:
             y = *outputs[:-1], y
-        return (
-            (carries.join(finals, carry), y) if arguments.flag("return_carry", return_carry) else y
-        )
+        if arguments.flag("return_carry", return_carry):
+            return carries.join(finals, initial_carry), y
+        return y
 
     def step(
-        self, carry: object, x_t: ArrayLike, *, mask: ArrayLike | None, reset: ArrayLike | None
-    ) -> tuple[Any, jax.Array]:
+        self,
+        carry: GivenCarry | None,
+        x_t: ArrayLike,
+        *,
+        mask: ArrayLike | None,
+        reset: ArrayLike | None,
+    ) -> tuple[GivenCarry, jax.Array]:
         stack = self.stack
         for layer in stack.structure.layers:
             if any(direction.reverse for direction in layer.directions):
@@ -100,22 +107,20 @@ class Runner:
             x = jnp.moveaxis(x, 0, -2)
             masking = {name: jnp.moveaxis(flags, 0, -1) for name, flags in masking.items()}
         finals, outputs = self._run(x, starts, True, checkpoint_every=None, **masking)
-        return carries.join(finals, carry), jnp.squeeze(outputs[-1], stack.time_axis)
+        final = cast(GivenCarry, carries.join(finals, carry))
+        return final, jnp.squeeze(outputs[-1], stack.time_axis)
 
     def gates_and_states(
         self, x: ArrayLike, carry: object, **masking: ArrayLike | None
     ) -> dict[str, Values]:
         self._check_call(carry, **masking)
-        x, found = self._cast(x), {}
-        for index, starts in enumerate(self._starts(carry, "initial_carry")):
-            layer, outputs = self.stack.structure.layers[index], []
-            parts = zip(structure.names(index), layer.directions, starts, strict=False)
-            for name, direction, start in parts:
+        x, found, starts = self._cast(x), {}, self._starts(carry, "initial_carry")
+        for index, (layer, names) in enumerate(self.stack.structure.named_layers()):
+            for name, direction, start in zip(names, layer.directions, starts[index], strict=True):
                 weights = self.stack.weights(self.params[name])
                 call = self._prepare(direction, x, weights, start, **masking)
                 found[name] = recurrence.gates_and_states(*call)
-                outputs.append(found[name]["h"])
-            x = _merge(layer, outputs)
+            x = _merge(layer, [found[name]["h"] for name in names])
         return found
 
     def _check_call(self, carry: object, seq_lengths: object, mask: object, reset: object) -> None:
@@ -135,10 +140,7 @@ class Runner:
             is_learned = self.stack.learn_initial_state
             return self.stack.learned_carry(self.params[name]) if is_learned else None
 
-        return [
-            [start(name) for name in structure.names(index)[: len(layer.directions)]]
-            for index, layer in enumerate(self.stack.structure.layers)
-        ]
+        return [list(map(start, names)) for _, names in self.stack.structure.named_layers()]
 
     def _cast(self, x: ArrayLike) -> jax.Array:
         x = arguments.floats("x", x)
@@ -148,15 +150,15 @@ class Runner:
         self, x: ArrayLike, starts: carries.ByLayer, return_sequences: bool, **options: object
     ) -> tuple[carries.ByLayer, list[jax.Array]]:
         """The final carry and the output of each layer."""
-        layers, x = self.stack.structure.layers, self._cast(x)
+        model, x = self.stack.structure, self._cast(x)
         finals, outputs = [], []
-        for index, layer in enumerate(layers):
+        for index, (layer, names) in enumerate(model.named_layers()):
             final, x = self._run_layer(
                 layer,
                 self.dropout(x) if index else x,
-                structure.names(index)[: len(layer.directions)],
+                names,
                 starts[index],
-                return_sequences=return_sequences or index < len(layers) - 1,
+                return_sequences=return_sequences or index < len(model.layers) - 1,
                 **options,
             )
             finals.append(final)
@@ -244,6 +246,6 @@ def _stacked(trees: Sequence[Tree]) -> Tree:
 
 
 def _merge(layer: Layer, outputs: Sequence[jax.Array]) -> jax.Array:
-    if layer.merge in _MERGES:
-        return _MERGES[layer.merge](*outputs)
-    return jnp.concatenate(outputs, axis=-1)
+    if layer.is_side_by_side:
+        return jnp.concatenate(outputs, axis=-1)
+    return _MERGES[layer.merge](*outputs)

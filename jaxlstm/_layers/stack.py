@@ -1,4 +1,4 @@
-"""The settings and parameters of a stack of layers, for any cell, and for NNX and Linen alike."""
+"""The settings and parameters of a stack of layers, for NNX and Linen alike."""
 
 import abc
 import dataclasses
@@ -20,7 +20,9 @@ from jaxlstm._layers.initializers import Initializer, Shape
 from jaxlstm._layers.structure import Direction, Structure
 from jaxlstm._recurrence.activations import is_number
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._runtime.int8 import Floats
+from jaxlstm._runtime.numerics import accumulator
 
 CellCarry = lstm.Carry | jax.Array  # of one direction of an LSTM, or of a GRU
 # An entry for each layer: its cell's carry or a pair of them, which only a layer's settings decide.
@@ -32,11 +34,12 @@ Fields = Mapping[str, Any]  # the parameters of one direction
 Params = Mapping[str, Fields]  # by `structure.names`
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stack(abc.ABC):
     """The settings that every layer has, which `jaxlstm.nnx.LSTM` documents.
 
-    cells.py has a subclass for each cell, and running.py applies one to its input.
+    cells.py has a subclass for each cell, and running.py applies one to its input. A pickled NNX
+    layer holds its stack, so the classes keep their names, and a new field needs a default.
     """
 
     cell: ClassVar[str]  # as in `Converted.cell`
@@ -61,8 +64,8 @@ class Stack(abc.ABC):
     forget_bias: float
     precision: jax.lax.PrecisionLike
     checkpoint_every: int | None
-    implementation: str
-    requires: tuple[str, ...]
+    implementation: Implementation
+    requires: tuple[str, ...] = ()
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], width_name: str) -> Self:
@@ -108,12 +111,8 @@ class Stack(abc.ABC):
         """The arguments that only this cell's function takes."""
 
     @abc.abstractmethod
-    def make_carry(self, c: jax.Array, h: jax.Array) -> CellCarry:
-        """One direction's carry, from the cell's memory and its output."""
-
-    @property
-    def has_dropout(self) -> bool:
-        return self.dropout_rate > 0 and len(self.structure.layers) > 1
+    def make_carry(self, memory: jax.Array, h: jax.Array) -> CellCarry:
+        """One direction's carry."""
 
     @property
     def time_axis(self) -> int:
@@ -139,8 +138,8 @@ class Stack(abc.ABC):
     def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
         """The parameter tree, with a function from a random key to the value at each leaf."""
         tree = {}
-        for index, layer in enumerate(self.structure.layers):
-            for name, direction in zip(structure.names(index), layer.directions, strict=False):
+        for layer, names in self.structure.named_layers():
+            for name, direction in zip(names, layer.directions, strict=True):
                 fields = self._direction_parameters(direction, in_features)
                 tree[name] = {
                     field: initializers.of_key(init, shape, self.param_dtype)
@@ -155,7 +154,7 @@ class Stack(abc.ABC):
 
     def learned_carry(self, fields: Fields) -> CellCarry:
         """The learned state among one direction's parameters, as a carry without batch axes."""
-        return self.make_carry(fields[f"initial_{self.carry_fields[0]}"], fields["initial_h"])
+        return self.make_carry(fields.get("initial_c", fields["initial_h"]), fields["initial_h"])
 
     def initialize_carry(
         self,
@@ -168,9 +167,10 @@ class Stack(abc.ABC):
         batch = arguments.shape("batch_shape", batch_shape)
 
         def carry(name: str, direction: Direction) -> CellCarry:
-            fields = self._direction_parameters(direction, in_features=1).items()
-            shapes = {field: jax.ShapeDtypeStruct(shape, dtype) for field, (_, shape) in fields}
-            zeros = self.module.zeros(self.weights(shapes), batch, dtype)
+            zeros = self.make_carry(
+                jnp.zeros((*batch, direction.hidden_features), accumulator(dtype)),
+                jnp.zeros((*batch, self.output_features(direction)), dtype),
+            )
             if params is None or not self.learn_initial_state:
                 return zeros
             return jax.tree.map(
@@ -179,10 +179,8 @@ class Stack(abc.ABC):
                 zeros,
             )
 
-        layers = (
-            tuple(map(carry, structure.names(index), layer.directions))
-            for index, layer in enumerate(self.structure.layers)
-        )
+        named = self.structure.named_layers()
+        layers = (tuple(map(carry, names, layer.directions)) for layer, names in named)
         return tuple(pair if len(pair) == 2 else pair[0] for pair in layers)
 
     def compute_dtype(self, input_dtype: DTypeLike) -> np.dtype:
@@ -204,11 +202,9 @@ class Stack(abc.ABC):
         if self.use_bias:
             fields["bias"] = self._whole_bias_init(), (columns,)
         fields |= self.cell_parameters(direction)
-        for field in self.carry_fields if self.learn_initial_state else ():
-            fields[f"initial_{field}"] = (
-                jax.nn.initializers.zeros,
-                (units if field == "c" else outputs,),
-            )
+        if self.learn_initial_state:
+            widths, zeros = {"c": units, "h": outputs}, jax.nn.initializers.zeros
+            fields |= {f"initial_{s}": (zeros, (widths[s],)) for s in self.carry_fields}
         return fields
 
     def _for_gates(self, init: Initializer) -> Initializer:

@@ -1,8 +1,9 @@
 """Which layers a model has, and what each of their directions computes.
 
-A constructor's arguments describe the usual structures. An imported model may have one that they
-cannot describe, such as two directions of different widths. The converters then pass the
-`Structure` itself, as the private argument `_structure`.
+Everything below a constructor reads only the `Structure`. The public arguments describe the usual
+ones. An imported model may have another, such as two directions of different widths, and its
+settings then hold the `Structure` itself, as `_structure`. That has to be an argument too, since
+Linen rebuilds a module from its arguments in every `apply`.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -41,18 +42,28 @@ class Layer(NamedTuple):
     directions: tuple[Direction, ...]  # one, or two in the order in which they are merged
     merge: str = "concat"
 
+    @property
+    def is_side_by_side(self) -> bool:
+        """Otherwise its directions are joined unit by unit."""
+        return self.merge in ("concat", "separate")
+
     def width(self, widths: Sequence[int]) -> int:
         """That of its output, from those of its directions' outputs."""
-        return sum(widths) if self.merge in ("concat", "separate") else widths[0]
+        return sum(widths) if self.is_side_by_side else widths[0]
 
 
 class Structure(NamedTuple):
     layers: tuple[Layer, ...]
     flip_output: bool = False  # whether y is reversed in time, as by Keras's `go_backwards`
 
-    def directions(self) -> Iterator[tuple[str, Direction]]:
+    def named_layers(self) -> Iterator[tuple[Layer, tuple[str, ...]]]:
+        """Each layer, with the name of each of its directions."""
         for index, layer in enumerate(self.layers):
-            yield from zip(names(index), layer.directions, strict=False)
+            yield layer, names(index)[: len(layer.directions)]
+
+    def directions(self) -> Iterator[tuple[str, Direction]]:
+        for layer, its_names in self.named_layers():
+            yield from zip(its_names, layer.directions, strict=True)
 
 
 def names(index: int) -> tuple[str, str]:
@@ -100,7 +111,7 @@ def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_feature
             layers.append(Layer((forward, forward._replace(reverse=True)), merge))
     structure = of_layers(layers)
     if merge != "concat" and all(layer.merge != merge for layer in structure.layers):
-        where = " in the last layer" * (merge == "separate")
+        where = " in the last layer" if merge == "separate" else ""
         raise ValueError(f"`merge={merge!r}` needs `bidirectional=True`{where}.")
     return structure
 
@@ -113,14 +124,14 @@ def to_settings(structure: Structure) -> dict[str, object]:
 
     layers = structure.layers
     firsts = [layer.directions[0] for layer in layers]
+    merges = [layer.merge for layer in layers if layer.merge in ("sum", "separate")]
+    reverses = [len(layer.directions) == 1 and layer.directions[0].reverse for layer in layers]
     settings = {
         "hidden_features": one_or_each([first.hidden_features for first in firsts]),
         "num_layers": len(layers),
         "bidirectional": one_or_each([len(layer.directions) == 2 for layer in layers]),
-        "merge": next((layer.merge for layer in layers if layer.merge in _MERGES[1:]), "concat"),
-        "reverse": one_or_each(
-            [layer.directions[0].reverse and not layer.directions[1:] for layer in layers]
-        ),
+        "merge": merges[0] if merges else "concat",
+        "reverse": one_or_each(reverses),
         "activations": one_or_each([first.activations for first in firsts]),
         "reset_after": firsts[0].reset_after,
     }

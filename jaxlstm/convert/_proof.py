@@ -11,7 +11,7 @@ import itertools
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -179,8 +179,9 @@ def _apply(
     carry: object,
     mask: jax.Array | None,
 ) -> tuple[object, object]:
-    flags = {"return_carry": True, "return_sequences": return_sequences, "return_layers": False}
-    return running.Runner(stack, params)(x, carry, mask=mask, seq_lengths=None, reset=None, **flags)
+    run = running.Runner(stack, params)
+    results = run(x, carry, mask=mask, return_carry=True, return_sequences=return_sequences)
+    return cast(tuple[object, object], results)
 
 
 def _draw(

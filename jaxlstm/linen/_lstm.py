@@ -1,17 +1,13 @@
 """The LSTM layer for Linen."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jaxlstm._cells.lstm import STANDARD
 from jaxlstm._layers import cells
-from jaxlstm._layers.initializers import Initializer, lecun_normal, orthogonal
-from jaxlstm._layers.structure import LayerActivations, Merge, Structure
-from jaxlstm._runtime.arguments import Implementation
+from jaxlstm._layers.initializers import Initializer, lecun_normal
+from jaxlstm._layers.structure import LayerActivations
 from jaxlstm.linen._recurrent import Recurrent
 
 
@@ -32,40 +28,10 @@ class LSTM(Recurrent):
 
     _stack_type = cells.LSTMStack
 
-    features: int | Sequence[int]
-    num_layers: int = 1
     _: dataclasses.KW_ONLY
-    bidirectional: bool | Sequence[bool] = False
-    merge: Merge = "concat"
-    reverse: bool | Sequence[bool] = False
-    # The cell
-    use_bias: bool = True
     use_peepholes: bool = False
     projection_features: int | None = None
     activations: LayerActivations = STANDARD
     cell_clip: float | None = None
-    learn_initial_state: bool = False
-    # Dropout
-    dropout_rate: float = 0.0
-    locked_dropout: bool = False
-    weight_dropout_rate: float = 0.0
-    deterministic: bool = False
-    # What a call takes
-    time_major: bool = False
-    requires: tuple[str, ...] = ()
-    # Types and rounding
-    dtype: DTypeLike | None = None
-    param_dtype: DTypeLike = jnp.float32
-    precision: jax.lax.PrecisionLike = None
-    # Initial values
-    kernel_init: Initializer = lecun_normal
-    recurrent_kernel_init: Initializer = orthogonal
-    bias_init: Initializer = jax.nn.initializers.zeros
     peephole_init: Initializer = jax.nn.initializers.zeros
     projection_init: Initializer = lecun_normal
-    per_gate_init: bool = False
-    forget_bias: float = 0.0
-    # How it runs
-    checkpoint_every: int | None = None
-    implementation: Implementation = "auto"
-    _structure: Structure | None = None  # only for the converters

@@ -1,20 +1,22 @@
-"""What the LSTM and GRU layers for Linen share: everything but their attributes."""
+"""What the LSTM and GRU layers for Linen share: everything but their cells' attributes."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax.core import meta
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm import convert
 from jaxlstm._layers import explaining, mistakes, quantized, running, stack, structure
-from jaxlstm._layers.initializers import Initializer
+from jaxlstm._layers.initializers import Initializer, lecun_normal, orthogonal
 from jaxlstm._layers.stack import CarryLike, GivenCarry, StackCarry
+from jaxlstm._layers.structure import Merge, Structure
 from jaxlstm._recurrence.activations import with_names
 from jaxlstm._runtime import arguments
+from jaxlstm._runtime.arguments import Implementation
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm.convert import _converted
 
@@ -32,7 +34,7 @@ class _Direction(nn.Module):
     initializers: Mapping[str, Initializer]
 
     @nn.compact
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> stack.Fields:
         saved = self.variables.get("params", {})
         return {
             name: quantized.matrix_in(saved, name) or self.param(name, init)
@@ -43,8 +45,41 @@ class _Direction(nn.Module):
 class Recurrent(nn.Module):
     _stack_type: ClassVar[type[stack.Stack]]
 
+    features: int | Sequence[int]
+    num_layers: int = 1
+    _: dataclasses.KW_ONLY
+    bidirectional: bool | Sequence[bool] = False
+    merge: Merge = "concat"
+    reverse: bool | Sequence[bool] = False
+    # The cell
+    use_bias: bool = True
+    learn_initial_state: bool = False
+    # Dropout
+    dropout_rate: float = 0.0
+    locked_dropout: bool = False
+    weight_dropout_rate: float = 0.0
+    deterministic: bool = False
+    # What a call takes
+    time_major: bool = False
+    requires: tuple[str, ...] = ()
+    # Types and rounding
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: jax.lax.PrecisionLike = None
+    # Initial values
+    kernel_init: Initializer = lecun_normal
+    recurrent_kernel_init: Initializer = orthogonal
+    bias_init: Initializer = jax.nn.initializers.zeros
+    per_gate_init: bool = False
+    forget_bias: float = 0.0
+    # How it runs
+    checkpoint_every: int | None = None
+    implementation: Implementation = "auto"
+    _structure: Structure | None = None  # see `_layers/structure.py`
+
     def __post_init__(self) -> None:
         self._settings()  # checks them
+        # `jit` hashes a module, and `pickle` stores it.
         for name in ("features", "bidirectional", "reverse", "requires"):
             object.__setattr__(self, name, structure.frozen(getattr(self, name)))
         object.__setattr__(self, "activations", with_names(self.activations))
@@ -64,7 +99,7 @@ class Recurrent(nn.Module):
         params = _converted.layer_params(converted, module._settings().without_initializers())
         # An initialiser may put its parameter in a box, which says how it is sharded.
         boxes = module._abstract_params(converted.in_features)
-        return module, {"params": meta.replace_boxed(boxes, params)}
+        return module, {"params": nn.meta.replace_boxed(boxes, params)}
 
     @classmethod
     def from_torch(
@@ -153,20 +188,14 @@ class Recurrent(nn.Module):
         reset: ArrayLike | None = None,
         return_carry: bool = False,
         *,
-        deterministic: bool | None = None,
         return_sequences: bool = True,
         return_layers: bool = False,
+        deterministic: bool | None = None,
     ) -> Any:
         """Runs whole sequences, as a call of `jaxlstm.nnx.LSTM` does."""
+        what_to_return = return_carry, return_sequences, return_layers
         return self._runner(x, deterministic)(
-            x,
-            initial_carry,
-            seq_lengths=seq_lengths,
-            mask=mask,
-            reset=reset,
-            return_carry=return_carry,
-            return_sequences=return_sequences,
-            return_layers=return_layers,
+            x, initial_carry, seq_lengths, mask, reset, *what_to_return
         )
 
     def step(
@@ -175,8 +204,8 @@ class Recurrent(nn.Module):
         x_t: ArrayLike,
         reset: ArrayLike | None = None,
         *,
-        deterministic: bool | None = None,
         mask: ArrayLike | None = None,
+        deterministic: bool | None = None,
     ) -> tuple[GivenCarry, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
 
@@ -238,7 +267,7 @@ class Recurrent(nn.Module):
         return jax.tree.map(lambda init: jax.eval_shape(init, jax.random.key(0)), inits)
 
     @nn.nowrap
-    def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation:
+    def _explain(self, x: jax.Array, platform: str, **options: object) -> Explanation:
         """What `jaxlstm.explain` returns. Without weights, it is that of float ones."""
         if self._has_params():
             params = self._params()

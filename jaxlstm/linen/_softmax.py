@@ -9,9 +9,10 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxlstm
-from jaxlstm._layers import output, quantized
+from jaxlstm._layers import initializers, output, quantized
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.arguments import Implementation
+from jaxlstm._runtime.int8 import QuantizedMatrix
 
 
 class _Normaliser(nn.Module):
@@ -77,16 +78,16 @@ class SoftmaxOutput(nn.Module):
     soft_cap: float | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    kernel_init: nn.initializers.Initializer = output.KERNEL_INIT
-    bias_init: nn.initializers.Initializer = output.BIAS_INIT
     precision: jax.lax.PrecisionLike = None
+    kernel_init: nn.initializers.Initializer = initializers.lecun_normal
+    bias_init: nn.initializers.Initializer = jax.nn.initializers.zeros
     implementation: Implementation = "auto"
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """From [..., D], the log-probabilities [..., V]."""
         return self._settings().log_probabilities(x, self._weights(x))
 
-    def loss(self, x: ArrayLike, labels: ArrayLike, **options: Any) -> jax.Array:
+    def loss(self, x: ArrayLike, labels: ArrayLike, **options: object) -> jax.Array:
         """The loss from `jaxlstm.linear_cross_entropy`, which takes the `options`."""
         return self._settings().loss(x, self._weights(x), labels, **options)
 
@@ -100,7 +101,8 @@ class SoftmaxOutput(nn.Module):
         dtype = arguments.float_dtype("param_dtype", self.param_dtype)
         if x.ndim == 0:
             raise ValueError("`x` must have an axis of features, but is a scalar.")
-        kernel: Any = quantized.matrix_in(self.variables.get("params", {}), "kernel")
+        saved = self.variables.get("params", {})
+        kernel: jax.Array | QuantizedMatrix | None = quantized.matrix_in(saved, "kernel")
         is_tied = kernel is None and self.embedding is not None
         if kernel is not None:
             arguments.check_shape(
@@ -110,9 +112,8 @@ class SoftmaxOutput(nn.Module):
             table = self.embedding.embedding
             kernel = output.checked_table(table, self.embedding.features, classes)
         else:
-            saved = self.variables.get("params", {}).get("kernel")
             # The kernel's own width, so that a mismatch is reported as one between it and x.
-            width = x.shape[-1] if saved is None else len(nn.unbox(saved))
+            width = len(nn.unbox(saved["kernel"])) if "kernel" in saved else x.shape[-1]
             kernel = self.param("kernel", self.kernel_init, (width, classes), dtype)
         bias = self.param("bias", self.bias_init, (classes,), dtype) if self.use_bias else None
         return output.Weights(kernel, bias, is_tied)

@@ -72,6 +72,6 @@ class GRU(Recurrent):
         checkpoint_every: int | None = None,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
-        _structure: Structure | None = None,  # only for the converters
+        _structure: Structure | None = None,  # see `_layers/structure.py`
     ) -> None:
         self._build(locals())

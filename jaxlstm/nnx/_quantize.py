@@ -13,7 +13,7 @@ from jaxlstm.nnx._softmax import SoftmaxOutput
 Model = TypeVar("Model")
 
 
-def quantize(model: Model, int8_input: bool = False) -> Model:
+def quantize(model: Model, *, int8_input: bool = False) -> Model:
     """A copy of a model in which every `LSTM`, `GRU` and `SoftmaxOutput` has int8 matrices.
 
     Other layers stay as they are. An output layer that was tied to an embedding gets a kernel of

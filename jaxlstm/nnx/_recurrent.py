@@ -55,11 +55,10 @@ class Recurrent(nnx.Module):
         rngs = settings["rngs"]
         for name, inits in checked.parameters(self.in_features).items():
             setattr(self, name, _Direction(checked.container._fields, inits, rngs))
-        shared_axes = checked.dropout_broadcast_dims
+        rate, shared_axes = checked.dropout_rate, checked.dropout_broadcast_dims
+        has_dropout = rate > 0 and len(checked.structure.layers) > 1
         self.dropout = (
-            nnx.Dropout(checked.dropout_rate, broadcast_dims=shared_axes, rngs=rngs)
-            if checked.has_dropout
-            else None
+            nnx.Dropout(rate, broadcast_dims=shared_axes, rngs=rngs) if has_dropout else None
         )
         rate = checked.weight_dropout_rate
         self.weight_dropout = nnx.Dropout(rate, rngs=rngs) if rate else None
@@ -79,19 +78,8 @@ class Recurrent(nnx.Module):
         settings = _converted.layer_settings(converted, cls._stack_type, settings)
         rngs = nnx.Rngs(0) if rngs is None else rngs
         deterministic = arguments.flag("deterministic", settings.pop("deterministic", False))
-        layer = cls._with_weights(converted, settings, rngs)
-        if needs_rngs and (layer.dropout is not None or layer.weight_dropout is not None):
-            raise ValueError("A layer with dropout needs `rngs`, such as `nnx.Rngs(0)`.")
-        if deterministic:
-            layer.eval()
-        return layer
-
-    @classmethod
-    def _with_weights(
-        cls, converted: convert.Converted, settings: dict[str, object], rngs: nnx.Rngs
-    ) -> Self:
         # An orthogonal matrix is slow to draw, and would be thrown away.
-        settings = {"recurrent_kernel_init": jax.nn.initializers.zeros} | settings
+        settings.setdefault("recurrent_kernel_init", jax.nn.initializers.zeros)
         construct: Callable[..., Self] = cls
         layer = construct(converted.in_features, converted.hidden_features, **settings, rngs=rngs)
         for name, fields in _converted.layer_params(converted, layer._settings).items():
@@ -100,6 +88,10 @@ class Recurrent(nnx.Module):
                 # A new variable, which is sharded as its initialiser's metadata says.
                 metadata = getattr(direction, field).get_metadata()
                 setattr(direction, field, nnx.Param(value, **metadata))
+        if needs_rngs and (layer.dropout is not None or layer.weight_dropout is not None):
+            raise ValueError("A layer with dropout needs `rngs`, such as `nnx.Rngs(0)`.")
+        if deterministic:
+            layer.eval()
         return layer
 
     @classmethod
@@ -187,10 +179,10 @@ class Recurrent(nnx.Module):
         reset: ArrayLike | None = None,
         return_carry: bool = False,
         *,
-        deterministic: bool | None = None,
-        rngs: nnx.Rngs | None = None,
         return_sequences: bool = True,
         return_layers: bool = False,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> Any:
         """Runs whole sequences.
 
@@ -202,24 +194,18 @@ class Recurrent(nnx.Module):
             mask: As in `jaxlstm.lstm`.
             reset: As in `jaxlstm.lstm`.
             return_carry: Whether to return (carry, y) and not just y.
-            deterministic: True turns dropout off for this call, and False turns it on.
-            rngs: A source of `dropout` keys to use in place of the layer's own.
             return_sequences: If False, y is only each direction's last output, as in
                 `jaxlstm.lstm`.
             return_layers: If True, y is a tuple with the output of each layer, before dropout.
+            deterministic: True turns dropout off for this call, and False turns it on.
+            rngs: A source of `dropout` keys to use in place of the layer's own.
 
         Returns:
             y, which has the shape of `x` with H or P in place of D, joined as `merge` says.
         """
+        what_to_return = return_carry, return_sequences, return_layers
         return self._runner(deterministic, rngs)(
-            x,
-            initial_carry,
-            seq_lengths=seq_lengths,
-            mask=mask,
-            reset=reset,
-            return_carry=return_carry,
-            return_sequences=return_sequences,
-            return_layers=return_layers,
+            x, initial_carry, seq_lengths, mask, reset, *what_to_return
         )
 
     def step(
@@ -228,9 +214,9 @@ class Recurrent(nnx.Module):
         x_t: ArrayLike,
         reset: ArrayLike | None = None,
         *,
+        mask: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
-        mask: ArrayLike | None = None,
     ) -> tuple[GivenCarry, jax.Array]:
         """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
 
@@ -282,7 +268,7 @@ class Recurrent(nnx.Module):
         """What the writers in `jaxlstm.convert` read."""
         return _converted.of_layer(self._settings, self._params())
 
-    def _explain(self, x: jax.Array, platform: str, **options: Any) -> Explanation:
+    def _explain(self, x: jax.Array, platform: str, **options: object) -> Explanation:
         """What `jaxlstm.explain` returns."""
         return explaining.explain(self._settings, self._params(), x, platform, **options)
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxlstm
-from jaxlstm._layers import output
+from jaxlstm._layers import initializers, output
 from jaxlstm._runtime import arguments
 from jaxlstm._runtime.arguments import Implementation
 
@@ -75,9 +75,9 @@ class SoftmaxOutput(nnx.Module):
             call and in the loss.
         dtype: The type to compute in. The default promotes the input's with the kernel's.
         param_dtype: The parameters' type.
+        precision: As in `jax.lax.dot`.
         kernel_init: The kernel's initialiser.
         bias_init: The bias's initialiser.
-        precision: As in `jax.lax.dot`.
         implementation: As in `jaxlstm.cross_entropy`.
         rngs: The source of `params` keys.
 
@@ -98,9 +98,9 @@ class SoftmaxOutput(nnx.Module):
         soft_cap: float | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        kernel_init: nnx.Initializer = output.KERNEL_INIT,
-        bias_init: nnx.Initializer = output.BIAS_INIT,
         precision: jax.lax.PrecisionLike = None,
+        kernel_init: nnx.Initializer = initializers.lecun_normal,
+        bias_init: nnx.Initializer = jax.nn.initializers.zeros,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
     ) -> None:
@@ -125,7 +125,7 @@ class SoftmaxOutput(nnx.Module):
         """From [..., D], the log-probabilities [..., V]."""
         return self._settings.log_probabilities(x, self._weights())
 
-    def loss(self, x: ArrayLike, labels: ArrayLike, **options: Any) -> jax.Array:
+    def loss(self, x: ArrayLike, labels: ArrayLike, **options: object) -> jax.Array:
         """The loss from `jaxlstm.linear_cross_entropy`, as in `loss(x, labels, reduction="mean")`.
 
         `options` may hold its `reduction`, `where`, `ignore_index`, `class_weights`,
