@@ -122,6 +122,11 @@ def test_quantised_stack_checkpoint(name, int8_input):
     np.testing.assert_allclose(module.apply(restored, X), floats["y"], atol=0.02)
 
 
+def test_a_pickle_of_an_irregular_model_from_0_2_loads():
+    converted, y = pickle.loads((PINNED / "irregular_converted.pickle").read_bytes())
+    assert_close(jaxlstm.nnx.LSTM.from_converted(converted)(X), np.float32(y))
+
+
 def test_pickles_from_0_1_load():
     carry, weights = pickle.loads((PINNED / "containers.pickle").read_bytes())
     assert (type(carry), type(weights)) == (jaxlstm.Carry, jaxlstm.LSTMWeights)

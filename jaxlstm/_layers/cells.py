@@ -21,11 +21,11 @@ class LSTMStack(Stack):
     carry_fields = "ch"
     model_settings = "use_peepholes", "projection_features", "cell_clip"
 
-    use_peepholes: bool
-    projection_features: int | None
-    cell_clip: float | None
-    peephole_init: Initializer
-    projection_init: Initializer
+    use_peepholes: bool = False
+    projection_features: int | None = None
+    cell_clip: float | None = None
+    peephole_init: Initializer = jax.nn.initializers.zeros
+    projection_init: Initializer = jax.nn.initializers.zeros
 
     def check_cell(self, direction: Direction) -> None:
         if self.projection_features is not None:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn.initializers import zeros
 from jax.typing import DTypeLike
 
 from jaxlstm._cells import lstm
@@ -49,23 +50,24 @@ class Stack(abc.ABC):
     model_settings: ClassVar[tuple[str, ...]]  # the cell's own that say what it computes, not how
 
     structure: Structure
-    dropout_rate: float
-    locked_dropout: bool
-    weight_dropout_rate: float
     use_bias: bool
-    learn_initial_state: bool
-    time_major: bool
-    dtype: DTypeLike | None
-    param_dtype: DTypeLike
-    kernel_init: Initializer
-    recurrent_kernel_init: Initializer
-    bias_init: Initializer
-    per_gate_init: bool
-    forget_bias: float
-    precision: jax.lax.PrecisionLike
-    checkpoint_every: int | None
-    implementation: Implementation
+    # The rest default to doing nothing, as suits a stack that only runs given weights.
+    learn_initial_state: bool = False
+    dropout_rate: float = 0.0
+    locked_dropout: bool = False
+    weight_dropout_rate: float = 0.0
+    time_major: bool = False
     requires: tuple[str, ...] = ()
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: jax.lax.PrecisionLike = None
+    kernel_init: Initializer = zeros
+    recurrent_kernel_init: Initializer = zeros
+    bias_init: Initializer = zeros
+    per_gate_init: bool = False
+    forget_bias: float = 0.0
+    checkpoint_every: int | None = None
+    implementation: Implementation = "auto"
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], width_name: str) -> Self:
@@ -132,8 +134,7 @@ class Stack(abc.ABC):
         A user's are closures, which `pickle` refuses and `jit` compares by identity.
         """
         names = [field.name for field in dataclasses.fields(self) if field.type is Initializer]
-        zeros: dict[str, Any] = dict.fromkeys(names, jax.nn.initializers.zeros)
-        return dataclasses.replace(self, **zeros)
+        return dataclasses.replace(self, **dict[str, Any].fromkeys(names, zeros))
 
     def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
         """The parameter tree, with a function from a random key to the value at each leaf."""
@@ -167,16 +168,16 @@ class Stack(abc.ABC):
         batch = arguments.shape("batch_shape", batch_shape)
 
         def carry(name: str, direction: Direction) -> CellCarry:
-            zeros = self.make_carry(
+            zero_carry = self.make_carry(
                 jnp.zeros((*batch, direction.hidden_features), accumulator(dtype)),
                 jnp.zeros((*batch, self.output_features(direction)), dtype),
             )
             if params is None or not self.learn_initial_state:
-                return zeros
+                return zero_carry
             return jax.tree.map(
                 lambda row, zero: jnp.broadcast_to(jnp.asarray(row, zero.dtype), zero.shape),
                 self.learned_carry(params[name]),
-                zeros,
+                zero_carry,
             )
 
         named = self.structure.named_layers()
@@ -194,25 +195,20 @@ class Stack(abc.ABC):
     ) -> dict[str, tuple[Initializer, Shape]]:
         """The parameters of one layer and direction, in the order in which they are drawn."""
         units, outputs = direction.hidden_features, self.output_features(direction)
-        columns = self.module.GATES * units
+        gates = self.module.GATES
+        on_input, on_h, bias_init = self.kernel_init, self.recurrent_kernel_init, self.bias_init
+        if self.per_gate_init:
+            on_input, on_h = (initializers.for_each_gate(init, gates) for init in (on_input, on_h))
+        if self.forget_bias:
+            bias_init = initializers.with_forget_bias(bias_init, gates, float(self.forget_bias))
         fields: dict[str, tuple[Initializer, Shape]] = {
-            "kernel": (self._for_gates(self.kernel_init), (in_features, columns)),
-            "recurrent_kernel": (self._for_gates(self.recurrent_kernel_init), (outputs, columns)),
+            "kernel": (on_input, (in_features, gates * units)),
+            "recurrent_kernel": (on_h, (outputs, gates * units)),
         }
         if self.use_bias:
-            fields["bias"] = self._whole_bias_init(), (columns,)
+            fields["bias"] = bias_init, (gates * units,)
         fields |= self.cell_parameters(direction)
         if self.learn_initial_state:
-            widths, zeros = {"c": units, "h": outputs}, jax.nn.initializers.zeros
+            widths = {"c": units, "h": outputs}
             fields |= {f"initial_{s}": (zeros, (widths[s],)) for s in self.carry_fields}
         return fields
-
-    def _for_gates(self, init: Initializer) -> Initializer:
-        """The initialiser of a matrix whose columns hold all the gates."""
-        return initializers.for_each_gate(init, self.module.GATES) if self.per_gate_init else init
-
-    def _whole_bias_init(self) -> Initializer:
-        if not self.forget_bias:
-            return self.bias_init
-        amount = float(self.forget_bias)
-        return initializers.with_forget_bias(self.bias_init, self.module.GATES, amount)

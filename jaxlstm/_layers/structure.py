@@ -6,12 +6,13 @@ settings then hold the `Structure` itself, as `_structure`. That has to be an ar
 Linen rebuilds a module from its arguments in every `apply`.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from jaxlstm._recurrence.activations import ActivationLike, with_names
 from jaxlstm._runtime import arguments
 
+Setting = TypeVar("Setting")
 Merge = Literal["concat", "sum", "separate"]
 # The same for all the layers, or those of each.
 LayerActivations = Sequence[ActivationLike] | Sequence[Sequence[ActivationLike]]
@@ -65,6 +66,13 @@ class Structure(NamedTuple):
         for layer, its_names in self.named_layers():
             yield from zip(its_names, layer.directions, strict=True)
 
+    def with_reset_after(self, reset_after: bool) -> "Structure":
+        def changed(layer: Layer) -> Layer:
+            directions = (each._replace(reset_after=reset_after) for each in layer.directions)
+            return layer._replace(directions=tuple(directions))
+
+        return self._replace(layers=tuple(map(changed, self.layers)))
+
 
 def names(index: int) -> tuple[str, str]:
     """What a layer's two directions are called in the parameter tree. Checkpoints hold these."""
@@ -116,18 +124,18 @@ def from_settings(settings: Mapping[str, Any], width_name: str = "hidden_feature
     return structure
 
 
-def to_settings(structure: Structure) -> dict[str, object]:
-    """Undoes `from_settings`. The result has `_structure` only if no other arguments would do."""
+def to_settings(structure: Structure) -> tuple[int | tuple[int, ...], dict[str, object]]:
+    """Undoes `from_settings`: the units, and the rest, with `_structure` only if it must."""
 
-    def one_or_each(values: Sequence[Hashable]) -> Hashable:
+    def one_or_each(values: Sequence[Setting]) -> Setting | tuple[Setting, ...]:
         return values[0] if len(set(values)) == 1 else tuple(values)
 
     layers = structure.layers
     firsts = [layer.directions[0] for layer in layers]
     merges = [layer.merge for layer in layers if layer.merge in ("sum", "separate")]
     reverses = [len(layer.directions) == 1 and layer.directions[0].reverse for layer in layers]
-    settings = {
-        "hidden_features": one_or_each([first.hidden_features for first in firsts]),
+    units = one_or_each([first.hidden_features for first in firsts])
+    settings: dict[str, object] = {
         "num_layers": len(layers),
         "bidirectional": one_or_each([len(layer.directions) == 2 for layer in layers]),
         "merge": merges[0] if merges else "concat",
@@ -135,9 +143,8 @@ def to_settings(structure: Structure) -> dict[str, object]:
         "activations": one_or_each([first.activations for first in firsts]),
         "reset_after": firsts[0].reset_after,
     }
-    if from_settings(settings) == structure:
-        return settings
-    return {"hidden_features": settings["hidden_features"], "_structure": structure}
+    is_usual = from_settings(settings | {"hidden_features": units}) == structure
+    return units, settings if is_usual else {"_structure": structure}
 
 
 def _for_each_layer(settings: Mapping[str, Any], width_name: str) -> list[dict[str, Any]]:

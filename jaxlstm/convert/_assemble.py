@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._runtime import arguments
-from jaxlstm.convert._converted import NAMES, Converted
+from jaxlstm.convert._converted import NAMES
 
 GATES = {"lstm": "ifgo", "gru": "rzn"}  # in our order
 
@@ -18,8 +18,8 @@ class Tensor(NamedTuple):
     value: np.ndarray
 
 
-class Direction(NamedTuple):
-    """One layer and direction. Matrices may be transposed. Of two biases, h's is the second."""
+class SourceWeights(NamedTuple):
+    """One layer and direction, in the source's layout. Of two biases, h's is the second."""
 
     kernel: Tensor
     recurrent_kernel: Tensor
@@ -52,27 +52,30 @@ def tensor(name: str, value: Any) -> Tensor:
     return Tensor(name, array)
 
 
-def sizes(direction: Direction, transposed: bool) -> Sizes:
+def sizes(source: SourceWeights, transposed: bool) -> Sizes:
     """The recurrent kernel's shape tells which cell it is."""
-    for matrix in (direction.kernel, direction.recurrent_kernel, direction.projection):
+    for matrix in (source.kernel, source.recurrent_kernel, source.projection):
         if matrix and (matrix.value.ndim != 2 or matrix.value.size == 0):
             raise ValueError(
                 f"`{matrix.name}` must be a matrix, but has shape {matrix.value.shape}."
             )
-    order = slice(None, None, -1 if transposed else 1)
-    width = direction.kernel.value.shape[order][0]
-    if direction.projection:
-        units, outputs = direction.projection.value.shape[order]
-        return Sizes("lstm", width, units, outputs)
-    name, recurrent = direction.recurrent_kernel
-    units, gates = recurrent.shape[order]
+
+    def our_shape(matrix: Tensor) -> tuple[int, ...]:
+        return matrix.value.shape[::-1] if transposed else matrix.value.shape
+
+    inputs, _ = our_shape(source.kernel)
+    if source.projection:
+        return Sizes("lstm", inputs, *our_shape(source.projection))
+    units, columns = our_shape(source.recurrent_kernel)
     for cell, letters in GATES.items():
-        if gates == len(letters) * units:
-            return Sizes(cell, width, units, units)
+        if columns == len(letters) * units:
+            return Sizes(cell, inputs, units, units)
+    name, recurrent = source.recurrent_kernel
     lstm, gru = (f"[{n}H, H]" if transposed else f"[H, {n}H]" for n in (4, 3))
+    hint = " These are the weights of a plain RNN." if columns == units else ""
     raise ValueError(
         f"`{name}` must have shape {lstm} for an LSTM or {gru} for a GRU, but has "
-        f"{recurrent.shape}." + " These are the weights of a plain RNN." * (gates == units)
+        f"{recurrent.shape}.{hint}"
     )
 
 
@@ -84,82 +87,75 @@ def reorder(array: np.ndarray, old: str, new: str) -> np.ndarray:
 
 def describe(cell: str, inputs: object, units: object, directions: int = 1, layers: int = 1) -> str:
     """For errors that list a model's layers."""
-    text = f"{NAMES[cell]} from {inputs} features to {units} units"
-    return (
-        text + f", {layers} layers deep" * (layers > 1) + ", in both directions" * (directions > 1)
-    )
+    depth = f", {layers} layers deep" if layers > 1 else ""
+    both = ", in both directions" if directions > 1 else ""
+    return f"{NAMES[cell]} from {inputs} features to {units} units{depth}{both}"
 
 
-def assemble(
-    layers: Sequence[Sequence[Direction]],
+def in_our_layout(
+    source: SourceWeights,
     *,
     transposed: bool,
     orders: Mapping[str, str] = GATES,
-    **settings: object,
-) -> Converted:
-    """Joins the directions of each layer, which must all have the same fields.
+    reset_after: bool = True,
+    like: SourceWeights | None = None,
+    inputs: int | None = None,
+) -> dict[str, np.ndarray]:
+    """One direction's parameters, which share no memory with the source.
 
     Args:
-        layers: For each layer its one direction, or its two with the forward one first.
+        source: Its arrays.
         transposed: Whether the matrices are [outputs, inputs].
         orders: For each cell, the order of its gates in the source. Peepholes are [3H], in the
             same order.
-        **settings: What the source says besides its arrays.
+        reset_after: The form of a GRU. Only in this one does the reset gate come between the two
+            biases, so that they cannot be added.
+        like: Another direction, whose cell and sizes this one must have.
+        inputs: The width that it must read instead, if it follows another layer.
     """
-    first = layers[0][0]
-    cell, in_features, units, outputs = sizes(first, transposed)
-    gates, columns = orders[cell], len(GATES[cell]) * units
-    # Only in this GRU does the reset gate come between the two biases.
-    keeps_both_biases = cell == "gru" and settings.setdefault("reset_after", True)
-    basis = (first.projection or first.recurrent_kernel).name
+    like = like or source
+    cell, first_inputs, units, outputs = sizes(like, transposed)
+    basis, columns = (like.projection or like.recurrent_kernel).name, len(GATES[cell]) * units
+    check_same_cell(basis, cell, source.recurrent_kernel.name, sizes(source, transposed).cell)
 
-    def checked(source: Tensor, *shape: int, why: str = f"to match `{basis}`") -> np.ndarray:
+    def checked(weight: Tensor, *shape: int, also: str = "") -> np.ndarray:
         expected = shape[::-1] if transposed else shape
-        arguments.check_shape(source.name, source.value, expected, why)
-        return source.value.T if transposed else source.value
+        arguments.check_shape(weight.name, weight.value, expected, f"to match `{basis}`{also}")
+        return weight.value.T if transposed else weight.value
 
     def in_order(array: np.ndarray) -> np.ndarray:
-        return reorder(array, gates, GATES[cell])
+        return reorder(array, orders[cell], GATES[cell])
 
-    def convert(direction: Direction, width: int, why: str) -> dict[str, np.ndarray]:
-        if (other := sizes(direction, transposed).cell) != cell:
-            raise ValueError(
-                f"The layers must have one kind of cell, but `{basis}` is that of {NAMES[cell]} "
-                f"and `{direction.recurrent_kernel.name}` that of {NAMES[other]}."
-            )
-        fields = {
-            "recurrent_kernel": in_order(checked(direction.recurrent_kernel, outputs, columns)),
-            "kernel": in_order(checked(direction.kernel, width, columns, why=why)),
-        }
-        biases = [checked(bias, columns) for bias in direction.biases]
-        if biases and keeps_both_biases:
-            fields["bias"], fields["recurrent_bias"] = map(in_order, biases)
-        elif biases:
-            wide = np.promote_types(biases[0].dtype, np.float32) if biases[1:] else biases[0].dtype
-            fields["bias"] = in_order(np.sum([bias.astype(wide) for bias in biases], 0, wide))
-        if direction.peephole:
-            flat = checked(direction.peephole, 3 * units)
-            fields["peephole"] = reorder(flat, gates.replace("g", ""), "ifo").reshape(3, units)
-        if direction.projection:
-            fields["projection"] = checked(direction.projection, units, outputs).copy()
-        return fields
-
-    params, width, why = {}, in_features, f"to match `{basis}` and the input's width"
-    for k, directions in enumerate(layers):
-        for suffix, direction in zip(("", "_reverse"), directions, strict=False):
-            params[f"layer_{k}{suffix}"] = convert(direction, width, why)
-        width = outputs * len(directions)
-        why = f"to match `{basis}` and the layer before"
-    dtypes = {a.dtype for p in params.values() for name, a in p.items() if "bias" not in name}
-    with jax.numpy_dtype_promotion("standard"):
-        param_dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
-    inferred = {
-        "num_layers": len(layers),
-        "bidirectional": len(layers[0]) == 2,
-        "use_bias": bool(first.biases),
-        "param_dtype": param_dtype,
+    before = " and the layer before" if inputs else " and the input's width"
+    fields = {
+        "recurrent_kernel": in_order(checked(source.recurrent_kernel, outputs, columns)),
+        "kernel": in_order(checked(source.kernel, inputs or first_inputs, columns, also=before)),
     }
-    if cell == "lstm":
-        inferred["use_peepholes"] = first.peephole is not None
-        inferred["projection_features"] = outputs if first.projection else None
-    return Converted(in_features, units, inferred | settings, params, cell)
+    biases = [checked(bias, columns) for bias in source.biases]
+    if biases and cell == "gru" and reset_after:
+        fields["bias"], fields["recurrent_bias"] = map(in_order, biases)
+    elif biases:
+        wide = np.promote_types(biases[0].dtype, np.float32) if biases[1:] else biases[0].dtype
+        fields["bias"] = in_order(np.sum([bias.astype(wide) for bias in biases], 0, wide))
+    if source.peephole:
+        flat = checked(source.peephole, 3 * units)
+        fields["peephole"] = reorder(flat, orders[cell].replace("g", ""), "ifo").reshape(3, units)
+    if source.projection:
+        fields["projection"] = checked(source.projection, units, outputs).copy()
+    return fields
+
+
+def check_same_cell(name: str, cell: str, other_name: str, other_cell: str) -> None:
+    if other_cell != cell:
+        raise ValueError(
+            f"The layers must have one kind of cell, but `{name}` is that of {NAMES[cell]} and "
+            f"`{other_name}` that of {NAMES[other_cell]}. Convert each by itself."
+        )
+
+
+def param_dtype(params: Mapping[str, Mapping[str, np.ndarray]]) -> np.dtype:
+    """The matrices' type. That of a bias may be wider, if it is a sum."""
+    matrices = "kernel", "recurrent_kernel", "projection"
+    dtypes = {fields[m].dtype for fields in params.values() for m in matrices if m in fields}
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))

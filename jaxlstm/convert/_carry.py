@@ -11,7 +11,7 @@ from jaxlstm._runtime import arguments
 from jaxlstm.convert._assemble import tensor
 
 
-def to_carry(layer: object, h: Any, c: Any = None) -> StackCarry:
+def to_carry(layer: object, h: object, c: object = None) -> StackCarry:
     """The carry for a layer, from a state in the form that other libraries use.
 
     Args:
@@ -38,20 +38,12 @@ def to_carry(layer: object, h: Any, c: Any = None) -> StackCarry:
         raise TypeError("An LSTM's state has both `h` and `c`, but `c` is missing.")
     if not is_lstm and c is not None:
         raise TypeError("A GRU's state is `h` alone, but `c` was given.")
-    given, leaves = {"c": c, "h": h} if is_lstm else {"h": h}, jax.tree.leaves(template)
-    columns = []
-    for i, (name, state) in enumerate(given.items()):
-        widths = [leaf.shape[0] for leaf in leaves[i :: len(given)]]
-        is_list = isinstance(state, list | tuple)
-        arrays: Any = [_floats(name, part) for part in state] if is_list else _floats(name, state)
-        shapes = [array.shape for array in arrays] if is_list or jnp.ndim(arrays) else []
-        if [shape[-1:] for shape in shapes] != [(width,) for width in widths]:
-            raise ValueError(
-                f"`{name}` must have an entry for each layer and direction, with {widths} units, "
-                f"but has the shape {shapes if is_list else jnp.shape(arrays)}. For a lone cell's "
-                f"state, pass `[{name}]`."
-            )
-        columns.append(list(arrays))
+    given = {"c": c, "h": h} if is_lstm else {"h": h}
+    widths = [array.shape[0] for array in jax.tree.leaves(template)]
+    columns = [
+        _entries(name, state, widths[i :: len(given)])
+        for i, (name, state) in enumerate(given.items())
+    ]
     interleaved = [array for row in zip(*columns, strict=True) for array in row]
     if len(batches := {array.shape[:-1] for array in interleaved}) > 1:
         raise ValueError(f"Every entry of the state must have one batch shape, but has {batches}.")
@@ -88,15 +80,32 @@ def from_carry(layer: object, carry: object) -> Any:
     return stacked(leaves)
 
 
-def _template(layer: Any) -> tuple[Stack, StackCarry]:
+def _template(layer: object) -> tuple[Stack, StackCarry]:
     """The layer's settings, and the shapes of its carry for one sequence."""
-    if not hasattr(layer, "_as_converted"):
+    if not hasattr(layer, "_as_converted") or not hasattr(layer, "_settings"):
         raise TypeError(
             "`layer` must be an LSTM or GRU of jaxlstm.nnx or jaxlstm.linen, but is a "
             f"{type(layer).__name__}."
         )
     stack = layer._settings() if callable(layer._settings) else layer._settings  # Linen's, or NNX's
     return stack, jax.eval_shape(lambda: stack.initialize_carry((), None))
+
+
+def _entries(name: str, state: object, widths: list[int]) -> list[jax.Array]:
+    """One part of a state, as an array for each layer and direction."""
+    shape: object
+    if isinstance(state, list | tuple):
+        entries = [_floats(name, entry) for entry in state]
+        shape = [entry.shape for entry in entries]
+    else:
+        stacked = _floats(name, state)
+        entries, shape = list(stacked) if stacked.ndim else [], stacked.shape
+    if [entry.shape[-1:] for entry in entries] != [(width,) for width in widths]:
+        raise ValueError(
+            f"`{name}` must have an entry for each layer and direction, with {widths} units, "
+            f"but has the shape {shape}. For a lone cell's state, pass `[{name}]`."
+        )
+    return entries
 
 
 def _floats(name: str, value: object) -> jax.Array:

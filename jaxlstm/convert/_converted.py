@@ -15,7 +15,7 @@ from jaxlstm._runtime import arguments
 from jaxlstm._runtime.int8 import QuantizedMatrix
 
 NAMES = {"lstm": "an LSTM", "gru": "a GRU"}
-STANDARD_ACTIVATIONS = {"lstm": lstm.STANDARD, "gru": gru.STANDARD}
+STANDARD_ACTIVATIONS: dict[str, tuple[str, ...]] = {"lstm": lstm.STANDARD, "gru": gru.STANDARD}
 
 # The settings that an imported `_structure` takes the place of.
 _STRUCTURAL = {*structure.DEFAULTS, "activations", "cell_clip"}
@@ -49,6 +49,9 @@ class Converted:
     cell: str = "lstm"
     unset: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"unset": {}} | state)  # which a pickle from version 0.2 lacks
+
 
 def _check_set(converted: Converted, given: Collection[str], remedy: str) -> None:
     if missing := {name: why for name, why in converted.unset.items() if name not in given}:
@@ -60,7 +63,8 @@ def _check_set(converted: Converted, given: Collection[str], remedy: str) -> Non
 
 def layer_settings(
     converted: object, layer: type[Stack], overrides: Mapping[str, object]
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """The keywords of the layer's constructor: the reader's, and then the caller's."""
     if not isinstance(converted, Converted):
         raise TypeError(
             "`converted` must come from a reader such as `jaxlstm.convert.from_keras`, "
@@ -82,18 +86,9 @@ def layer_settings(
             "constructor cannot express."
         )
     if "reset_after" in converted.unset:
-        settings["_structure"] = _with_reset(settings["_structure"], settings.pop("reset_after"))
+        reset_after = arguments.flag("reset_after", settings.pop("reset_after"))
+        settings["_structure"] = structure_of(converted).with_reset_after(reset_after)
     return settings
-
-
-def _with_reset(model: structure.Structure, reset_after: bool) -> structure.Structure:
-    arguments.flag("reset_after", reset_after)
-
-    def changed(layer: structure.Layer) -> structure.Layer:
-        directions = (direction._replace(reset_after=reset_after) for direction in layer.directions)
-        return layer._replace(directions=tuple(directions))
-
-    return model._replace(layers=tuple(map(changed, model.layers)))
 
 
 def layer_params(converted: Converted, stack: Stack) -> dict[str, dict[str, jax.Array]]:
@@ -124,16 +119,16 @@ def of_structure(
     cell: str,
     model: structure.Structure,
     params: dict[str, dict[str, np.ndarray]],
-    **settings: Any,
+    **settings: object,
 ) -> Converted:
     """`settings` are those that neither the structure nor the names in `params` show."""
     fields = params["layer_0"].keys()
-    settings |= structure.to_settings(model) | {"use_bias": "bias" in fields}
+    units, of_model = structure.to_settings(model)
+    settings |= of_model | {"use_bias": "bias" in fields}
     if "initial_h" in fields:
         settings["learn_initial_state"] = True
     if cell == "lstm":
         settings.pop("reset_after", None)
-    units = settings.pop("hidden_features")
     return Converted(len(params["layer_0"]["kernel"]), units, settings, params, cell)
 
 

@@ -13,14 +13,13 @@ from flax import nnx
 
 from jaxlstm.convert import _flax_cells, _flax_tree, _join, _proof
 from jaxlstm.convert._converted import Converted
+from jaxlstm.convert._flax_cells import Cell
 
 Bidirectional = nn.Bidirectional | nnx.Bidirectional
 RNN = nn.RNN | nnx.RNN
-LinenCell = nn.LSTMCell | nn.OptimizedLSTMCell | nn.GRUCell
-Cell = LinenCell | nnx.LSTMCell | nnx.OptimizedLSTMCell | nnx.GRUCell
 Module = Bidirectional | RNN | Cell
 
-_MERGES = {
+_MERGES = {  # Flax has no public name for its two defaults
     nn.Bidirectional.merge_fn: "concat",
     inspect.signature(nnx.Bidirectional.__init__).parameters["merge_fn"].default: "concat",
     **dict.fromkeys([jnp.add, operator.add], "sum"),
@@ -30,9 +29,9 @@ _REMEDY = "To read the weights alone, pass its parameters."
 
 
 def read(source: object, variables: Mapping[str, Mapping[str, object]] | None) -> Converted:
-    sources = cast(
-        Sequence[Module | _flax_tree.Tree], source if isinstance(source, list | tuple) else [source]
-    )  # which `_cells` checks
+    # `_cells` checks that each is what the type says.
+    sources: Sequence[Module | _flax_tree.Tree]
+    sources = source if isinstance(source, list | tuple) else [cast(Module, source)]
     if not sources:
         raise ValueError("`source` is an empty list.")
     if variables is not None:
@@ -69,15 +68,12 @@ def _cells(module: object) -> list[Cell]:
     if isinstance(module, Bidirectional):
         return _cells(module.forward_rnn) + _cells(module.backward_rnn)
     cell = module.cell if isinstance(module, RNN) else module
-    if isinstance(cell, nn.RNNCellBase):
-        _flax_cells.check_cell(cell, _flax_cells.LINEN_CELLS)
-    elif isinstance(cell, nnx.RNNCellBase):
-        _flax_cells.nnx_linears(cell)
-    else:
+    if not isinstance(cell, nn.RNNCellBase | nnx.RNNCellBase):
         raise TypeError(
             "`source` must be a Flax cell, `RNN` or `Bidirectional`, the parameters of one, or a "
             f"list of those, but is or holds a {type(cell).__name__}."
         )
+    _flax_cells.check(cell)
     return [cast(Cell, cell)]
 
 
@@ -87,48 +83,16 @@ def _layer(module: Module) -> _join.Layer:
             raise ValueError(
                 f"`merge_fn` must be the default, jnp.add or jnp.multiply, not {module.merge_fn}."
             )
-        return _join.Layer([*map(_part, _cells(module), (False, True))], _MERGES[module.merge_fn])
+        forward, backward = _cells(module)
+        parts = [_flax_cells.part(forward, reverse=False), _flax_cells.part(backward, reverse=True)]
+        return _join.Layer(parts, _MERGES[module.merge_fn])
     reverse = isinstance(module, RNN) and module.reverse
     if isinstance(module, RNN) and reverse and not module.keep_order:
         raise ValueError(
             "With `reverse=True`, our layers leave y in input order, so the RNN must have "
             "`keep_order=True`. The drop-ins for `RNN` take either."
         )
-    return _join.Layer([_part(_cells(module)[0], reverse)])
-
-
-def _part(cell: Cell, reverse: bool) -> _join.Part:
-    kinds: list[type] = [*_flax_cells.LINEN_CELLS, *_flax_cells.NNX_LINEARS]
-    base = next(kind for kind in kinds if isinstance(cell, kind))
-    is_zero = cell.carry_init in (None, jax.nn.initializers.zeros)
-    is_patched = "initialize_carry" in vars(cell)
-    if not is_zero or is_patched or _flax_cells.overrides(cell, base, "initialize_carry"):
-        raise ValueError(
-            "The cell has an initial carry of its own, and our layers start from zero. Pass its "
-            "parameters instead, and its carry as `initial_carry` in each call."
-        )
-    if isinstance(cell, nnx.Module):
-        # A frozen weight is no `Param`, so each is read as its layer reads it.
-        names = [
-            name for side in _flax_cells.NNX_LINEARS[_flax_cells.nnx_base(cell)] for name in side
-        ]
-        linears = {name: getattr(cell, name) for name in names}
-        params = nnx.to_pure_dict(nnx.state(cell, nnx.Param))
-        for name, linear in linears.items():
-            fields = ["kernel", "bias"][: 1 + linear.use_bias]
-            params.setdefault(name, {}).update({f: getattr(linear, f)[...] for f in fields})
-    elif cell.scope is None or not (params := dict(cell.variables.get("params", {}))):
-        raise ValueError(
-            "The Linen cell has no parameters. Pass `variables`, or the part of the parameter tree "
-            "that is the cell's."
-        )
-    gate, squash = _flax_cells.activations(cell)
-    activations = (gate, squash) if _is_gru(cell) else (gate, squash, squash)
-    return _flax_tree.part(type(cell).__name__, params, reverse=reverse, activations=activations)
-
-
-def _is_gru(cell: Cell) -> bool:
-    return isinstance(cell, nn.GRUCell | nnx.GRUCell)
+    return _join.Layer([_flax_cells.part(_cells(module)[0], reverse)])
 
 
 def _prove(module: Module, layer: _join.Layer) -> None:
@@ -136,12 +100,12 @@ def _prove(module: Module, layer: _join.Layer) -> None:
     converted = _join.join([layer], time_major=getattr(module, "time_major", False))
     stored = converted.settings["param_dtype"]
 
-    def run(probe: _proof.Probe) -> _proof.Results:
+    def run(inputs: _proof.Inputs) -> _proof.Results:
         # An NNX module counts the keys that it draws, so a copy is called.
         call: Callable[..., Any] = nnx.clone(module) if isinstance(module, nnx.Module) else module
         wide = jnp.result_type(stored, cell.dtype or stored, jnp.float32)  # as the carry will be
-        x, h, c = jax.tree.map(lambda a: jnp.asarray(a, wide), (probe.x, probe.h, probe.c))
-        carries = h if _is_gru(cell) else list(zip(c, h, strict=True))
+        x, h, c = jax.tree.map(lambda a: jnp.asarray(a, wide), (inputs.x, inputs.h, inputs.c))
+        carries = h if _flax_cells.is_gru(cell) else list(zip(c, h, strict=True))
         carry = tuple(carries) if isinstance(module, Bidirectional) else carries[0]
         if isinstance(module, Bidirectional | RNN):
             results = call(x, initial_carry=carry)

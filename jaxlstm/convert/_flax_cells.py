@@ -1,51 +1,91 @@
-"""The cells of Flax that our layers can stand for, and the linear layers in those of NNX."""
+"""Reads a cell of Flax, once it is known that our layers compute what it does."""
 
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+import inspect
 
 import jax
 from flax import linen as nn
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 
+from jaxlstm._layers import flax_names
 from jaxlstm._recurrence.activations import JAX_NAMES, Named, name_of
+from jaxlstm.convert import _flax_tree, _join
 
-Linear = TypeVar("Linear", str, nnx.Linear)
+NNXCell = nnx.LSTMCell | nnx.OptimizedLSTMCell | nnx.GRUCell
+Cell = nn.LSTMCell | nn.OptimizedLSTMCell | nn.GRUCell | NNXCell
 
-
-class _Linears(NamedTuple, Generic[Linear]):
-    """A cell's layers, or their names, in the order of the gates."""
-
-    on_input: Sequence[Linear]
-    on_h: Sequence[Linear]
-
-
-NNX_LINEARS: dict[type[nnx.Module], _Linears[str]] = {
-    nnx.LSTMCell: _Linears(("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
-    nnx.OptimizedLSTMCell: _Linears(("dense_i",), ("dense_h",)),
-    nnx.GRUCell: _Linears(("dense_i",), ("dense_h",)),
+_LINEN_CELLS = nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell
+_NNX_LINEARS: dict[type, flax_names.Linears] = {
+    nnx.LSTMCell: flax_names.NNX_LSTM,
+    nnx.OptimizedLSTMCell: flax_names.NNX_JOINED,
+    nnx.GRUCell: flax_names.NNX_JOINED,
 }
-LINEN_CELLS = nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell
 
 
-def nnx_base(cell: nnx.Module) -> type[nnx.Module]:
-    return next(kind for kind in NNX_LINEARS if isinstance(cell, kind))
+def is_gru(cell: Cell) -> bool:
+    return isinstance(cell, nn.GRUCell | nnx.GRUCell)
 
 
-def nnx_linears(cell: nnx.Module) -> _Linears[nnx.Linear]:
-    """The cell's layers on the input and on h, once it is known that we compute what they do."""
-    check_cell(cell, list(NNX_LINEARS))
-    on_input, on_h = NNX_LINEARS[nnx_base(cell)]
-    first = getattr(cell, on_input[0])
-    with_bias = on_input if isinstance(cell, nnx.GRUCell) else on_h
-    for name in (*on_input, *on_h):
+def check(cell: nn.RNNCellBase | nnx.RNNCellBase) -> None:
+    """The cell must compute what one of Flax's does, with activations that we have."""
+    base = _base(cell)
+    for name in ("__call__", "num_feature_axes"):
+        if _overrides(cell, base, name):
+            raise TypeError(_refusal(cell, f"it overrides `{base.__name__}.{name}`"))
+    for field in ("gate_fn", "activation_fn"):
+        _activation(cell, field)
+    if isinstance(cell, NNXCell):
+        _check_linears(cell, _NNX_LINEARS[base])
+
+
+def part(cell: Cell, reverse: bool) -> _join.Part:
+    """From a cell that has passed `check`."""
+    is_zero = cell.carry_init in (None, jax.nn.initializers.zeros)
+    is_patched = "initialize_carry" in vars(cell)
+    if not is_zero or is_patched or _overrides(cell, _base(cell), "initialize_carry"):
+        raise ValueError(
+            "The cell has an initial carry of its own, and our layers start from zero. Pass its "
+            "parameters instead, and its carry as `initial_carry` in each call."
+        )
+    if isinstance(cell, NNXCell):
+        params = nnx.to_pure_dict(nnx.state(cell, nnx.Param))
+        # A frozen weight is no `Param`, so each is read as its layer reads it.
+        on_input, on_h = _NNX_LINEARS[_base(cell)]
+        for name in (*on_input, *on_h):
+            linear = getattr(cell, name)
+            for field in ("kernel", "bias") if linear.use_bias else ("kernel",):
+                params.setdefault(name, {})[field] = getattr(linear, field)[...]
+    elif cell.scope is None or not (params := dict(cell.variables.get("params", {}))):
+        raise ValueError(
+            "The Linen cell has no parameters. Pass `variables`, or the part of the parameter tree "
+            "that is the cell's."
+        )
+    gate, squash = _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
+    activations = (gate, squash) if is_gru(cell) else (gate, squash, squash)
+    return _flax_tree.part(type(cell).__name__, params, reverse, activations)
+
+
+def _base(cell: object) -> type:
+    """The class of Flax's that the cell derives from."""
+    known: list[type] = [*(_NNX_LINEARS if isinstance(cell, nnx.Module) else _LINEN_CELLS)]
+    for kind in known:
+        if isinstance(cell, kind):
+            return kind
+    names = " or ".join(f"{kind.__module__}.{kind.__name__}" for kind in known)
+    raise TypeError(_refusal(cell, f"it is not a {names}"))
+
+
+def _check_linears(cell: NNXCell, names: flax_names.Linears) -> None:
+    """Anyone can edit or replace the layers of an NNX cell."""
+    first = getattr(cell, names.on_input[0])
+    defaults = inspect.signature(nnx.Linear.__init__).parameters
+    for name in (*names.on_input, *names.on_h):
         linear = getattr(cell, name)
-        if not isinstance(linear, nnx.Linear) or overrides(linear, nnx.Linear, "__call__"):
+        if not isinstance(linear, nnx.Linear) or _overrides(linear, nnx.Linear, "__call__"):
             reason = f"its `{name}` is a {type(linear).__name__}, and not a plain nnx.Linear"
             raise TypeError(_refusal(cell, reason))
         required = {
-            "use_bias": name in with_bias,
-            "promote_dtype": promote_dtype,
+            "use_bias": name in names.with_bias(is_gru(cell)),
+            "promote_dtype": defaults["promote_dtype"].default,
             "dot_general": jax.lax.dot_general,
             "preferred_element_type": None,
             "dtype": first.dtype,
@@ -55,29 +95,10 @@ def nnx_linears(cell: nnx.Module) -> _Linears[nnx.Linear]:
             if (actual := getattr(linear, field)) != value:
                 reason = f"its `{name}.{field}` is {actual!r}, and not {value!r}"
                 raise ValueError(_refusal(cell, reason))
-    return _Linears(
-        [getattr(cell, name) for name in on_input], [getattr(cell, name) for name in on_h]
-    )
 
 
-def check_cell(cell: object, known: Sequence[type]) -> None:
-    """The cell must compute what one of the `known` classes does, with activations that we have."""
-    base = next((kind for kind in known if isinstance(cell, kind)), None)
-    if base is None:
-        names = " or ".join(f"{kind.__module__}.{kind.__name__}" for kind in known)
-        raise TypeError(_refusal(cell, f"it is not a {names}"))
-    for name in ("__call__", "num_feature_axes"):
-        if overrides(cell, base, name):
-            raise TypeError(_refusal(cell, f"it overrides `{base.__name__}.{name}`"))
-    activations(cell)
-
-
-def overrides(module: object, base: type, name: str) -> bool:
+def _overrides(module: object, base: type, name: str) -> bool:
     return getattr(type(module), name) is not getattr(base, name)
-
-
-def activations(cell: object) -> tuple[Named, Named]:
-    return _activation(cell, "gate_fn"), _activation(cell, "activation_fn")
 
 
 def _activation(cell: object, field: str) -> Named:

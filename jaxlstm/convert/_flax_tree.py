@@ -1,31 +1,19 @@
 """Reads the parameter trees of Flax's cells, from NNX or Linen. Importing it imports Flax."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flax import linen as nn
 from flax import nnx
 
+from jaxlstm._layers.flax_names import LINEN_GRU, LINEN_LSTM, NNX_JOINED, NNX_LSTM, Linears
+from jaxlstm._recurrence.activations import Named
 from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Tensor, tensor
+from jaxlstm.convert._assemble import SourceWeights, Tensor, tensor
 
 Tree = Mapping[Any, Any]
 
-
-class _Layout(NamedTuple):
-    """The linear layers of a kind of cell, in the order of our gates."""
-
-    on_input: tuple[str, ...]
-    on_h: tuple[str, ...]
-
-
-_LAYOUTS = [
-    _Layout(("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho")),  # Linen's LSTMs
-    _Layout(("ir", "iz", "in"), ("hr", "hz", "hn")),  # Linen's GRU
-    _Layout(("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),  # NNX's LSTMCell
-    _Layout(("dense_i",), ("dense_h",)),  # NNX's other cells
-]
 # The keys of the recurrent modules that cannot be read, but must not be overlooked either.
 _OTHER_CELLS = {
     "a SimpleCell": {"i", "h"},
@@ -55,15 +43,17 @@ def layer(tree: Tree) -> _join.Layer:
     )
 
 
-def part(path: str, params: Tree, **settings: Any) -> _join.Part:
-    """From one cell's parameters. `settings` are as for `_join.part`."""
+def part(
+    path: str, params: Tree, reverse: bool = False, activations: tuple[Named, ...] = ()
+) -> _join.Part:
+    """From one cell's parameters."""
     params = nn.unbox(params)
     if (layout := _layout(params)) is None:
         raise ValueError(f"`{path}` lacks some of a cell's layers, and has only {list(params)}.")
     names = [*layout.on_input, *layout.on_h]
-    if others := [key for key in params if key not in (*names, "rngs")] + [
-        f"{name}/{key}" for name in names for key in params[name] if key not in ("kernel", "bias")
-    ]:
+    others = [key for key in params if key not in (*names, "rngs")]
+    others += [f"{n}/{key}" for n in names for key in params[n] if key not in ("kernel", "bias")]
+    if others:
         raise ValueError(f"`{path}` has parameters that are no part of an LSTM or GRU: {others}.")
 
     def array(name: str, field: str) -> np.ndarray:
@@ -82,15 +72,17 @@ def part(path: str, params: Tree, **settings: Any) -> _join.Part:
         return array(name, "bias") if is_there else np.zeros_like(array(name, "kernel")[0])
 
     kernel, recurrent = (joined(s, "kernel", [array(n, "kernel") for n in s]) for s in layout)
-    # Flax's LSTMs add their bias to the product of h, and its GRUs to that of x and, in Linen, hn.
     is_gru = recurrent.value.shape[-1] != 4 * len(recurrent.value)
-    with_bias = (*layout.on_input, "hn") if is_gru else layout.on_h
+    with_bias = *layout.with_bias(is_gru), "hn"  # which only Linen's GRU has
     biases = [joined(side, "bias", [*map(bias, side)]) for side in layout]
-    return _join.part(Direction(kernel, recurrent, biases), transposed=False, **settings)
+    return _join.part(
+        SourceWeights(kernel, recurrent, biases), reverse=reverse, activations=activations
+    )
 
 
-def _layout(params: Tree) -> _Layout | None:
-    return next((kind for kind in _LAYOUTS if {*kind.on_input, *kind.on_h} <= params.keys()), None)
+def _layout(params: Tree) -> Linears | None:
+    layouts = LINEN_LSTM, LINEN_GRU, NNX_LSTM, NNX_JOINED
+    return next((kind for kind in layouts if {*kind.on_input, *kind.on_h} <= params.keys()), None)
 
 
 def _other_cell(params: Tree) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Tensor, tensor
+from jaxlstm.convert._assemble import SourceWeights, Tensor, tensor
 from jaxlstm.convert._converted import Converted
 
 Arrays = Mapping[str, ArrayLike]  # the parameters of one module
@@ -121,16 +121,15 @@ def _fits_lstm(arrays: Arrays) -> bool:
 def _part(name: str, arrays: Arrays) -> _join.Part:
     tensors = {field: tensor(f"{name}/{field}", value) for field, value in arrays.items()}
     if _is_gru(arrays):
-        direction = Direction(tensors["w_i"], tensors["w_h"], [tensors["b"]])
-        part = _join.part(direction, transposed=False, orders=_ORDERS, reset_after=False)
+        source = SourceWeights(tensors["w_i"], tensors["w_h"], [tensors["b"]])
+        part = _join.part(source, orders=_ORDERS, reset_after=False)
         units = part.direction.hidden_features
         for array in part.params.values():  # Haiku's z weighs the new state, and ours the old
             array[..., units : 2 * units] *= -1
         return part
     label, both = tensors["w"]  # the rows for x, and then those for h
     units = both.shape[1] // 4
+    # Haiku adds 1 to its forget gate, which is the third, in every call.
     one_for_f = Tensor("the forget bias", np.repeat(np.array([0, 0, 1, 0], both.dtype), units))
     kernels = Tensor(label, both[:-units]), Tensor(label, both[-units:])
-    return _join.part(
-        Direction(*kernels, [tensors["b"], one_for_f]), transposed=False, orders=_ORDERS
-    )
+    return _join.part(SourceWeights(*kernels, [tensors["b"], one_for_f]), orders=_ORDERS)

@@ -1,15 +1,15 @@
 """Makes one model of directions that were read one at a time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlstm._layers import structure
+from jaxlstm._recurrence.activations import Named
 from jaxlstm.convert import _assemble, _converted
-from jaxlstm.convert._converted import NAMES, Converted
+from jaxlstm.convert._converted import Converted
 
 
 class Part(NamedTuple):
@@ -29,50 +29,48 @@ class Layer(NamedTuple):
     parts: Sequence[Part]
     merge: str = "concat"
 
+    def without_weights(self) -> structure.Layer:
+        return structure.Layer(tuple(part.direction for part in self.parts), self.merge)
+
 
 def part(
-    arrays: _assemble.Direction,
+    source: _assemble.SourceWeights,
     *,
-    transposed: bool,
+    transposed: bool = False,
     orders: Mapping[str, str] = _assemble.GATES,
-    state: Mapping[str, np.ndarray] | None = None,
-    **settings: Any,
+    learned_state: Mapping[str, np.ndarray] | None = None,
+    activations: tuple[Named, ...] = (),
+    reverse: bool = False,
+    reset_after: bool = True,
+    clip: float | None = None,
+    input_forget: bool = False,
 ) -> Part:
-    """`settings` are fields of `structure.Direction`, and `state` has any learned initial state."""
-    reset_after = settings.get("reset_after", True)
-    alone = _assemble.assemble(
-        [[arrays]], transposed=transposed, orders=orders, reset_after=reset_after
+    """The keywords are those of `in_our_layout`, and the fields of `structure.Direction`."""
+    cell, _, units, _ = _assemble.sizes(source, transposed)
+    params = _assemble.in_our_layout(
+        source, transposed=transposed, orders=orders, reset_after=reset_after
     )
-    params = alone.params["layer_0"] | dict(state or {})
-    activations = settings.pop("activations", _converted.STANDARD_ACTIVATIONS[alone.cell])
-    units = len(params["recurrent_kernel"])
-    direction = structure.Direction(units, structure.frozen(activations), **settings)
-    return Part(arrays.kernel.name, alone.cell, direction, params)
+    activations = activations or _converted.STANDARD_ACTIVATIONS[cell]
+    direction = structure.Direction(units, activations, reverse, reset_after, clip, input_forget)
+    return Part(source.kernel.name, cell, direction, {**params, **(learned_state or {})})
 
 
 def join(layers: Sequence[Layer], *, flip_output: bool = False, **settings: object) -> Converted:
     """`settings` are those that all the layers share, such as `time_major`."""
     _check(layers)
-    parts = {
-        name: direction
-        for index, layer in enumerate(layers)
-        for name, direction in zip(structure.names(index), layer.parts, strict=False)
-    }
-    params, cell = _with_the_same_fields(parts), parts["layer_0"].cell
-    dtypes = {p[name].dtype for p in params.values() for name in ("kernel", "recurrent_kernel")}
-    with jax.numpy_dtype_promotion("standard"):
-        settings["param_dtype"] = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
+    model = structure.of_layers([layer.without_weights() for layer in layers], flip_output)
+    parts = [part for layer in layers for part in layer.parts]
+    names = [name for name, _ in model.directions()]
+    params, cell = dict(zip(names, _with_the_same_fields(parts), strict=True)), parts[0].cell
+    settings["param_dtype"] = _assemble.param_dtype(params)
     if cell == "lstm":
         settings |= {"use_peepholes": "peephole" in params["layer_0"], "projection_features": None}
-    model = [structure.Layer(tuple(p.direction for p in both), merge) for both, merge in layers]
-    return _converted.of_structure(
-        cell, structure.of_layers(model, flip_output), params, **settings
-    )
+    return _converted.of_structure(cell, model, params, **settings)
 
 
-def _with_the_same_fields(parts: Mapping[str, Part]) -> dict[str, dict[str, np.ndarray]]:
+def _with_the_same_fields(parts: Sequence[Part]) -> list[dict[str, np.ndarray]]:
     """A bias, peepholes or a learned state that only some directions have is zero in the others."""
-    present = {field for part in parts.values() for field in part.params}
+    present = {field for part in parts for field in part.params}
     has_state = not present.isdisjoint(["initial_c", "initial_h"])
 
     def complete(part: Part) -> dict[str, np.ndarray]:
@@ -89,26 +87,21 @@ def _with_the_same_fields(parts: Mapping[str, Part]) -> dict[str, dict[str, np.n
         zeros = {field: np.zeros(shape, kernel.dtype) for field, shape in shapes.items()}
         return jax.tree.map(np.copy, zeros | part.params)
 
-    return {name: complete(part) for name, part in parts.items()}
+    return list(map(complete, parts))
 
 
 def _check(layers: Sequence[Layer]) -> None:
     first = layers[0].parts[0]
     width = len(first.params["kernel"])
-    for parts, merge in layers:
-        for other in parts:
-            if other.cell != first.cell:
-                raise ValueError(
-                    f"The layers must have one kind of cell, but `{first.name}` is that of "
-                    f"{NAMES[first.cell]} and `{other.name}` that of {NAMES[other.cell]}. Convert "
-                    "each by itself."
-                )
+    for layer in layers:
+        for other in layer.parts:
+            _assemble.check_same_cell(first.name, first.cell, other.name, other.cell)
             if (inputs := len(other.params["kernel"])) != width:
                 raise ValueError(
                     f"`{other.name}` reads {inputs} features, but its layer's input has {width}."
                 )
-        units = [side.direction.hidden_features for side in parts]
-        is_side_by_side = merge in ("concat", "separate")
-        if not is_side_by_side and len(set(units)) > 1:
-            raise ValueError(f"Directions with {units} units cannot be merged by {merge!r}.")
-        width = sum(units) if is_side_by_side else units[0]
+        shape = layer.without_weights()
+        units = [direction.hidden_features for direction in shape.directions]
+        if not shape.is_side_by_side and len(set(units)) > 1:
+            raise ValueError(f"Directions with {units} units cannot be merged by {layer.merge!r}.")
+        width = shape.width(units)

@@ -7,13 +7,12 @@ import keras
 import numpy as np
 from keras.layers import GRU, LSTM, RNN, Bidirectional, GRUCell, Layer, LSTMCell, StackedRNNCells
 
+from jaxlstm._recurrence.activations import Named
 from jaxlstm.convert import _join, _keras_calls, _keras_list, _keras_model, _proof
 from jaxlstm.convert._assemble import tensor
 from jaxlstm.convert._converted import Converted
 
-Activation = str | tuple[str | float, ...]
-
-_ACTIVATIONS: dict[str, Activation] = {
+_ACTIVATIONS: dict[str, Named] = {
     **{name: name for name in ("sigmoid", "tanh", "relu", "elu", "softsign", "softplus")},
     "leaky_relu": ("leaky_relu", 0.2),
     "hard_sigmoid": ("hard_sigmoid", 1 / 6, 0.5),
@@ -42,28 +41,7 @@ def read(given: Sequence[Layer]) -> Converted:
     stacks = [_keras_model.stack_of(source, owners) for source in given]
     stack = [layer for found in stacks for layer in found.layers]
     requires = _keras_model.requirements(stacks)
-    # A layer with `go_backwards` leaves its output flipped, and the next reads that. Ours keep
-    # every output in input order, so each such layer turns the direction of all that follow.
-    layers, is_flipped = [], False
-    for layer in stack:
-        if is_flipped and "mask" in requires:
-            raise ValueError(
-                f"{layer.name!r} reads a sequence that `go_backwards` flipped, with a mask that "
-                "Keras does not flip. Convert each layer by itself."
-            )
-        if isinstance(layer, Bidirectional):
-            _check_class(layer, Bidirectional)
-            both = layer.forward_layer, layer.backward_layer
-            reverses = [is_flipped != direction.go_backwards for direction in both]
-            cells = [_cells(direction) for direction in both]
-            if len(cells[0] + cells[1]) != 2:
-                raise ValueError(f"{layer.name!r} has stacked cells within each direction.")
-            parts = [_part(layer, c, back) for (c,), back in zip(cells, reverses, strict=True)]
-            layers.append(_join.Layer(parts, layer.merge_mode or "separate"))
-            is_flipped = reverses[0]
-        else:
-            is_flipped ^= getattr(layer, "go_backwards", False)
-            layers += [_join.Layer([_part(layer, cell, is_flipped)]) for cell in _cells(layer)]
+    layers, is_flipped = _layers(stack, is_masked="mask" in requires)
     settings: dict[str, object] = {}
     if stack[0].compute_dtype != stack[0].variable_dtype:
         settings["dtype"] = stack[0].compute_dtype
@@ -78,10 +56,41 @@ def read(given: Sequence[Layer]) -> Converted:
     return dataclasses.replace(converted, unset={"requires": _UNKNOWN_CALLS})
 
 
+def _layers(stack: Sequence[Layer], is_masked: bool) -> tuple[list[_join.Layer], bool]:
+    """Ours, and whether Keras's last output is flipped in time.
+
+    A layer with `go_backwards` leaves its output flipped, and the next reads that. Ours keep every
+    output in input order, so each such layer turns the direction of all that follow.
+    """
+    layers, is_flipped = [], False
+    for layer in stack:
+        if is_flipped and is_masked:
+            raise ValueError(
+                f"{layer.name!r} reads a sequence that `go_backwards` flipped, with a mask that "
+                "Keras does not flip. Convert each layer by itself."
+            )
+        if isinstance(layer, Bidirectional):
+            _check_class(layer, Bidirectional)
+            reverses = [is_flipped != direction.go_backwards for direction in _directions(layer)]
+            cells = [cell for direction in _directions(layer) for cell in _cells(direction)]
+            if len(cells) != 2:
+                raise ValueError(f"{layer.name!r} has stacked cells within each direction.")
+            parts = [_part(layer, *pair) for pair in zip(cells, reverses, strict=True)]
+            layers.append(_join.Layer(parts, layer.merge_mode or "separate"))
+            is_flipped = reverses[0]
+        else:
+            is_flipped ^= getattr(layer, "go_backwards", False)
+            layers += [_join.Layer([_part(layer, cell, is_flipped)]) for cell in _cells(layer)]
+    return layers, is_flipped
+
+
 def _prove(stack: Sequence[Layer], converted: Converted, return_sequences: bool) -> None:
-    def run(probe: _proof.Probe) -> _proof.Results:
-        states = zip(*filter(None, [probe.h, probe.c]), strict=True)
-        x, mask = probe.x, None if probe.mask is None else keras.ops.convert_to_tensor(probe.mask)
+    def run(inputs: _proof.Inputs) -> _proof.Results:
+        states = zip(*filter(None, [inputs.h, inputs.c]), strict=True)
+        x, mask = (
+            inputs.x,
+            None if inputs.mask is None else keras.ops.convert_to_tensor(inputs.mask),
+        )
         # The scope takes the assignments to variables, such as a stateful layer's states.
         with keras.StatelessScope():
             for layer in stack:
@@ -164,12 +173,11 @@ def _cells(layer: Layer) -> list[Layer]:
 def _part(layer: Layer, cell: Layer, reverse: bool) -> _join.Part:
     if not cell.built:
         raise ValueError(f"{layer.name!r} has no weights. Keras makes them when it is built.")
-    fields = ["kernel", "recurrent_kernel", "bias"][: 2 + cell.use_bias]
+    fields = _keras_list.field_names(cell.use_bias)
     arrays = [tensor(f"{layer.name}.{field}", getattr(cell, field).value) for field in fields]
     gate, squash = (_activation(layer, cell, key) for key in ("recurrent_activation", "activation"))
     return _join.part(
-        _keras_list.direction(arrays),
-        transposed=False,
+        _keras_list.of_cell(arrays),
         orders=_keras_list.ORDERS,
         reverse=reverse,
         reset_after=getattr(cell, "reset_after", True),
@@ -177,7 +185,7 @@ def _part(layer: Layer, cell: Layer, reverse: bool) -> _join.Part:
     )
 
 
-def _activation(layer: Layer, cell: Layer, key: str) -> Activation:
+def _activation(layer: Layer, cell: Layer, key: str) -> Named:
     function = getattr(cell, key)
     if type(function) in _ACTIVATION_LAYERS:
         name, parameter = _ACTIVATION_LAYERS[type(function)]

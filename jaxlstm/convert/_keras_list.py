@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Sizes, Tensor, sizes, tensor
+from jaxlstm.convert._assemble import Sizes, SourceWeights, Tensor, sizes, tensor
 from jaxlstm.convert._converted import Converted
 
 ORDERS = {"lstm": "ifgo", "gru": "zrn"}
@@ -23,7 +23,7 @@ _Merges = tuple[str | None, ...]  # for each layer its merge, or None if it has 
 
 
 class _Reading(NamedTuple):
-    directions: list[Direction]
+    directions: list[SourceWeights]
     merges: _Merges
 
     def as_arguments(self) -> str:
@@ -32,7 +32,7 @@ class _Reading(NamedTuple):
             return "layers that differ in their merge, which only the model itself can give"
         merge = ', merge="sum"' if "sum" in self.merges else ""
         text = f"bidirectional={tuple(map(bool, self.merges))}{merge}"
-        return f"{text}, for layers with{'out' * (not self.directions[0].biases)} biases"
+        return f"{text}, for layers {'with' if self.directions[0].biases else 'without'} biases"
 
 
 def read(
@@ -60,7 +60,8 @@ def read(
     ((directions, merges),) = readings
     remaining, layers = iter(directions), []
     for joined_by in merges:
-        parts = [_part(next(remaining), back) for back in (False, True)[: 1 + bool(joined_by)]]
+        reverses = (False, True) if joined_by else (False,)
+        parts = [_part(next(remaining), reverse) for reverse in reverses]
         layers.append(_join.Layer(parts, joined_by or "concat"))
     converted = _join.join(layers)
     if converted.cell == "gru" and not directions[0].biases:
@@ -69,10 +70,14 @@ def read(
     return converted
 
 
-def direction(arrays: Sequence[Tensor]) -> Direction:
+def field_names(has_bias: bool) -> list[str]:
+    return ["kernel", "recurrent_kernel", "bias"] if has_bias else ["kernel", "recurrent_kernel"]
+
+
+def of_cell(arrays: Sequence[Tensor]) -> SourceWeights:
     """From a cell's kernel, its recurrent kernel and any bias."""
     kernel, recurrent, *biases = arrays
-    cell, _, units, _ = sizes(Direction(kernel, recurrent), transposed=False)
+    cell, _, units, _ = sizes(SourceWeights(kernel, recurrent), transposed=False)
     columns = len(ORDERS[cell]) * units
     if biases and biases[0].value.shape == (2 * columns,):
         kind = cell.upper()
@@ -85,18 +90,19 @@ def direction(arrays: Sequence[Tensor]) -> Direction:
     if cell == "gru" and biases and biases[0].value.shape[:-1] == (2,):
         name, both = biases[0]  # with `reset_after`, the input's bias and that of h
         biases = [Tensor(f"{name}[{i}]", row) for i, row in enumerate(both)]
-    return Direction(kernel, recurrent, biases)
+    return SourceWeights(kernel, recurrent, biases)
 
 
-def _part(arrays: Direction, reverse: bool) -> _join.Part:
+def _part(arrays: SourceWeights, reverse: bool) -> _join.Part:
     reset_after = sizes(arrays, transposed=False).cell == "lstm" or len(arrays.biases) != 1
-    return _join.part(
-        arrays, transposed=False, orders=ORDERS, reverse=reverse, reset_after=reset_after
-    )
+    return _join.part(arrays, orders=ORDERS, reverse=reverse, reset_after=reset_after)
 
 
 def _bias_options(tensors: Sequence[Tensor]) -> list[bool]:
-    """Whether every third array is a bias. That of a GRU may be [2, 3H], and so may a kernel."""
+    """The possible answers to whether every third array is a bias.
+
+    Both may be, since a GRU's bias can have the shape [2, 3H], and so can a kernel.
+    """
     shapes = [array.shape for _, array in tensors]
     if len(shapes) < 3 or len(shapes[2]) != 2:
         return [len(shapes) > 2 and len(shapes[2]) == 1]
@@ -113,13 +119,13 @@ def _bias_options(tensors: Sequence[Tensor]) -> list[bool]:
     return [True, False] if fits_biases else [False]
 
 
-def _directions(tensors: Sequence[Tensor], has_biases: bool) -> list[Direction]:
-    fields, directions = ["kernel", "recurrent_kernel", "bias"][: 2 + has_biases], []
+def _directions(tensors: Sequence[Tensor], has_biases: bool) -> list[SourceWeights]:
+    fields, directions = field_names(has_biases), []
     for start in range(0, len(tensors), len(fields)):
         arrays = tensors[start : start + len(fields)]
         if len(arrays) > 1:
             # Another kind of layer is a likelier fault than a short list.
-            directions.append(direction(arrays))
+            directions.append(of_cell(arrays))
         if len(arrays) < len(fields):
             raise ValueError(
                 f"`weights` must hold {', '.join(fields)} for each layer, but has no "
@@ -129,7 +135,7 @@ def _directions(tensors: Sequence[Tensor], has_biases: bool) -> list[Direction]:
 
 
 def _as_told(
-    groupings: Sequence[list[Direction]], bidirectional: bool | Sequence[bool], merge: str
+    groupings: Sequence[list[SourceWeights]], bidirectional: bool | Sequence[bool], merge: str
 ) -> list[_Reading]:
     """The readings that have as many directions as `bidirectional` implies."""
     is_each = isinstance(bidirectional, Sequence)
@@ -151,7 +157,7 @@ def _as_told(
     return readings
 
 
-def _by_shapes(groupings: Sequence[list[Direction]]) -> list[_Reading]:
+def _by_shapes(groupings: Sequence[list[SourceWeights]]) -> list[_Reading]:
     """The readings in which each layer is as wide as the output of the one before."""
     readings = [
         _Reading(directions, merges)

@@ -21,12 +21,12 @@ _PASSIVE = {
 }
 
 
-class Stack(NamedTuple):
+class KerasStack(NamedTuple):
     layers: list[Layer]  # each of which reads the one before
     calls: Calls | None  # None if they could not be followed
 
 
-def stack_of(source: Layer, owners: Owners) -> Stack:
+def stack_of(source: Layer, owners: Owners) -> KerasStack:
     """A model's recurrent layers. A layer is a stack of one."""
     # What feeds a layer shows in its own record too, so it need not be given with its model.
     calls = _keras_calls.recorded(source)
@@ -34,7 +34,7 @@ def stack_of(source: Layer, owners: Owners) -> Stack:
         stack = _stack_within(source, calls)
         is_in_doubt = _keras_calls.takes_sequences(source) and _may_get_unseen_mask(source, owners)
     else:
-        stack = Stack([source], {source: calls})
+        stack = KerasStack([source], {source: calls})
         # A layer's path names the layers that it was built within. Its record covers only the
         # nearest of those, and only if that has a graph.
         is_built_deeper = (source.path or "").count("/") > (1 if calls else 0)
@@ -63,7 +63,7 @@ def _may_get_unseen_mask(layer: Layer, owners: Owners) -> bool:
     return any(map(may_pass_one_on, owners.get(layer, [])))
 
 
-def requirements(stacks: Sequence[Stack]) -> set[str]:
+def requirements(stacks: Sequence[KerasStack]) -> set[str]:
     """The arguments of our layer's call that Keras supplies to these, one after another."""
     requires, masked, unmasked = set(), [], []
     for stack in stacks:
@@ -84,7 +84,7 @@ def requirements(stacks: Sequence[Stack]) -> set[str]:
     return requires | {"mask"} if masked else requires
 
 
-def _stack_within(model: keras.Model, outer_calls: Sequence[Call]) -> Stack:
+def _stack_within(model: keras.Model, outer_calls: Sequence[Call]) -> KerasStack:
     """`outer_calls` are those of the model itself, as a layer of other models."""
     found = dict(_recurrent_layers(model, "model"))
     if not found:
@@ -102,13 +102,14 @@ def _stack_within(model: keras.Model, outer_calls: Sequence[Call]) -> Stack:
                 f"or a list of those that form a stack:{''.join(lines)}"
             )
 
+    # Only the path of a model's layer ends in a bracket, that of `get_layer`.
     if wrapped := [path for path in found if not path.endswith(")")]:
         refuse(f"{wrapped[0]} is inside a layer that may compute anything")
     if len(holders) > 1 and (graph is None or nested is not None):
         refuse("a subclassed or nested model does not show how they are connected")
     if graph is not None:
         refuse(_called_twice(graph, holders) or _why_no_stack(model, holders, graph))
-    stack = Stack(holders, graph)
+    stack = KerasStack(holders, graph)
     if nested is not None:
         stack = _stack_within(nested, (graph or {}).get(nested, []))
 
@@ -116,16 +117,16 @@ def _stack_within(model: keras.Model, outer_calls: Sequence[Call]) -> Stack:
     masked_input = next((call.x for call in outer_calls if call.mask is not None), None)
     watched = [layer for layer in stack.layers if isinstance(layer, _SEQUENCE_LAYERS)]
     if not watched:  # a cell gets no mask, and every call gives it a state
-        return Stack(stack.layers, {})
+        return KerasStack(stack.layers, {})
     if graph is not None and masked_input is None:
         return stack
     calls = _keras_calls.traced(model, watched, masked_input)
     refuse(_called_twice(calls or {}, watched))
-    return Stack(stack.layers, calls)
+    return KerasStack(stack.layers, calls)
 
 
 def _recurrent_layers(layer: Layer, path: str) -> Iterator[tuple[str, Layer]]:
-    """Each with the expression that gives it. Only that of a model's layer ends in a bracket."""
+    """Each with the expression that gives it."""
     if isinstance(layer, _SEQUENCE_LAYERS + _CELLS):
         yield path, layer
         return

@@ -2,9 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from jaxlstm.convert._assemble import Direction, Tensor, assemble, describe, tensor
+from jaxlstm._layers import structure
+from jaxlstm.convert import _assemble
+from jaxlstm.convert._assemble import SourceWeights, Tensor, describe, tensor
 from jaxlstm.convert._converted import Converted
 
 
@@ -70,7 +72,7 @@ def read(naming: Naming, argument: str, arrays: object, prefix: str) -> Converte
         )
     fields, indices, backwards = map(set, zip(*parsed.values(), strict=True))
 
-    def direction(layer: int | None, backward: bool) -> Direction:
+    def direction(layer: int | None, backward: bool) -> SourceWeights:
         def take(field: str) -> Tensor:
             key = prefix + naming.key(field, layer, backward)
             if key not in unread:
@@ -81,7 +83,7 @@ def read(naming: Naming, argument: str, arrays: object, prefix: str) -> Converte
         kernel, recurrent = take(naming.kernel), take(naming.recurrent_kernel)
         biases = [take(field) for field in naming.biases] if fields & {*naming.biases} else []
         projection = take(naming.projection) if naming.projection in fields else None
-        return Direction(kernel, recurrent, biases, projection=projection)
+        return SourceWeights(kernel, recurrent, biases, projection=projection)
 
     numbers = range(max(indices - {None}) + 1) if indices != {None} else [None]
     directions = (False, True) if True in backwards else (False,)
@@ -91,10 +93,32 @@ def read(naming: Naming, argument: str, arrays: object, prefix: str) -> Converte
             f"`{argument}` has keys under the prefix {prefix!r} that are no part of an LSTM or "
             f"GRU: {_some(list(unread))}. Remove them if the layer does not use them."
         )
-    converted, is_lone_cell = assemble(layers, transposed=True), indices == {None}
-    return dataclasses.replace(
-        converted, unset={} if is_lone_cell else {"time_major": naming.layout}
-    )
+    is_lone_cell = indices == {None}
+    return _stack(layers, unset={} if is_lone_cell else {"time_major": naming.layout})
+
+
+def _stack(layers: Sequence[Sequence[SourceWeights]], unset: Mapping[str, str]) -> Converted:
+    """In these frameworks all the layers have the sizes and the directions of the first."""
+    first, params = layers[0][0], {}
+    cell, in_features, units, outputs = _assemble.sizes(first, transposed=True)
+    for index, layer in enumerate(layers):
+        inputs = outputs * len(layer) if index else None
+        for name, source in zip(structure.names(index), layer, strict=False):
+            params[name] = _assemble.in_our_layout(
+                source, transposed=True, like=first, inputs=inputs
+            )
+    settings: dict[str, object] = {
+        "num_layers": len(layers),
+        "bidirectional": len(layers[0]) == 2,
+        "use_bias": bool(first.biases),
+        "param_dtype": _assemble.param_dtype(params),
+    }
+    if cell == "lstm":
+        projection_features = outputs if first.projection else None
+        settings |= {"use_peepholes": False, "projection_features": projection_features}
+    else:
+        settings["reset_after"] = True
+    return Converted(in_features, units, settings, params, cell, unset)
 
 
 def _describe(naming: Naming, arrays: Mapping[str, object], prefix: str) -> str:

@@ -5,13 +5,12 @@ the overrides that it can see.
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,23 +30,8 @@ _LEAST_ROUNDING = 2.0**-18
 # How many times further from our results the source's may be than rounding moved ours.
 _MARGIN = 8
 
-# The settings that have no effect on inference with given weights.
-_INFERENCE = {
-    "dropout_rate": 0.0,
-    "locked_dropout": False,
-    "weight_dropout_rate": 0.0,
-    "learn_initial_state": False,
-    "per_gate_init": False,
-    "forget_bias": 0.0,
-    "requires": (),
-    "dtype": None,
-    "param_dtype": jnp.float32,
-    "precision": "highest",
-    "implementation": "xla",
-}
 
-
-class Probe(NamedTuple):
+class Inputs(NamedTuple):
     """What the source is run on. Its float32 values are exact in the 16-bit types too."""
 
     x: np.ndarray  # in the source's layout
@@ -66,7 +50,7 @@ class Results(NamedTuple):
 
 def check(
     converted: Converted,
-    run: Callable[[Probe], Results],
+    run: Callable[[Inputs], Results],
     *,
     name: str,
     remedy: str,
@@ -95,7 +79,7 @@ def check(
         return [y, *(np.asarray(array) for state in _h_and_c(stack, final) for array in state)]
 
     with running_source(name, remedy):
-        theirs = run(Probe(x, *_h_and_c(stack, carry), mask))
+        theirs = run(Inputs(x, *_h_and_c(stack, carry), mask))
     rounding = max(_LEAST_ROUNDING, *(float(jnp.finfo(dtype).eps) for dtype in dtypes))
     with _plain_jax():
         expected, shaken = ours(params, x, carry), []
@@ -161,13 +145,12 @@ def _plain_jax() -> Iterator[None]:
 
 
 def _stack(converted: Converted) -> Stack:
+    """The converted layer for inference, in plain JAX and at float32's whole precision."""
     kind = cells.LSTMStack if converted.cell == "lstm" else cells.GRUStack
-    names = [field.name for field in dataclasses.fields(kind)]
-    settings = {"time_major": False, **converted.settings, **_INFERENCE}
-    settings["structure"] = _converted.structure_of(converted)
-    # The rest are None, which is their default or, for an initialiser, is never used.
-    arguments: dict[str, Any] = {name: settings.get(name) for name in names}
-    return kind(**arguments)
+    names = "use_bias", "time_major", *kind.model_settings
+    settings = {name: value for name, value in converted.settings.items() if name in names}
+    model = _converted.structure_of(converted)
+    return kind(structure=model, precision="highest", implementation="xla", **settings)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

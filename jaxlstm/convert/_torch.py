@@ -59,20 +59,21 @@ def from_torch(state_dict: Any, prefix: str = "") -> Converted:
     return _named.read(NAMING, "state_dict", _effective_weights(state_dict, prefix), prefix)
 
 
-def _within_checkpoint(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+def _within_checkpoint(checkpoint: Mapping[str, object]) -> Mapping[str, object]:
     """A checkpoint holds the state dictionary beside the epoch, the optimiser's state and so on."""
 
-    def has_layer(value: object) -> bool:
-        keys = map(str, value if isinstance(value, Mapping) else ())
-        return any(NAMING.kernel in key or _PACKED.search(key) for key in keys)
+    def has_layer(arrays: Mapping[str, object]) -> bool:
+        return any(NAMING.kernel in key or _PACKED.search(key) for key in map(str, arrays))
 
-    keys = [] if has_layer(checkpoint) else [k for k, v in checkpoint.items() if has_layer(v)]
-    if len(keys) > 1:
+    if has_layer(checkpoint):
+        return checkpoint
+    models = {k: v for k, v in checkpoint.items() if isinstance(v, Mapping) and has_layer(v)}
+    if len(keys := list(models)) > 1:
         raise ValueError(
             f"`state_dict` is a checkpoint with several models: {keys}. Pass one, such as "
             f"checkpoint[{keys[0]!r}]."
         )
-    return checkpoint[keys[0]] if keys else checkpoint
+    return models[keys[0]] if keys else checkpoint
 
 
 def _check_floats(state_dict: Mapping[str, object], prefix: str) -> None:
@@ -84,7 +85,7 @@ def _check_floats(state_dict: Mapping[str, object], prefix: str) -> None:
             raise ValueError(f"`{key}` belongs to a quantised layer. {QUANTISED}")
 
 
-def _effective_weights(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _effective_weights(state_dict: Mapping[str, object], prefix: str) -> dict[str, object]:
     """Computes the weights that pruning and `weight_norm` each store as two arrays."""
     arrays = dict(state_dict)
 

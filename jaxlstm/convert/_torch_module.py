@@ -1,6 +1,7 @@
 """Finds the recurrent layer in a PyTorch module, and reads it. Importing this imports PyTorch."""
 
 import dataclasses
+import itertools
 
 import torch
 
@@ -30,7 +31,7 @@ def read(model: torch.nn.Module, prefix: str) -> Converted:
                 f"compute anything. {REMEDY}"
             )
     names = _weight_names(layer)
-    with _torch_run.scratch(model, layer, training=True):
+    with _torch_run.scratch(model, layer, training=True):  # some hooks act only in training
         _torch_run.check_hooks(layer, names)
     with _torch_run.scratch(model, layer, training=False):
         attributes = vars(layer).copy()
@@ -51,12 +52,10 @@ def _weight_names(layer: Layer) -> list[str]:
     fields = [NAMING.kernel, NAMING.recurrent_kernel, *(NAMING.biases if layer.bias else ())]
     if not isinstance(layer, torch.nn.RNNBase):
         return fields
-    return [
-        NAMING.key(field, index, backward)
-        for field in fields + [NAMING.projection] * bool(layer.proj_size)
-        for index in range(layer.num_layers)
-        for backward in (False, True)[: 1 + layer.bidirectional]
-    ]
+    if layer.proj_size:
+        fields.append(NAMING.projection)
+    backwards = (False, True) if layer.bidirectional else (False,)
+    return [NAMING.key(*k) for k in itertools.product(fields, range(layer.num_layers), backwards)]
 
 
 def _check_fresh(

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -83,8 +82,8 @@ def check_hooks(layer: Layer, names: Sequence[str]) -> dict[str, torch.Tensor]:
     if what:
         raise ValueError(
             f"A hook changes the {what} of the {type(layer).__name__}"
-            f"{' in training' * layer.training}, and our layers have no hooks. Remove the hook, "
-            f"and do its work around our layer. {REMEDY}"
+            f"{' in training' if layer.training else ''}, and our layers have no hooks. Remove the "
+            f"hook, and do its work around our layer. {REMEDY}"
         )
     return weights
 
@@ -95,18 +94,18 @@ def prove(layer: Layer, converted: Converted) -> None:
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array, dtype=example.dtype, device=example.device)
 
-    def run(probe: _proof.Probe) -> _proof.Results:
+    def run(inputs: _proof.Inputs) -> _proof.Results:
         is_cell = not isinstance(layer, torch.nn.RNNBase)
         parts = [
-            tensor(part[0] if is_cell else np.stack(part)) for part in (probe.h, probe.c) if part
+            tensor(part[0] if is_cell else np.stack(part)) for part in (inputs.h, inputs.c) if part
         ]
-        x, state = tensor(probe.x), tuple(parts) if probe.c else parts[0]
+        x, state = tensor(inputs.x), tuple(parts) if inputs.c else parts[0]
         if is_cell:
-            states = list(
-                itertools.accumulate(x.unbind(1), lambda s, t: layer(t, s), initial=state)
-            )
-            y = np.stack([_values(state)[0] for state in states[1:]], axis=1)
-            return _proof.Results(y, *([part] for part in _values(states[-1])))
+            outputs = []
+            for x_t in x.unbind(1):
+                state = layer(x_t, state)
+                outputs.append(_values(state)[0])
+            return _proof.Results(np.stack(outputs, axis=1), *([part] for part in _values(state)))
         y, *final = _values(layer(x, state))
         return _proof.Results(y, *map(list, final))
 

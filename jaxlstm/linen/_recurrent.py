@@ -207,11 +207,7 @@ class Recurrent(nn.Module):
         mask: ArrayLike | None = None,
         deterministic: bool | None = None,
     ) -> tuple[GivenCarry, jax.Array]:
-        """Runs one step on `x_t`, [*batch, D], and returns (carry, y_t). One direction only.
-
-        `reset` and `mask` are as in `jaxlstm.lstm_step`, except that a reset returns to the learned
-        state if there is one. Each call draws its own dropout masks.
-        """
+        """Runs one step and returns (carry, y_t), as in `jaxlstm.nnx.LSTM`."""
         return self._runner(x_t, deterministic).step(carry, x_t, mask=mask, reset=reset)
 
     def gates_and_states(
@@ -222,10 +218,7 @@ class Recurrent(nn.Module):
         mask: ArrayLike | None = None,
         reset: ArrayLike | None = None,
     ) -> dict[str, dict[str, jax.Array]]:
-        """What `jaxlstm.gates_and_states` returns, for each layer and direction, without dropout.
-
-        The keys are those of the parameter tree, such as "layer_0" and "layer_0_reverse".
-        """
+        """Those of each layer and direction, as from `jaxlstm.nnx.LSTM`."""
         masking = {"seq_lengths": seq_lengths, "mask": mask, "reset": reset}
         return self._runner(x, deterministic=True).gates_and_states(x, initial_carry, **masking)
 

@@ -20,16 +20,17 @@ def choose(probe: Probe, main: Scope, choice: object) -> list[Recurrent]:
         raise _nothing_to_read(main)
     unreadable = list(filter(_is_another_recurrence, main.walk()))
     names = _names(nodes)
-    # A position must mean the same node to a caller who counts the main graph's LSTM nodes first.
+    # Version 0.2 counted the main graph's LSTM nodes first, and no position may change its meaning.
     takes_positions = nodes == sorted(nodes, key=_lstms_first)
 
     def refusal(fault: str) -> ValueError:
         keys: Sequence[int | str] = range(len(nodes)) if takes_positions else names
         lines = [f"node={k!r}: {_describe(probe, n)}" for k, n in zip(keys, nodes, strict=True)]
         lines += [f"cannot be read: {_named(node, node.operator)}" for node in unreadable]
+        or_position = " or a position" if takes_positions else ""
         return ValueError(
-            f"{fault} Pass a name{' or a position' * takes_positions} as `node`, or a list of "
-            "those that form a stack." + "".join(f"\n  {line}" for line in lines)
+            f"{fault} Pass a name{or_position} as `node`, or a list of those that form a stack."
+            + "".join(f"\n  {line}" for line in lines)
         )
 
     if choice is None:
@@ -39,8 +40,7 @@ def choose(probe: Probe, main: Scope, choice: object) -> list[Recurrent]:
             others = [node.proto.name or node.operator for node in unreadable]
             raise refusal(f"`model` has several {kind} nodes: {names + others}.")
         choice = names[0]
-    is_list = isinstance(choice, Sequence) and not isinstance(choice, str)
-    wanted = list(choice) if is_list else [choice]  # type: ignore[call-overload]
+    wanted = choice if isinstance(choice, Sequence) and not isinstance(choice, str) else [choice]
     given_names = [node.proto.name for node in nodes]
 
     def position(key: object) -> int | None:

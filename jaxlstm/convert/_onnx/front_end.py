@@ -65,7 +65,7 @@ def _with_enough_steps(probes: Sequence[Probe], first: Recurrent) -> Sequence[Pr
     """Probes in which the node gets enough steps to show a flip, unless the model fixes fewer."""
 
     def steps(probe: Probe) -> tuple[int, ...]:
-        return probe[first.inputs["X"]].shape[first.is_batch_major :][:1]
+        return first.steps(probe[first.inputs["X"]].shape)
 
     if steps(probes[-1]) >= (SHORT,) or not probes[-1].has_dynamic_axes:
         return probes

@@ -139,6 +139,10 @@ class Recurrent(NamedTuple):
     def is_batch_major(self) -> bool:
         return bool(self.node.attributes.get("layout"))
 
+    def steps(self, x_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The size of the time axis in a shape of its X, or () if that has no such axis."""
+        return x_shape[1:2] if self.is_batch_major else x_shape[:1]
+
     @property
     def directions(self) -> int:
         return 1 + (self.node.attributes.get("direction") == "bidirectional")

@@ -9,7 +9,7 @@ import onnx
 
 from jaxlstm._runtime import arguments
 from jaxlstm.convert import _join
-from jaxlstm.convert._assemble import Direction, Tensor, tensor
+from jaxlstm.convert._assemble import SourceWeights, Tensor, tensor
 from jaxlstm.convert._converted import Converted
 from jaxlstm.convert._onnx import choice, front_end, graph, operators, tracing, wiring
 from jaxlstm.convert._onnx.evaluator import UnknownError
@@ -83,10 +83,10 @@ def _parts(
         both = named.get("B")
         biases = [Tensor(both.name, half) for half in np.split(both.value, 2)] if both else []
         return _join.part(
-            Direction(named["W"], named["R"], biases, named.get("P")),
+            SourceWeights(named["W"], named["R"], biases, named.get("P")),
             transposed=True,
             orders=operators.GATES,
-            state={role: state[i] for role, state in learned.items()},
+            learned_state={role: state[i] for role, state in learned.items()},
             **settings[i],
         )
 

@@ -5,10 +5,10 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlstm._cells import gru, lstm
 from jaxlstm._layers import structure
 from jaxlstm._recurrence import activations as activation_functions
 from jaxlstm._recurrence.activations import Named
+from jaxlstm.convert._converted import STANDARD_ACTIVATIONS
 
 PRODUCER = "jaxlstm"  # in the files that we write
 GATES = {"lstm": "iofg", "gru": "zrn"}  # in ONNX's order
@@ -17,7 +17,6 @@ INPUTS = (
     *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),  # of the quantised LSTM
 )
 
-_STANDARD = {"lstm": lstm.STANDARD, "gru": gru.STANDARD}
 # Our names, which are ONNX's but for case and underscores, and the parameters that each takes.
 _ACTIVATIONS = {
     **dict.fromkeys(["sigmoid", "tanh", "relu", "softsign", "softplus"], ()),
@@ -35,7 +34,7 @@ _REVERSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 
 
 def read(label: str, cell: str, attributes: dict[str, Any]) -> list[dict[str, Any]]:
-    """For each of a node's directions, the fields of a `Direction` that its attributes give."""
+    """For each of a node's directions, the keywords of `_join.part` that its attributes give."""
     types = _SHARED_ATTRIBUTES | {_CELL_ATTRIBUTE[cell]: int}
     for name, value in attributes.items():
         if name not in types:
@@ -54,8 +53,8 @@ def read(label: str, cell: str, attributes: dict[str, Any]) -> list[dict[str, An
         shared["input_forget"] = attributes.get("input_forget") == 1
     else:
         shared["reset_after"] = bool(attributes.get("linear_before_reset"))
-    each = len(_STANDARD[cell])
-    both = _read_activations(label, attributes, each * len(reverses)) or _STANDARD[cell] * 2
+    each = len(STANDARD_ACTIVATIONS[cell])
+    both = _read_activations(label, attributes, each * len(reverses))  # empty means the standard
     return [
         shared | {"reverse": reverse, "activations": both[i * each : (i + 1) * each]}
         for i, reverse in enumerate(reverses)
@@ -105,11 +104,12 @@ def write(cell: str, directions: Sequence[structure.Direction]) -> dict[str, obj
         "clip": first.clip,
         _CELL_ATTRIBUTE[cell]: int(first.input_forget if cell == "lstm" else first.reset_after),
     }
-    if any(direction.activations != _STANDARD[cell] for direction in directions):
+    standard = STANDARD_ACTIVATIONS[cell]
+    if any(direction.activations != standard for direction in directions):
         activations = [
             activation
             for direction in directions
-            for activation in activation_functions.check(direction.activations, _STANDARD[cell])
+            for activation in activation_functions.check(direction.activations, standard)
         ]
         attributes["activations"] = [each.name.title().replace("_", "") for each in activations]
         for i, name in enumerate(("activation_alpha", "activation_beta")):

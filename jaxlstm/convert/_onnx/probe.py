@@ -94,9 +94,8 @@ class Probe:
         if condition is None:
             return None
         branch = node.bodies.get("then_branch" if condition.all() else "else_branch")
-        return dict(zip(node.outputs(), branch.results() if branch else [], strict=False)).get(
-            value
-        )
+        results = branch.results() if branch else []
+        return dict(zip(node.outputs(), results, strict=False)).get(value)
 
     def _needs(self, value: Value) -> list[Value]:
         if value in self._sketches:

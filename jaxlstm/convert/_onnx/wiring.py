@@ -28,6 +28,7 @@ class State(NamedTuple):
 
 
 def initial_state(probes: Sequence[Probe], recurrent: Recurrent, role: str, units: int) -> State:
+    """`role` is "initial_h" or "initial_c". It is learned if all probes agree in every row."""
     if (value := recurrent.inputs.get(role)) is None:
         return State()
     shape, doubt = (recurrent.directions, units), ""
@@ -112,7 +113,7 @@ def _lengths(probes: Sequence[Probe], recurrent: Recurrent) -> Value | None:
         return value
 
     def is_whole(probe: Probe) -> bool:
-        steps = probe[recurrent.inputs["X"]].shape[recurrent.is_batch_major :][:1]
+        steps = recurrent.steps(probe[recurrent.inputs["X"]].shape)
         return bool(steps) and bool((tracing.constant(probe, value) == steps).all())
 
     with contextlib.suppress(UnknownError):
@@ -171,7 +172,7 @@ def merge(probes: Sequence[Probe], first: Recurrent, second: Recurrent) -> str:
         # and then it cannot pass more on.
         longer = probes[-1].resized(probes[-1].size, steps=probes[-1].size)
         with contextlib.suppress(UnknownError):
-            if _trace(longer, x).result.shape[time_axis:][:1] > probes[-1][x].shape[time_axis:][:1]:
+            if second.steps(_trace(longer, x).result.shape) > second.steps(probes[-1][x].shape):
                 probes = [*probes, longer]
     try:
         found = [_merges(_trace(probe, x), first, time_axis) for probe in probes]

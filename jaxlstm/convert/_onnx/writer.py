@@ -41,8 +41,8 @@ def to_onnx(layer: object, *, seq_lengths: bool = False, carry: bool = False) ->
     """
     converted = _converted.of_any(layer)
     _check_expressible(converted)
-    (layers, flip_output), settings = _converted.structure_of(converted), converted.settings
-    widths = [each.hidden_features for layer in layers for each in layer.directions]
+    model, settings = _converted.structure_of(converted), converted.settings
+    widths = [direction.hidden_features for _, direction in model.directions()]
     if arguments.flag("carry", carry) and len(set(widths)) > 1:
         raise ValueError(f"`carry=True` needs layers of one width, but they have {widths} units.")
     graph = _Graph(converted.cell, arguments.flag("seq_lengths", seq_lengths), carry)
@@ -55,16 +55,16 @@ def to_onnx(layer: object, *, seq_lengths: bool = False, carry: bool = False) ->
 
     # ONNX Runtime runs only the time-major layout.
     x = "x" if time_major else graph.add("Transpose", "x", perm=[1, 0, 2])
-    for index, each in enumerate(layers):
-        names = structure.names(index)[: len(each.directions)]
+    for each, names in model.named_layers():
         x = graph.layer(x, each, [converted.params[name] for name in names])
-    sizes = [direction.hidden_features for direction in layers[-1].directions]
-    outputs = {"y": (x, sum(sizes) if layers[-1].merge == "concat" else sizes[0])}
-    if layers[-1].merge == "separate":
+    last = model.layers[-1]
+    sizes = [direction.hidden_features for direction in last.directions]
+    outputs = {"y": (x, last.width(sizes))}
+    if last.merge == "separate":
         outputs["y"] = graph.slice(x, 2, 0, sizes[0]), sizes[0]
         outputs["y_reverse"] = graph.slice(x, 2, sizes[0], sum(sizes)), sizes[1]
     for name, (y, width) in outputs.items():
-        if flip_output:
+        if model.flip_output:
             y = graph.slice(y, 0, -1, np.iinfo(np.int64).min, step=-1)
         y = y if time_major else graph.add("Transpose", y, perm=[1, 0, 2])
         graph.declare(graph.outputs, graph.add("Identity", y, output=name), [*outer, width])
@@ -151,16 +151,16 @@ class _Graph:
     def layer(self, x: str, layer: structure.Layer, params: Sequence[Arrays]) -> str:
         """Adds one layer, as one node if its directions can share one."""
         first, last = layer.directions[0], layer.directions[-1]
-        units, is_side_by_side = first.hidden_features, layer.merge in ("concat", "separate")
+        units = first.hidden_features
         if first == last or first._replace(reverse=True, activations=last.activations) == last:
             y = self._recurrent(x, layer.directions, params)
-            if is_side_by_side:
+            if layer.is_side_by_side:
                 return y
             pair = [self.slice(y, 2, start, start + units) for start in (0, units)]
         else:
             alone = zip(layer.directions, params, strict=True)
             pair = [self._recurrent(x, [direction], [arrays]) for direction, arrays in alone]
-        if is_side_by_side:
+        if layer.is_side_by_side:
             return self.add("Concat", *pair, axis=2)
         return self.add({"sum": "Add", "mul": "Mul", "ave": "Mean"}[layer.merge], *pair)
 
@@ -176,7 +176,8 @@ class _Graph:
             inputs[f"initial_{state}"] = self._initial_state(x, f"initial_{state}", params)
             finals.append(f"{name}.final_{state}")
         self._directions += len(params)
-        roles = operators.INPUTS[: 8 if self._cell == "lstm" else 6]
+        last_role = "P" if self._cell == "lstm" else "initial_h"
+        roles = operators.INPUTS[: operators.INPUTS.index(last_role) + 1]
         node = self._onnx.helper.make_node(
             self._cell.upper(),
             [inputs.get(role, "") for role in roles],
