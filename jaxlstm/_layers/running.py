@@ -216,15 +216,18 @@ class Runner:
     ) -> tuple[Options, Operands]:
         """Checks the call of one direction. `options` replace the stack's own."""
         stack = self.stack
-        settings = {
+        settings: dict[str, object] = {
             "activations": direction.activations,
             "reverse": direction.reverse,
             "time_major": stack.time_major,
             "precision": stack.precision,
             "checkpoint_every": stack.checkpoint_every,
             "implementation": stack.implementation,
-            **stack.cell_options(direction),
         }
+        if stack.cell == "lstm":
+            settings["cell_clip"] = stack.cell_clip
+        else:
+            settings["reset_after"] = direction.reset_after
         checked, call = stack.module.prepare(x, weights, start, **settings | options)
         if direction.clip is not None or direction.input_forget:
             cell = onnx_variants.variant_of(checked.cell, direction.clip, direction.input_forget)

@@ -1,6 +1,5 @@
 """The settings and parameters of a stack of layers, for NNX and Linen alike."""
 
-import abc
 import dataclasses
 import math
 import numbers
@@ -14,7 +13,7 @@ import numpy as np
 from jax.nn.initializers import zeros
 from jax.typing import DTypeLike
 
-from jaxlstm._cells import lstm
+from jaxlstm._cells import gru, lstm
 from jaxlstm._cells.any_cell import Weights
 from jaxlstm._layers import initializers, requirements, structure
 from jaxlstm._layers.initializers import Initializer, Shape
@@ -36,11 +35,11 @@ Params = Mapping[str, Fields]  # by `structure.names`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Stack(abc.ABC):
-    """The settings that every layer has, which `jaxlstm.nnx.LSTM` documents.
+class Stack:
+    """A layer's settings, which `jaxlstm.nnx.LSTM` documents. running.py applies it to an input.
 
-    cells.py has a subclass for each cell, and running.py applies one to its input. A pickled NNX
-    layer holds its stack, so the classes keep their names, and a new field needs a default.
+    The defaults do nothing. They serve a GRU, which lacks some settings, a stack that only runs
+    given weights, and a pickle from before a setting was added.
     """
 
     cell: ClassVar[str]  # as in `Converted.cell`
@@ -51,7 +50,9 @@ class Stack(abc.ABC):
 
     structure: Structure
     use_bias: bool
-    # The rest default to doing nothing, as suits a stack that only runs given weights.
+    use_peepholes: bool = False
+    projection_features: int | None = None
+    cell_clip: float | None = None
     learn_initial_state: bool = False
     dropout_rate: float = 0.0
     locked_dropout: bool = False
@@ -64,6 +65,8 @@ class Stack(abc.ABC):
     kernel_init: Initializer = zeros
     recurrent_kernel_init: Initializer = zeros
     bias_init: Initializer = zeros
+    peephole_init: Initializer = zeros
+    projection_init: Initializer = zeros
     per_gate_init: bool = False
     forget_bias: float = 0.0
     checkpoint_every: int | None = None
@@ -77,16 +80,21 @@ class Stack(abc.ABC):
             "structure": structure.from_settings(settings, width_name),
             "requires": requirements.checked(settings["requires"]),
         }
-        return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in settings.items() if name in names})
 
     def __post_init__(self) -> None:
         flags = "use_bias", "time_major", "locked_dropout", "learn_initial_state", "per_gate_init"
-        for name in flags:
+        for name in (*flags, "use_peepholes"):
             arguments.flag(name, getattr(self, name))
-        if self.checkpoint_every is not None:
-            arguments.count("checkpoint_every", self.checkpoint_every)
+        for name in ("checkpoint_every", "projection_features"):
+            if getattr(self, name) is not None:
+                arguments.count(name, getattr(self, name))
         for _, direction in self.structure.directions():
-            self.check_cell(direction)
+            if self.cell == "lstm":  # each checks the activations and the cell's own settings
+                lstm.choose_cell(direction.activations, self.cell_clip, self.use_peepholes)
+            else:
+                gru.choose_cell(direction.activations, direction.reset_after)
         for name in ("dropout_rate", "weight_dropout_rate"):
             rate = getattr(self, name)
             if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
@@ -100,22 +108,6 @@ class Stack(abc.ABC):
             arguments.float_dtype("dtype", self.dtype)
         arguments.implementation(self.implementation)
 
-    @abc.abstractmethod
-    def check_cell(self, direction: Direction) -> None:
-        """Raises if the activations or one of the cell's own settings is wrong."""
-
-    @abc.abstractmethod
-    def cell_parameters(self, direction: Direction) -> dict[str, tuple[Initializer, Shape]]:
-        """The weights that only this cell has, in the order in which they are drawn."""
-
-    @abc.abstractmethod
-    def cell_options(self, direction: Direction) -> dict[str, object]:
-        """The arguments that only this cell's function takes."""
-
-    @abc.abstractmethod
-    def make_carry(self, memory: jax.Array, h: jax.Array) -> CellCarry:
-        """One direction's carry."""
-
     @property
     def time_axis(self) -> int:
         return 0 if self.time_major else -2
@@ -126,7 +118,11 @@ class Stack(abc.ABC):
 
     def output_features(self, direction: Direction) -> int:
         """The width of one direction's h."""
-        return direction.hidden_features
+        return self.projection_features or direction.hidden_features
+
+    def make_carry(self, memory: jax.Array, h: jax.Array) -> CellCarry:
+        """One direction's. A GRU's memory is its h, before that is rounded to the input's type."""
+        return lstm.Carry(memory, h) if self.cell == "lstm" else memory
 
     def without_initializers(self) -> Self:
         """The same layer, with zeros for every initialiser.
@@ -134,7 +130,8 @@ class Stack(abc.ABC):
         A user's are closures, which `pickle` refuses and `jit` compares by identity.
         """
         names = [field.name for field in dataclasses.fields(self) if field.type is Initializer]
-        return dataclasses.replace(self, **dict[str, Any].fromkeys(names, zeros))
+        inits: dict[str, Any] = dict.fromkeys(names, zeros)
+        return dataclasses.replace(self, **inits)
 
     def parameters(self, in_features: int) -> dict[str, dict[str, Initializer]]:
         """The parameter tree, with a function from a random key to the value at each leaf."""
@@ -207,7 +204,12 @@ class Stack(abc.ABC):
         }
         if self.use_bias:
             fields["bias"] = bias_init, (gates * units,)
-        fields |= self.cell_parameters(direction)
+        if self.use_bias and self.cell == "gru" and direction.reset_after:  # or the two just add
+            fields["recurrent_bias"] = self.bias_init, (gates * units,)
+        if self.use_peepholes:
+            fields["peephole"] = self.peephole_init, (3, units)
+        if self.projection_features:
+            fields["projection"] = self.projection_init, (units, outputs)
         if self.learn_initial_state:
             widths = {"c": units, "h": outputs}
             fields |= {f"initial_{s}": (zeros, (widths[s],)) for s in self.carry_fields}

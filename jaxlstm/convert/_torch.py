@@ -11,8 +11,23 @@ from jaxlstm._cells import gru, lstm
 from jaxlstm.convert import _converted, _named
 from jaxlstm.convert._assemble import tensor
 from jaxlstm.convert._converted import Converted
-from jaxlstm.convert._torch_names import NAMING, QUANTISED
 
+NAMING = _named.Naming(
+    kernel="weight_ih",
+    recurrent_kernel="weight_hh",
+    biases=("bias_ih", "bias_hh"),
+    projection="weight_hr",
+    templates=("{field}_l{layer}", "{field}_l{layer}_reverse"),
+    layout=(
+        "It is `time_major=True` for PyTorch's default layout, [T, B, D], and `time_major=False` "
+        "for a module with `batch_first=True`."
+    ),
+)
+QUANTISED = (
+    "PyTorch's quantised modules pack their weights and round their inputs in a way of their own. "
+    "Convert the float model that it was made from, and then use `jaxlstm.nnx.quantize` or "
+    "`jaxlstm.linen.quantize`."
+)
 # The keys in which PyTorch's quantised recurrent modules keep their packed weights.
 _PACKED = re.compile(r"(^|\.)(_all_weight_values\.|_packed_weight_|[ih]gates\.)")
 # The values that `torch.nn.LSTM` and `GRU` can express, with the layers' default first.

@@ -8,7 +8,7 @@ import torch
 from jaxlstm.convert import _named, _torch_run
 from jaxlstm.convert._assemble import describe
 from jaxlstm.convert._converted import Converted
-from jaxlstm.convert._torch_names import NAMING, QUANTISED
+from jaxlstm.convert._torch import NAMING, QUANTISED
 from jaxlstm.convert._torch_run import REMEDY, Layer
 
 _CELLS: dict[type[torch.nn.Module], str] = {
