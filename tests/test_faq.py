@@ -23,6 +23,7 @@ def mistakes():
     x, narrow = jnp.ones((3, 10, 8)), jnp.zeros((10, 32), jnp.bfloat16)
     weights = jaxlstm.LSTMWeights(jnp.ones((8, 128)), jnp.ones((32, 128)))
     layer = jaxlstm.nnx.LSTM(8, 32, rngs=nnx.Rngs(0))
+    flax_layer = nnx.RNN(nnx.SimpleCell(8, 32, rngs=nnx.Rngs(0)))
     dropping = jaxlstm.linen.LSTM(32, num_layers=2, dropout_rate=0.1)
 
     def step(carry, x_t):
@@ -44,6 +45,7 @@ def mistakes():
         lambda: dropping.apply(dropping.init(jax.random.key(0), x, deterministic=True), x),
         lambda: nnx.RNN(layer)(x),
         lambda: nnx.Bidirectional(layer, nnx.clone(layer))(x),
+        jaxlstm.fuse(lambda: flax_layer(x)),
         lambda: jaxlstm.cross_entropy(x, jnp.zeros_like(x)),
         lambda: jax.grad(quantised)(x),
         lambda: jax.export.export(jax.jit(jaxlstm.softmax), platforms=["cpu"])(jnp.ones((9, 999))),
