@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from oracle import problem
 from processes import python
 
@@ -181,6 +182,34 @@ def test_a_few_narrow_rows_go_to_xla(shape, calls):
 
     training = jax.jit(jax.grad(total)).trace(np.zeros(shape, np.float32))
     assert len(backends.targets(training.lower(lowering_platforms=("cpu",)).as_text())) == calls
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "expected"),
+    [
+        (0, {}, "xla"),
+        (9, {"checkpoint_every": 1}, "xla"),
+        (9, {"checkpoint_every": 1, "return_sequences": False}, "simd"),
+        (9, {"checkpoint_every": 3}, "simd"),
+    ],
+)
+def test_explain_follows_the_route(steps, options, expected):
+    x, weights = jnp.ones((1, steps, 32)), jaxlstm.LSTMWeights(*jnp.ones((2, 32, 128)))
+    assert jaxlstm.explain(x, weights, platform="cpu", **options).implementation == expected
+    traced = jax.jit(lambda x: jaxlstm.lstm(x, weights, **options)).trace(x)
+    found = backends.targets(traced.lower(lowering_platforms=("cpu",)).as_text())
+    assert bool(found) == (expected == "simd")
+
+
+def test_explain_takes_both_directions_of_a_cell_that_has_no_kernel():
+    layer = jaxlstm.nnx.GRU(32, 64, bidirectional=True, reset_after=False, rngs=nnx.Rngs(0))
+    explanation = jaxlstm.explain(jnp.ones((8, 20, 32)), layer, platform="cpu")
+    assert explanation.implementation == "simd" and "`jaxlstm.scan`" in explanation.reason
+
+
+def test_explain_refuses_a_keyword_that_the_call_would():
+    with pytest.raises(TypeError, match="peephole"):
+        jaxlstm.explain(X, jaxlstm.GRUWeights(*(m[:, :18] for m in W[:2])), peephole=None)
 
 
 def test_explain_takes_shapes():

@@ -13,6 +13,7 @@ import ulps
 from jax import lax
 
 import jaxlstm
+from jaxlstm._loops import arranging, signatures
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="for the CPU")
 
@@ -220,3 +221,8 @@ def test_the_handler_checks_each_place(which):
     for case in [*cases, (args[:-1], results, attributes), (args, results[:-1], attributes)]:
         with pytest.raises(Exception, match="INVALID_ARGUMENT: jaxlstm: "):
             call(*case)
+
+
+def test_each_rule_that_arranges_has_a_signature():
+    """Without one it would pass for elementwise, and rows that it mixes for independent."""
+    assert arranging._RULES.keys() - arranging._IDENTITIES <= signatures._RULES.keys()

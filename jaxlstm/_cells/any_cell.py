@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlstm._cells import gru, lstm
-from jaxlstm._recurrence import dispatch, run, validation
+from jaxlstm._recurrence import run, validation
 from jaxlstm._runtime import arguments, int8, sharding
 from jaxlstm._runtime.dispatch import Explanation
 from jaxlstm._runtime.int8 import Matrix, QuantizedMatrix
@@ -198,7 +198,7 @@ def explain(
         else:
             checked, call = _module_of(weights).prepare(x, weights, **options)
             operands = checked.named(call.present())
-            explanations.append(dispatch.explain_operands(checked, operands, platform))
+            explanations.append(run.explain(checked, operands, platform))
 
     jax.eval_shape(trace, abstract)
     return explanations[0]

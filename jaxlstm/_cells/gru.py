@@ -294,6 +294,5 @@ def prepare(
     n = 2 * units  # where that gate starts; the two biases of r and z just add
     bias = jnp.concatenate([of_x[:n] + of_h[:n], of_x[n:], of_h[n:]])
     cell, matrices = choose_cell(activations, reset_after), validation.matrices_of(weights)
-    return preparing.prepare(
-        cell, x, matrices, bias=bias, memory=h, h=h, time_major=time_major, **options
-    )
+    memory = h  # which `prepare` keeps wide, while it rounds h to the type of x
+    return preparing.prepare(cell, x, matrices, bias, memory, h, time_major=time_major, **options)

@@ -65,7 +65,7 @@ class Carry(NamedTuple):
 
 
 class LSTM(Cell):
-    """The standard cell. ffi/core/cells/lstm.h has the kernels' version of both."""
+    """The standard cell. ffi/core/cells/lstm.h has the kernels' version of this and the next."""
 
     name, gates, memory_gate = "lstm", GATES, 1
     saved_activations = "sigmoid", "sigmoid", "tanh", "sigmoid"
@@ -288,16 +288,11 @@ def prepare(
     x, batch = validation.check_input(x, weights.kernel, time_major)
     c, h = zeros(weights, batch, x.dtype) if carry is None else _check_carry(carry, weights, batch)
     peephole = None if weights.peephole is None else preparing.per_unit(weights.peephole, x.dtype)
+    bias = preparing.bias_or_zeros(weights.bias, weights.kernel.shape[1], x.dtype)
+    cell = choose_cell(activations, cell_clip, peephole is not None)
+    matrices = validation.matrices_of(weights)
     return preparing.prepare(
-        choose_cell(activations, cell_clip, peephole is not None),
-        x,
-        validation.matrices_of(weights),
-        bias=preparing.bias_or_zeros(weights.bias, weights.kernel.shape[1], x.dtype),
-        memory=c,
-        h=h,
-        peephole=peephole,
-        time_major=time_major,
-        **options,
+        cell, x, matrices, bias, c, h, peephole, time_major=time_major, **options
     )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxlstm._layers.running import Runner
 from jaxlstm._layers.stack import Params, Stack
-from jaxlstm._recurrence import dispatch
+from jaxlstm._recurrence import run
 from jaxlstm._recurrence.types import Operands, Options
 from jaxlstm._runtime import axes
 from jaxlstm._runtime.dispatch import Explanation
@@ -31,7 +31,7 @@ def explain(
         operands = options.named(call.present())
         if len(names) == 2:  # under a `vmap` over the directions, whose axis these arrays hide
             operands = _for_both_directions(operands)
-        found[" and ".join(names)] = dispatch.explain_operands(options, operands, platform)
+        found[" and ".join(names)] = run.explain(options, operands, platform)
 
     Runner(stack, params, observe=observe)(x, **keywords)
     implementations = dict.fromkeys(choice.implementation for choice in found.values())

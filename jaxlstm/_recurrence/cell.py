@@ -1,8 +1,8 @@
 """What the recurrence needs to know of an LSTM or a GRU. Any other cell is a `jaxlstm.scan`.
 
 A step has four *sums* of products and biases for each unit. An LSTM's are those of its gates i, f,
-g and o. A GRU has three gates, but it *splits* the last: r scales h's part of n, so that part is a
-sum of its own. ffi/core/cells/cell.h is the kernels' version.
+g and o. A GRU has three gates, but the last is *separate*: r scales h's part of n, so that part
+is a sum of its own. ffi/core/cells/cell.h is the kernels' version.
 """
 
 import abc
@@ -36,7 +36,7 @@ _SLOPES: dict[str | None, Callable[[jax.Array], ArrayLike]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
-    """A cell's arithmetic in plain JAX. The methods here are those of a cell that splits no gate.
+    """A cell's arithmetic in plain JAX. The methods here are those of a cell with no separate gate.
 
     Attributes:
         name: `kName` of the same cell in C++, or None if it has no kernels.
@@ -96,7 +96,7 @@ class Cell(abc.ABC):
         return sums
 
     @property
-    def splits_a_gate(self) -> bool:
+    def has_separate_gate(self) -> bool:
         return self.gates < SUMS
 
     def split(self, sums: jax.Array) -> Blocks:

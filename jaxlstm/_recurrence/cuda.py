@@ -40,10 +40,7 @@ def force(kernel: str) -> Iterator[None]:
 
 def describe(options: Options, operands: Arrays) -> str:
     """Names the kernel that a call would run."""
-    call = _Call(options, operands)
-    if 0 in (call.row_count, call.units):
-        return "no kernel"
-    if (plan := call.plan()) is None:
+    if (plan := plan_of(options, operands)) is None:
         return "a kernel that is chosen when the batch's size is known"
     return (
         f"the {plan.kernel} kernel, with {plan.blocks} block(s) for each {plan.rows} rows and "
@@ -109,7 +106,7 @@ def backward(options: Options, operands: Arrays, wanted: Types) -> Arrays:
     ]
     arguments += [call.merged(name, operands) for name in ("dy", "final_dmemory", "final_dh")]
 
-    cotangents = ["d_from_x", "d_from_h"] if options.cell.splits_a_gate else ["d_from_x"]
+    cotangents = ["d_from_x", "d_from_h"] if options.cell.has_separate_gate else ["d_from_x"]
     names = [*cotangents, "row_dbias", "memory", "h"]
     found = call.named(names, call.run("backward", arguments, [*map(call.result_type, names)]))
     sums = axes.select(found, *cotangents, "row_dbias")

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxlstm._recurrence import cuda, scanned, simd_limits
-from jaxlstm._recurrence.types import Operands, Options, is_training
+from jaxlstm._recurrence.types import Options, is_training
 from jaxlstm._runtime import axes, extension
 from jaxlstm._runtime.axes import Arrays
 from jaxlstm._runtime.dispatch import Explanation, Request, lacks_type, typical_sizes
@@ -30,6 +30,8 @@ def request(options: Options) -> Request:
             return "the lean loop is forced"
         if not isinstance(options.precision, tuple):
             return f"it cannot follow the dot algorithm in `precision`, {options.precision}"
+        if options.dtype == jnp.float64:
+            return "it has no float64"
         cell, missing = options.cell, []
         if options.quantized and name != "simd":
             return "it has no int8"
@@ -67,21 +69,15 @@ def has_passes(options: Options) -> bool:
     Only the passes have the LSTM's and the GRU's kernels, and the lean loop. float64 has neither,
     since a sharded pass may be lowered after the caller has left `jax.enable_x64`.
     """
-    if _runs_in_our_scan(options):
+    if options.cell.name is None and scanned.is_wanted(options):
         return False
     if options.implementation == "auto":
         return options.dtype != jnp.float64
     return request(options).may_be_native()
 
 
-def _runs_in_our_scan(options: Options) -> bool:
-    return options.cell.name is None and scanned.is_wanted(options)
-
-
-def explain_operands(options: Options, operands: Arrays, platform: str) -> Explanation:
+def explain_pass(options: Options, operands: Arrays, platform: str) -> Explanation:
     """The choice, with a native implementation's own account of what it will run."""
-    if _runs_in_our_scan(options):
-        return scanned.explain(options, Operands(**axes.values(operands)), platform)
     choice = request(options).choose(platform, operands)
     if choice.implementation == "xla":
         return choice

@@ -122,7 +122,7 @@ def _backward_recurrence(options: Options, lean: bool, given: Values) -> Values:
     # Each loop takes the gates as its forward pass stored them, so that XLA need not copy them.
     gates = given["gates"] if lean else cell.split(given["gates"])
     inputs = axes.select(given, "flags", "old_memory", "dy") | {"gates": gates}
-    loop = _loop(lean, None if cell.splits_a_gate else "dsums")  # which the product then reads
+    loop = _loop(lean, None if cell.has_separate_gate else "dsums")  # which the product then reads
     (dmemory, dh), sequences = reference.scan(
         options, step, final, inputs, given.get("reverse"), backward=True, loop=loop
     )

@@ -28,11 +28,12 @@ def prepare(
     cell: Cell,
     x: jax.Array,
     matrices: dict[str, Matrix],
-    *,
     bias: jax.Array,
     memory: jax.Array,
     h: jax.Array,
     peephole: jax.Array | None = None,
+    /,  # so that no keyword of a user's can reach those
+    *,
     seq_lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,

@@ -1,4 +1,4 @@
-"""Runs the definition of a layer in `jaxlstm.scan`, for what has no kernel."""
+"""Runs the definition of a layer: in `jaxlstm.scan`, or for `xla` and float64 in `lax.scan`."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxlstm._loops import api, explaining
 from jaxlstm._recurrence import reference
 from jaxlstm._recurrence.types import Operands, Options
-from jaxlstm._runtime.axes import Values
+from jaxlstm._runtime import axes
+from jaxlstm._runtime.axes import Arrays, Values
 from jaxlstm._runtime.dispatch import Explanation
 
 Result = TypeVar("Result")
@@ -35,9 +36,13 @@ def fused(options: Options, function: Callable[[], Result]) -> Result:
     return api.call("auto" if is_wanted(options) else "xla", function)
 
 
-def explain(options: Options, call: Operands, platform: str) -> Explanation:
-    jaxpr = jax.make_jaxpr(functools.partial(run, options))(call)
-    (loop,) = explaining.explain(jaxpr, platform)
+def explain(options: Options, operands: Arrays, platform: str) -> Explanation:
+    def program(operands: Arrays) -> Arrays:
+        return axes.over_mapped_axes(
+            lambda values: run(options, Operands(**values)), operands, options.axes_of
+        )
+
+    (loop,) = explaining.explain(jax.make_jaxpr(program)(operands), platform)
     extras = " or ".join(f"`{option}`" for option in options.cell.extras)
     reason = f"no kernel has {extras}, so it runs in `jaxlstm.scan`, where {loop.reason}"
     return Explanation(loop.implementation, reason)

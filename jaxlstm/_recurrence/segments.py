@@ -30,6 +30,13 @@ def run_scans(options: Options, call: Operands) -> Values:
     return _run(_run_stacked, scanned.run, options, call)
 
 
+def first(options: Options, operands: Arrays) -> Arrays:
+    """The operands of the first segment."""
+    steps = axes.sizes(operands)["time"]
+    length = _Division.of(options, steps).length
+    return operands if is_symbolic(steps) else _window(operands, 0, length)
+
+
 def _run(in_segments: Route, at_once: Route, options: Options, call: Operands) -> Values:
     def whole(call: Operands) -> Values:
         with_y = dataclasses.replace(options, return_sequences=True)

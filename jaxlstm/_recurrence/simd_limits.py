@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxlstm._recurrence import cpu
-from jaxlstm._recurrence.types import MATRICES, Operands, Options, is_training
+from jaxlstm._recurrence.types import MATRICES, is_training
 from jaxlstm._runtime import axes
 from jaxlstm._runtime.axes import Arrays, Types
 from jaxlstm._runtime.dispatch import typical_sizes
@@ -20,16 +20,9 @@ _LEAST_WORK = 1 << 14  # multiply-adds in a single step: fewer take less time th
 _MOST_PLAIN_FLOAT32_WORK, _VECTOR_UNITS = 1 << 20, 16
 _CORE_WEIGHTS = 1 << 18  # elements: fewer stay in a core's cache from one step to the next
 _UNCACHED_WEIGHTS = 1 << 23  # elements: these come from memory at every step
-_FEW_UNITS = 2  # no more than this leave nearly all of a vector idle
+FEW_UNITS = 2  # no more than this leave nearly all of a vector idle
 _FEWEST_ROWS_FOR_A_READ = 4  # fewer wait for the weights, and not for their arithmetic
 _MOST_MEMORY = 1.2  # times that of plain JAX
-
-
-def has_plain_derivatives(options: Options, call: Operands) -> bool:
-    """`auto` leaves to JAX, on every platform, the derivatives of one step or of very few units."""
-    is_narrow = call.memory.shape[-1] <= _FEW_UNITS and options.checkpoint_every is None
-    is_one_step = call.x.shape[options.time_axis] == 1
-    return options.implementation == "auto" and (is_one_step or is_narrow)
 
 
 def why_slower(operands: Arrays, results: Types) -> str | None:
@@ -46,7 +39,7 @@ def why_slower(operands: Arrays, results: Types) -> str | None:
         if steps * rows < fewest:
             return f"{steps} steps of {rows} row(s) do not repay packing the weights for simd"
     # simd fills a vector with units, and XLA with rows. XLA also compiles the smallest loops whole.
-    if work.units <= _FEW_UNITS or (rows * work.units <= 4 and not is_training(operands, results)):
+    if work.units <= FEW_UNITS or (rows * work.units <= 4 and not is_training(operands, results)):
         return f"{work.units} unit(s) would leave most of simd's lanes idle"
     gradients = axes.select(results, *MATRICES).values()
     every_model = set(cpu.model_axes(operands, results))
@@ -62,7 +55,7 @@ def why_slower(operands: Arrays, results: Types) -> str | None:
 def why_tangents_are_slower(operands: Arrays, _: Types) -> str | None:
     """Tangents need no packing, and in plain JAX they are slow beside any native pass."""
     units = typical_sizes(operands)["units"]
-    return f"{units} unit(s) would leave most of simd's lanes idle" if units <= _FEW_UNITS else None
+    return f"{units} unit(s) would leave most of simd's lanes idle" if units <= FEW_UNITS else None
 
 
 class _Work(NamedTuple):

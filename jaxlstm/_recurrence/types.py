@@ -1,8 +1,8 @@
 """The one form in which every implementation takes a call of an LSTM or a GRU.
 
 Both carry two arrays from step to step. `h` is the last output, in the type of x, and is what the
-recurrent kernel multiplies. `memory` is never multiplied or rounded: it is an LSTM's c, and a GRU's
-h before rounding. The C++ code calls it c.
+recurrent kernel multiplies. `memory` meets no matrix and is never rounded: it is an LSTM's c, and a
+GRU's h before rounding. The C++ code calls it c.
 """
 
 import dataclasses
