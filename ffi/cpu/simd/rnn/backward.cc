@@ -5,6 +5,7 @@
 #include <list>
 
 #include "cpu/simd/gemm/weight_gradient.h"
+#include "cpu/simd/prices.h"
 
 namespace jaxlstm::simd {
 namespace {
@@ -13,6 +14,9 @@ namespace {
 // and writes all the weight gradients. While those stay in the cache, so should the gates'
 // cotangents.
 constexpr int64_t kCachedGradients = 1 << 18, kCachedChunkWords = 224;
+
+// A thread with this many rows is bound by their arithmetic, and not by reading the weights.
+constexpr int64_t kFewestRowsAlone = 32;
 
 int64_t ChunkTokens(const GemmKernels& gemm, const RecurrenceShape& shape) {
   const bool is_cached = (shape.inputs + shape.outputs) * shape.gates() <= kCachedGradients;
@@ -114,34 +118,55 @@ class BackwardPass {
   void RunChunk(Range chunk, bool is_first) {
     const Range tokens = schedule_.Tokens(chunk);
     Plan(tokens);
-    for (int64_t step = chunk.end; step >= chunk.begin; --step) {
+    const int64_t parts = weights_.recurrent_kernel.parts();
+    if (StepsByRow()) {
+      team_.Run([&](int thread) {
+        const Share share{{0, parts}, Part(rows_.size(), team_.size(), thread)};
+        for (int64_t step = chunk.end; step >= chunk.begin; --step)
+          Step(chunk, step, share, thread);
+      });
+    } else {
       // A thread needs all the gates' cotangents of a step for its part of dh, but only that part
       // of dh to go on to the step before. So the threads meet between the two.
-      team_.Run([&](int thread) {
-        const PackedMatrix& matrix = weights_.recurrent_kernel;
-        const Share share = ShareOf(matrix.parts(), rows_.size(), team_.size(), thread);
-        if (step < chunk.end && (step > 0 || wants_dh_)) {
-          const Range taken = InChunk(step, share.rows);
-          matrix.Multiply(d_from_h_rows_.data() + taken.begin, dh_rows_.data() + taken.begin,
-                          taken.size(), share.parts, /*accumulate=*/false,
-                          /*from_the_end=*/step % 2);
+      for (int64_t step = chunk.end; step >= chunk.begin; --step) {
+        team_.Run([&](int thread) {
+          Step(chunk, step, ShareOf(parts, rows_.size(), team_.size(), thread), thread);
+        });
+        if (shape_.projected && step > chunk.begin) {
+          team_.Run([&](int thread) { ThroughProjection(step - 1, thread); });
         }
-        if (step == chunk.begin) {
-          for (WeightGradient& product : products_) product.Gather(tokens.size(), thread);
-        } else if (shape_.projected) {
-          AddOutputCotangents(InChunk(step - 1, share.rows), matrix.Columns(share.parts));
-        } else {
-          RunCells(InChunk(step - 1, share.rows), matrix.Columns(share.parts));
-        }
-      });
-      if (shape_.projected && step > chunk.begin) {
-        team_.Run([&](int thread) { ThroughProjection(step - 1, thread); });
       }
     }
     team_.Run([&](int thread) {
       if (wants_dx_) InputGradient(tokens.size(), thread);
       for (WeightGradient& product : products_) product.Add(tokens.size(), !is_first, thread);
     });
+  }
+
+  // With rows enough to pay for reading the whole matrix, threads do best to divide those. They
+  // then neither meet nor fetch each other's cotangents until the chunk's gradients are formed.
+  bool StepsByRow() const {
+    const int64_t words = shape_.outputs * shape_.gates() / gemm_.PerWord(shape_.type);
+    return int64_t(rows_.size()) >= kFewestRowsAlone * team_.size() && !shape_.projected &&
+           schedule_.skipped().empty() && words * sizeof(float) <= prices::kLastCacheBytes;
+  }
+
+  // Forms the dh that `step` passes back, and takes it through the cells of the step before.
+  void Step(Range chunk, int64_t step, Share share, int thread) {
+    const PackedMatrix& matrix = weights_.recurrent_kernel;
+    if (step < chunk.end && (step > 0 || wants_dh_)) {
+      const Range taken = InChunk(step, share.rows);
+      matrix.Multiply(d_from_h_rows_.data() + taken.begin, dh_rows_.data() + taken.begin,
+                      taken.size(), share.parts, /*accumulate=*/false, /*from_the_end=*/step % 2);
+    }
+    if (step == chunk.begin) {
+      const int64_t tokens = schedule_.Tokens(chunk).size();
+      for (WeightGradient& product : products_) product.Gather(tokens, thread);
+    } else if (shape_.projected) {
+      AddOutputCotangents(InChunk(step - 1, share.rows), matrix.Columns(share.parts));
+    } else {
+      RunCells(InChunk(step - 1, share.rows), matrix.Columns(share.parts));
+    }
   }
 
   void ReadCarry(Range rows) {
