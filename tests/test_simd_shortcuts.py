@@ -62,3 +62,8 @@ def test_many_rows_run_in_groups(backend):
         return jax.jvp(layer, args, args)[1]
 
     assert_close(*(jax.jit(tangents, static_argnums=1)(p.args, on) for on in ("simd", "xla")))
+
+
+@pytest.mark.parametrize("backend", ["simd"], indirect=True)
+def test_backward_steps_by_row_with_gradients_by_column(backend):
+    check(backend, problem(3, 65, 5, 430, masking=["reset"], cell="gru"))

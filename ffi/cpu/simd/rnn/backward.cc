@@ -143,12 +143,14 @@ class BackwardPass {
     });
   }
 
-  // With rows enough to pay for reading the whole matrix, threads do best to divide those. They
-  // then neither meet nor fetch each other's cotangents until the chunk's gradients are formed.
+  // If a thread's part of the matrix outgrows its cache anyway, and it has rows enough to pay for
+  // reading the whole, the threads do best to divide the rows. They then neither meet nor fetch
+  // each other's cotangents until the chunk's gradients are formed.
   bool StepsByRow() const {
-    const int64_t words = shape_.outputs * shape_.gates() / gemm_.PerWord(shape_.type);
-    return int64_t(rows_.size()) >= kFewestRowsAlone * team_.size() && !shape_.projected &&
-           schedule_.skipped().empty() && words * sizeof(float) <= prices::kLastCacheBytes;
+    const double bytes = 1.0 * shape_.outputs * shape_.gates() * SizeOf(gemm_.Operand(shape_.type));
+    return bytes > prices::kCacheBytes * team_.size() && bytes <= prices::kLastCacheBytes &&
+           int64_t(rows_.size()) >= kFewestRowsAlone * team_.size() && !shape_.projected &&
+           schedule_.skipped().empty();
   }
 
   // Forms the dh that `step` passes back, and takes it through the cells of the step before.
