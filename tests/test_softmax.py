@@ -87,6 +87,30 @@ def test_widths_around_those_of_the_narrow_kernels(exact_backend, width):
     check(exact_backend, name, x, where=where, temperature=0.7)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((83, 13), 1), ((70, 32), 1), ((19, 129), 1), ((3, 4096), 1), ((2, 131, 32), 1)],
+    ids=str,
+)
+@pytest.mark.every_combination
+def test_dominant_and_tied_entries_among_other_rows(exact_backend, shape, axis):
+    """Each entry keeps its digits, however tiny, in every layout of the forward pass."""
+    x = np.moveaxis(normal(shape), axis, -1)
+    x[::2, ..., 5], x[::3, ..., 5:7] = 30, 30
+    x = np.moveaxis(x, -1, axis)
+
+    def both(x):
+        options = {"implementation": exact_backend.name}
+        return jaxlstm.softmax(x, axis, **options), jaxlstm.log_softmax(x, axis, **options)
+
+    shifted = wide(x) - x.max(axis, keepdims=True)
+    others = np.delete(np.sort(np.exp(shifted), axis), -1, axis).sum(axis, keepdims=True)
+    log_p = shifted - np.log1p(others)
+    np.testing.assert_allclose(
+        exact_backend.run(both, x, loops=False), (np.exp(log_p), log_p), 4e-6
+    )
+
+
 @pytest.mark.parametrize(("name", "shape"), [("softmax", (300, 531)), ("log_softmax", (131, 70))])
 def test_long_columns(exact_backend, name, shape):
     check(exact_backend, name, normal(shape), 0, np.random.default_rng(2).random(shape) < 0.6)

@@ -32,7 +32,7 @@ struct OutputLayer {
   float soft_cap;     // the logits become soft_cap * tanh(logits / soft_cap), unless it is 0
   int64_t most_rows;  // whose logits may be held at once, besides `logits`
 
-  const void* x;          // [R, D]
+  const void* x;          // [R, D]; may be null in a backward pass with logits and no dkernel
   const void* kernel;     // [D, V]
   const int32_t* labels;  // [R]
   ByClass<const float> bias;

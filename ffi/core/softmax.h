@@ -45,6 +45,9 @@ struct CrossEntropySetup {
   // As the logits. With these, smoothing means nothing, and a label only tells if its row counts.
   const void* targets = nullptr;
   Type target_type = Type::kF32;  // that, or the logits' type
+  // Mapped examples may share their targets. Then each run of `shared_rows` rows of targets serves
+  // `sharers` such runs of logits, one after another.
+  int64_t shared_rows = 0, sharers = 1;
 };
 
 // A row's log-sum-exp in two parts. Their sum would round the second away if the logits are large.

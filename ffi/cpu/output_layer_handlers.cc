@@ -6,7 +6,8 @@
 //                  -> [dx][, dkernel][, dbias]
 //
 // An attribute, has_<name>, says whether each buffer in brackets is there. The bias, the class
-// weights and dbias are [G, V], and dbias has the G of the bias.
+// weights and dbias are [G, V], and dbias has the G of the bias. A backward pass that has the
+// logits and no dkernel does not read x, which may then have no rows.
 #include "cpu/pool.h"
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/simd/rows/output_layer.h"
@@ -24,7 +25,7 @@ std::vector<OutputLayer> Read(ffi::RemainingArgs args, ffi::RemainingRets result
   BufferReader r(args, results, /*result_rank=*/is_forward ? 1 : 2);
   OutputLayer call{};
   call.type = r.TypeOf(0, "x");
-  const int64_t rows = call.rows = r.SizesOf(0, "x", 2)[0];
+  const int64_t rows = call.rows = r.SizesOf(3, "labels", 1)[0];
   const int64_t inputs = call.inputs = r.SizesOf(0, "x", 2)[1];
   const int64_t classes = call.classes = r.SizesOf(2, "bias", 2)[1];
   call.transposed = Attribute<bool>(attributes, "transposed");
@@ -52,7 +53,9 @@ std::vector<OutputLayer> Read(ffi::RemainingArgs args, ffi::RemainingRets result
   };
   const Shape matrix = call.transposed ? Shape{classes, inputs} : Shape{inputs, classes};
   const auto residual = is_forward ? kResult : kArgument;
-  const MappedBuffer x = r.Argument("x", ToXla(call.type), {rows, inputs});
+  const bool lacks_x =
+      !is_forward && has("logits") && !has("dkernel") && r.SizesOf(0, "x", 2)[0] == 0;
+  const MappedBuffer x = r.Argument("x", ToXla(call.type), {lacks_x ? 0 : rows, inputs});
   const MappedBuffer kernel = r.Argument("kernel", ToXla(call.type), matrix);
   const MappedBuffer bias = r.Argument("bias", ffi::F32, {call.bias.groups, classes});
   const MappedBuffer labels = r.Argument("labels", ffi::S32, {rows});
@@ -69,7 +72,7 @@ std::vector<OutputLayer> Read(ffi::RemainingArgs args, ffi::RemainingRets result
 
   std::vector<OutputLayer> calls;
   for (int64_t i = 0; i < r.slices(); ++i) {
-    call.x = x.Slice(i);
+    call.x = lacks_x ? nullptr : x.Slice(i);
     call.kernel = kernel.Slice(i);
     call.bias.data = bias.Slice<float>(i);
     call.labels = labels.Slice<int32_t>(i);

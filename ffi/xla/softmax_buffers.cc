@@ -58,7 +58,16 @@ class CrossEntropyReader : public BufferReader {
     setup.labels = Argument("labels", ffi::S32, rows).Slice<int32_t>(0);
     if (!form.has_targets) return;
     if (TypeOf(2, "targets") != Type::kF32) setup.target_type = setup.type;
-    setup.targets = Argument("targets", ToXla(setup.target_type), sizes).data;
+    // Their size may be 1 along one run of the axes before the classes.
+    const Shape given = SizesOf(2, "targets", rank);
+    int64_t begin = 0;
+    while (begin < axis && given[begin] == sizes[begin]) ++begin;
+    int64_t end = begin;
+    Shape expected = sizes;
+    while (end < axis && given[end] == 1) expected[end++] = 1;
+    setup.targets = Argument("targets", ToXla(setup.target_type), expected).data;
+    setup.sharers = Count(sizes, begin, end);
+    setup.shared_rows = Count(rows, end, rows.size());
   }
 
   const Shape sizes;

@@ -23,28 +23,36 @@ struct Place {
   int lanes;
 };
 
-struct Columns {
+// A *whole* block has no mask and no partial vector. Its loops then have no branches, and compute
+// several terms at a time, which lets the core overlap them.
+template <bool kIsWhole>
+struct ColumnsOf {
   int64_t start;
   int64_t length, stride;  // of the axis
   int64_t columns;         // at most kMostColumnVectors vectors of them
   const uint8_t* mask;     // or null
 
+  JAXLSTM_INLINE bool IsWhole() const { return !mask && columns % kLanes == 0; }
+  JAXLSTM_INLINE ColumnsOf<true> AsWhole() const { return {start, length, stride, columns, mask}; }
+
   JAXLSTM_INLINE int vectors() const { return (columns + kLanes - 1) / kLanes; }
 
   JAXLSTM_INLINE Place At(int vector, int64_t entry) const {
     const int64_t column = vector * kLanes;
-    return {vector, entry, start + entry * stride + column, LanesUpTo(column, columns)};
+    const int lanes = kIsWhole ? kLanes : LanesUpTo(column, columns);
+    return {vector, entry, start + entry * stride + column, lanes};
   }
 
-  // A core does not foresee the jump from one entry's columns to the next's.
-  template <class T>
-  JAXLSTM_INLINE void FetchAhead(const void* array, Place place) const {
-    Prefetch<T>(array, place.at + kSweep * stride);
+  // How far ahead to prefetch. A core does not foresee the jump from one entry's columns to the
+  // next's.
+  JAXLSTM_INLINE int64_t ToNextSweep() const { return kSweep * stride; }
+  JAXLSTM_INLINE int64_t ToNextBlock() const {
+    return columns < stride ? columns : length * stride;
   }
 
   // `value` in the lanes that are not masked, and `otherwise` in the rest.
   JAXLSTM_INLINE Vec Keep(Vec value, Place place, float otherwise) const {
-    if (!mask) return value;
+    if (kIsWhole || !mask) return value;
     return LoadBytes(mask + place.at, place.lanes) != 0 ? value : Splat(otherwise);
   }
 
@@ -58,41 +66,34 @@ struct Columns {
     }
   }
 
-  // Combines term(place) down each column. Long runs are reduced apart, which keeps sums accurate.
-  template <class Term, class Combine>
-  JAXLSTM_INLINE void Reduce(PerColumn& result, float identity, Term term, Combine combine) const {
-    ReduceRun(result, 0, identity, term, combine);
-    for (int64_t begin = kRun; begin < length; begin += kRun) {
-      PerColumn run;
-      ReduceRun(run, begin, identity, term, combine);
-      for (int v = 0; v < vectors(); ++v) result[v] = combine(result[v], run[v]);
-    }
-  }
-
   template <class Term>
   JAXLSTM_INLINE void Sum(PerColumn& result, Term term) const {
-    Reduce(result, 0, term, [](Vec a, Vec b) JAXLSTM_LAMBDA { return a + b; });
+    Reduce(result, 0, term, kUnchanged, kAdd);
   }
 
   // NaN may be passed over.
   template <class Term>
   JAXLSTM_INLINE void Largest(PerColumn& result, Term term) const {
-    Reduce(result, -kInfinity, term, [](Vec a, Vec b) JAXLSTM_LAMBDA { return Larger(b, a); });
+    Reduce(result, -kInfinity, term, kUnchanged,
+           [](Vec a, Vec b) JAXLSTM_LAMBDA { return Larger(b, a); });
   }
 
-  // The sum of exp(term), less 1, where the largest term is 0. The first 0 is left out, so a sum
-  // that is close to 1 keeps all the digits of the rest. Calls see(place, exp(term)).
+  // The sum of exp(term), less 1, where the largest term is 0. The largest power so far is held
+  // back, and in the end that is the 1. So a sum that is close to 1 keeps all the digits of the
+  // rest. Calls see(place, exp(term)).
   template <class Term, class See>
   JAXLSTM_INLINE void SumOfOthers(PerColumn& result, Term term, See see) const {
-    Ints is_left_out[kMostColumnVectors];  // -1 once it is
-    for (int v = 0; v < vectors(); ++v) is_left_out[v] = Ints{};
-    Sum(result, [&](Place place) JAXLSTM_LAMBDA {
-      const Vec x = term(place), power = ExpOfNegative(x);
+    PerColumn held;
+    for (int v = 0; v < vectors(); ++v) held[v] = Vec{};
+    const auto smaller = [&](Place place, Vec power) JAXLSTM_LAMBDA {
       see(place, power);
-      const Ints is_first_zero = (x == 0) & ~is_left_out[place.vector];
-      is_left_out[place.vector] |= is_first_zero;
-      return (Vec)((Ints)power & ~is_first_zero);
-    });
+      const Vec before = held[place.vector];
+      held[place.vector] = Larger(power, before);
+      return Smaller(before, power);
+    };
+    Reduce(
+        result, 0, [&](Place place) JAXLSTM_LAMBDA { return ExpOfNegative(term(place)); }, smaller,
+        kAdd);
   }
 
  private:
@@ -102,21 +103,40 @@ struct Columns {
   // It reads that many streams of memory, which is as many as one set of the cache can hold.
   static constexpr int64_t kSweep = 8;
 
-  template <class Term, class Combine>
-  JAXLSTM_INLINE void ReduceRun(PerColumn& result, int64_t begin, float identity, Term term,
-                                Combine combine) const {
-    const int64_t end = Least(begin + kRun, length);
-    for (int64_t first = begin; first < end; first += kSweep) {
-      for (int v = 0; v < vectors(); ++v) {
-        Vec so_far = first == begin ? Splat(identity) : result[v];
-        for (int64_t entry = first; entry < Least(first + kSweep, end); ++entry) {
-          so_far = combine(so_far, term(At(v, entry)));
+  static constexpr auto kUnchanged = [](Place, Vec value) JAXLSTM_LAMBDA { return value; };
+  static constexpr auto kAdd = [](Vec a, Vec b) JAXLSTM_LAMBDA { return a + b; };
+
+  // Combines use(place, term(place)) down each column. Only `use` may write to memory. Long runs
+  // are reduced apart, which keeps sums accurate.
+  template <class Term, class Use, class Combine>
+  JAXLSTM_INLINE void Reduce(PerColumn& result, float identity, Term term, Use use,
+                             Combine combine) const {
+    for (int v = 0; v < vectors(); ++v) result[v] = Splat(identity);
+    for (int64_t begin = 0; begin < length; begin += kRun) {
+      const int64_t end = Least(begin + kRun, length);
+      PerColumn run;
+      for (int64_t first = begin; first < end; first += kSweep) {
+        const int64_t last = Least(first + kSweep, end);
+        for (int v = 0; v < vectors(); ++v) {
+          Vec so_far = first == begin ? Splat(identity) : run[v];
+          int64_t entry = first;
+          for (; kIsWhole && entry + kOverlap <= last; entry += kOverlap) {
+            Overlap([&](int i) JAXLSTM_LAMBDA { return term(At(v, entry + i)); },
+                    [&](int i, Vec value)
+                        JAXLSTM_LAMBDA { so_far = combine(so_far, use(At(v, entry + i), value)); });
+          }
+          for (; entry < last; ++entry) {
+            so_far = combine(so_far, use(At(v, entry), term(At(v, entry))));
+          }
+          run[v] = so_far;
         }
-        result[v] = so_far;
       }
+      for (int v = 0; v < vectors(); ++v) result[v] = combine(result[v], run[v]);
     }
   }
 };
+
+using Columns = ColumnsOf<false>;
 
 // Rows of up to this many entries are transposed, this many at a time.
 constexpr int64_t kWidestNarrowRow = kLanes + kLanes / 2;
@@ -138,15 +158,29 @@ class TransposedRows {
 
   __attribute__((noinline)) void Read(Type type, const void* array) {
     WithType(type, [&](auto storage) JAXLSTM_LAMBDA {
-      ReadWith([&](int64_t at, int lanes)
-                   JAXLSTM_LAMBDA { return Load<decltype(storage)>(array, at, lanes); });
+      ReadWith([&](int64_t row, int64_t entry) JAXLSTM_LAMBDA {
+        return Load<decltype(storage)>(array, start_ + row * width_ + entry, LanesAt(row, entry));
+      });
+    });
+  }
+
+  // The same from an array in which the i-th of these rows starts at start_of(i).
+  template <class StartOf>
+  __attribute__((noinline)) void ReadApart(Type type, const void* array, StartOf start_of) {
+    int64_t starts[kNarrowRows];
+    for (int64_t row = 0; row < rows_; ++row) starts[row] = start_of(row);
+    WithType(type, [&](auto storage) JAXLSTM_LAMBDA {
+      ReadWith([&](int64_t row, int64_t entry) JAXLSTM_LAMBDA {
+        return Load<decltype(storage)>(array, starts[row] + entry, LanesUpTo(entry, width_));
+      });
     });
   }
 
   // Returns the mask of `AsColumns`, which takes the place of the floats.
   __attribute__((noinline)) const uint8_t* ReadMask(const uint8_t* mask) {
-    ReadWith([&](int64_t at, int lanes)
-                 JAXLSTM_LAMBDA { return (Vec)LoadBytes(mask + at, lanes); });
+    ReadWith([&](int64_t row, int64_t entry) JAXLSTM_LAMBDA {
+      return (Vec)LoadBytes(mask + start_ + row * width_ + entry, LanesAt(row, entry));
+    });
     typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
     auto* const bytes = reinterpret_cast<uint8_t*>(data_);
     const Columns block = AsColumns();
@@ -178,8 +212,7 @@ class TransposedRows {
         Vec square[kLanes];
 #pragma GCC unroll 16
         for (int r = 0; r < kLanes; ++r) {
-          const int64_t at = start_ + (row + r) * width_ + entry;
-          square[r] = row + r < rows_ ? load(at, LanesAt(row + r, entry)) : Vec{};
+          square[r] = row + r < rows_ ? load(row + r, entry) : Vec{};
         }
         Transpose(square);
 #pragma GCC unroll 16

@@ -127,8 +127,14 @@ void NarrowRows(const Call& call, int64_t first, int64_t count) {
   values.Read(call.type, call.logits);
   copied.logits = values.data();
   if (call.targets) {
-    targets.Read(call.target_type, call.targets);
-    copied.targets = targets.data();
+    if (call.sharers == 1) {
+      targets.Read(call.target_type, call.targets);
+    } else {
+      targets.ReadApart(call.target_type, call.targets, [&](int64_t i) {
+        return (first + i) * call.width - LagOfTargets(call, first + i);
+      });
+    }
+    copied.targets = targets.data(), copied.sharers = 1;
   }
   if constexpr (kIsBackward) copied.dlogits = values.data();
   AnyBlock<F32, F32>(copied, values.AsColumns(), first);

@@ -111,7 +111,7 @@ template <class T>
 __attribute__((noinline)) void SumExponentials(const Columns block, const void* logits,
                                                PerColumn& largest, PerColumn& others) {
   block.Largest(largest, [&](Place p) JAXLSTM_LAMBDA {
-    block.FetchAhead<T>(logits, p);
+    Prefetch<T>(logits, p.at + block.ToNextSweep());
     return Load<T>(logits, p.at, p.lanes);
   });
   const auto shifted = [&](Place p) JAXLSTM_LAMBDA {

@@ -11,15 +11,18 @@ namespace {
 // the next starts, which lets the core overlap them. Together they fit the nearest cache, and what
 // is known of each, such as its sum, has a lane of one vector.
 constexpr int64_t kMostTogether = 4096;  // elements
+constexpr int kMostRowsTogether = 4 * kLanes;
 
-JAXLSTM_INLINE int RowsTogether(int64_t width) {
-  return Least<int64_t>(kLanes, 1 + kMostTogether / 2 / width);
+// More than a vector of rows come in whole vectors.
+JAXLSTM_INLINE int RowsTogether(int64_t width, int most = kLanes) {
+  const int rows = Least<int64_t>(most, 1 + kMostTogether / 2 / width);
+  return rows < kLanes ? rows : rows / kLanes * kLanes;
 }
 
 // Reduces a vector for each row to a lane for each row. Each round halves the number of vectors,
 // which takes a quarter of the steps of reducing them one by one.
 template <class Combine>
-JAXLSTM_INLINE Vec AcrossLanes(const Vec (&rows)[kLanes], int count, Combine combine) {
+JAXLSTM_INLINE Vec AcrossLanes(const Vec* rows, int count, Combine combine) {
   Vec left[kLanes];
 #pragma GCC unroll 16
   for (int r = 0; r < kLanes; ++r) left[r] = r < count ? rows[r] : Vec{};
@@ -34,33 +37,44 @@ JAXLSTM_INLINE Vec AcrossLanes(const Vec (&rows)[kLanes], int count, Combine com
   return left[0];
 }
 
-__attribute__((noinline)) Vec SumOfEach(const Vec (&rows)[kLanes], int count) {
+// Were `rows` const, GCC would warn that those past `count` have no values.
+__attribute__((noinline)) Vec SumOfEach(Vec* rows, int count) {
   return AcrossLanes(rows, count, [](Vec a, Vec b) JAXLSTM_LAMBDA { return a + b; });
 }
 
-__attribute__((noinline)) Vec LargestOfEach(const Vec (&rows)[kLanes], int count) {
+__attribute__((noinline)) Vec LargestOfEach(Vec* rows, int count) {
   return AcrossLanes(rows, count, [](Vec a, Vec b) JAXLSTM_LAMBDA { return Larger(a, b); });
 }
 
 // weight * value, but 0 where the weight is, even if the value is infinite.
 JAXLSTM_INLINE Vec Weighted(Vec weight, Vec value) { return weight == 0 ? Vec{} : weight * value; }
 
+constexpr int kMostUnrolled = 8;  // vectors
+
 // With `kVectors`, the row takes that many, the last perhaps in part. Its loops then unroll, which
 // takes a fifth off the time of a short row.
 template <bool kMayMask = false, int kVectors = 0>
 struct Line {
+  static constexpr bool kIsUnrolled = kVectors > 0;
+
   int64_t start, width;
   const uint8_t* mask;  // or null
 
   // The row that lies `rows` further on.
   JAXLSTM_INLINE Line Below(int rows) const { return {start + rows * width, width, mask}; }
 
+  // Where that row lies in a copy whose rows are padded to whole vectors.
+  JAXLSTM_INLINE Line<false, kVectors> Padded(int rows) const {
+    const int64_t padded = (kIsUnrolled ? kVectors : (width + kLanes - 1) / kLanes) * kLanes;
+    return {rows * padded, padded, nullptr};
+  }
+
   // Calls use(at, lanes, term(at, lanes)) for each vector of the entries [begin, end).
   template <class Term, class Use>
   JAXLSTM_INLINE void Walk(int64_t begin, int64_t end, Term term, Use use) const {
     int64_t at = start + begin;
     const int64_t stop = start + end;
-    if constexpr (kVectors > 0) {
+    if constexpr (kIsUnrolled) {
       const int last = stop - at - (kVectors - 1) * kLanes;
       Vec values[kVectors];
 #pragma GCC unroll 8
@@ -95,23 +109,30 @@ struct Line {
     return lanes == kLanes ? value : LaneIndices() < lanes ? value : Splat(otherwise);
   }
 
-  // The sum of term(at, lanes) in each lane. Short runs are summed first, which keeps long rows
-  // accurate.
+  // The same where only the lanes that exist matter.
+  JAXLSTM_INLINE Vec Masked(Vec value, int64_t at, int lanes, float otherwise) const {
+    return kMayMask ? Keep(value, at, lanes, otherwise) : value;
+  }
+
+  // The sum of term(at, lanes) in each lane. Calls see(at, term). Short runs are summed first,
+  // which keeps long rows accurate.
+  template <class Term, class See>
+  JAXLSTM_INLINE Vec Sum(Term term, See see) const {
+    constexpr int64_t kRun = 128 * kLanes;
+    const auto sum_run = [&](int64_t begin, int64_t end) JAXLSTM_LAMBDA {
+      Vec run{};
+      Walk(begin, end, term, [&](int64_t at, int, Vec v) JAXLSTM_LAMBDA { see(at, v), run += v; });
+      return run;
+    };
+    if constexpr (kIsUnrolled) return sum_run(0, width);
+    Vec total{};
+    for (int64_t at = 0; at < width; at += kRun) total += sum_run(at, Least(at + kRun, width));
+    return total;
+  }
+
   template <class Term>
   JAXLSTM_INLINE Vec Sum(Term term) const {
-    constexpr int64_t kRun = 128 * kLanes;
-    Vec total{};
-    if constexpr (kVectors > 0) {
-      Walk(0, width, term, [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { total += v; });
-      return total;
-    }
-    for (int64_t begin = 0; begin < width; begin += kRun) {
-      Vec run{};
-      Walk(begin, Least(begin + kRun, width), term,
-           [&](int64_t, int, Vec v) JAXLSTM_LAMBDA { run += v; });
-      total += run;
-    }
-    return total;
+    return Sum(term, [](int64_t, Vec) JAXLSTM_LAMBDA {});
   }
 
   // The largest term(at, lanes) in each lane. NaN may be passed over.
@@ -141,7 +162,7 @@ class SumsOfOthers {
   }
 
   // A lane for each row.
-  JAXLSTM_INLINE Vec Result() const {
+  JAXLSTM_INLINE Vec Result() {
     return SumOfEach(others_, count_) + (SumOfEach(zeros_, count_) - 1);
   }
 

@@ -176,10 +176,11 @@ class ClassRange {
     const bool is_copied = layer_.type != Type::kF32;
     for (int64_t n = 0; n < chunk.size; ++n) {
       const int64_t at = chunk.rows[n] * layer_.inputs;
+      if (layer_.dx) dx_rows_[n] = classes_.begin == 0 ? layer_.dx + at : dx_[n];
+      if (!layer_.x) continue;
       const void* x = Offset(layer_.x, layer_.type, at);
       if (is_copied) layer_.gemm.pack_row(layer_.type, x, layer_.inputs, x_[n]);
       x_rows_[n] = is_copied ? x_[n] : static_cast<const float*>(x);
-      if (layer_.dx) dx_rows_[n] = classes_.begin == 0 ? layer_.dx + at : dx_[n];
     }
   }
 

@@ -37,8 +37,9 @@ void RunSoftmax(const ThreadPool& pool, int lanes, void (*kernel)(const Call&, i
   const int64_t elements = call.models * call.outer * call.width * call.inner;
   if (elements == 0) return;
   AdviseHugePages(output, elements * SizeOf(type));
-  Divide(pool, kernel, call, call.models * call.outer * CeilDiv(call.inner, lanes), elements,
-         call.inner == 1 ? 1 : kMostColumnVectors);
+  const int64_t across = CeilDiv(call.inner, lanes);  // vectors of columns
+  Divide(pool, kernel, call, call.models * call.outer * across, elements,
+         std::min<int64_t>(across, kMostColumnVectors));
 }
 
 template <class Call>

@@ -2,6 +2,8 @@
 // input needs no float copy.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/simd/rows/columns.h"
 #include "cpu/simd/rows/kernels.h"
 #include "cpu/simd/rows/lines.h"
@@ -14,9 +16,12 @@ namespace {
 // y * (dy - total), which is what the first one missed.
 constexpr float kDominant = 0.5f;
 
-JAXLSTM_INLINE bool AnyIsDominant(Vec probabilities) {
-  bool found = false;
-  for (int lane = 0; lane < kLanes; ++lane) found |= probabilities[lane] > kDominant;
+template <class X, class Y>
+constexpr bool kAreFloats = kPerWord<X> == 1 && kPerWord<Y> == 1;
+
+JAXLSTM_INLINE bool Any(Ints conditions) {
+  int found = 0;
+  for (int lane = 0; lane < kLanes; ++lane) found |= conditions[lane];
   return found;
 }
 
@@ -43,68 +48,131 @@ JAXLSTM_INLINE Vec ScalesOfRows(const SoftmaxSetup& call, int64_t first, int cou
   return Load(scales, 0);
 }
 
+// The largest entry is subtracted before scaling, where the subtraction is exact. So a scale is
+// applied in two parts: its sign before the largest is found, and its size after.
 JAXLSTM_INLINE Vec SignOf(Vec scale) { return scale < 0 ? Splat(-1) : Splat(1); }
 
-// These take `count` rows from `first` down.
+// It is never 0, which would turn the -inf of a masked entry into NaN.
+JAXLSTM_INLINE Vec MagnitudeOf(Vec scale) { return AtLeast(Abs(scale), __FLT_MIN__); }
+
+// What takes a row's shifted entries, or their exponentials, to the result.
+JAXLSTM_INLINE Vec Normaliser(bool log, Vec others) {
+  return log ? Log1p(others) : 1 / (1 + others);
+}
+
+// A row that is too long to copy is read in each pass, and its exponentials are formed twice.
 template <class X, class Y, class Line>
-__attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line first, int count,
-                                     Vec scales) {
+__attribute__((noinline)) void LongLine(const SoftmaxForward& call, const Line line, Vec scale) {
   const void* const x = call.x;
-  // The largest is subtracted before scaling, where the subtraction is exact.
-  const Vec signs = SignOf(scales), sizes = scales * signs;
-  // Short rows keep their exponentials. Long ones go round and round this, which saves a branch.
-  float powers[kMostTogether + kLanes];
-  const auto place = [&](int64_t at)
-                         JAXLSTM_LAMBDA { return (at - first.start) & (kMostTogether - 1); };
-  Vec by_lane[kLanes];
-  for (int i = 0; i < count; ++i) {
-    const Line line = first.Below(i);
-    by_lane[i] = line.Largest([&, sign = signs[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      return line.Keep(Load<X>(x, at, lanes) * sign, at, lanes, -kInfinity);
-    });
-  }
-  const Vec largest = LargestOfEach(by_lane, count);
-  const auto shifted_row = [&](int i) JAXLSTM_LAMBDA {
-    return [x, sign = signs[i], size = sizes[i], top = largest[i]](int64_t at, int lanes)
-               JAXLSTM_LAMBDA { return (Load<X>(x, at, lanes) * sign - top) * size; };
-  };
+  const float sign = SignOf(scale)[0], size = MagnitudeOf(scale)[0];
+  Vec by_lane = line.Largest([&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+    return line.Keep(Load<X>(x, at, lanes) * sign, at, lanes, -kInfinity);
+  });
+  const auto shifted = [&, top = LargestOfEach(&by_lane, 1)[0]](int64_t at, int lanes)
+                           JAXLSTM_LAMBDA { return (Load<X>(x, at, lanes) * sign - top) * size; };
   SumsOfOthers others;
-  for (int i = 0; i < count; ++i) {
-    const Line line = first.Below(i);
-    const auto shifted = shifted_row(i);
-    others.AddRow(
-        line,
-        [&](int64_t at, int lanes)
-            JAXLSTM_LAMBDA { return line.Keep(shifted(at, lanes), at, lanes, -kInfinity); },
-        [&](int64_t at, Vec power) JAXLSTM_LAMBDA {
-          Store(power, powers, place(at));
-          Prefetch<X>(x, at + count * line.width);
-        });
-  }
-  const Vec total = call.log ? Log1p(others.Result()) : 1 / (1 + others.Result());
-  for (int i = 0; i < count; ++i) {
-    const Line line = first.Below(i);
-    const auto shifted = shifted_row(i);
-    const Vec log_sum = Splat(total[i]), share = log_sum;
-    if (call.log) {
-      line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-        return line.Keep(shifted(at, lanes) - log_sum, at, lanes, -kInfinity);
-      });
-    } else if (count * line.width <= kMostTogether) {
-      line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-        return line.Keep(Load(powers, place(at)) * share, at, lanes, 0);
-      });
-    } else {
-      line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-        return line.Keep(ExpOfNegative(shifted(at, lanes)) * share, at, lanes, 0);
-      });
-    }
+  others.AddRow(
+      line,
+      [&](int64_t at, int lanes)
+          JAXLSTM_LAMBDA { return line.Keep(shifted(at, lanes), at, lanes, -kInfinity); },
+      [&](int64_t at, Vec) JAXLSTM_LAMBDA { Prefetch<X>(x, at + line.width); });
+  const float normaliser = Normaliser(call.log, others.Result())[0];
+  if (call.log) {
+    line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Masked(shifted(at, lanes) - normaliser, at, lanes, -kInfinity);
+    });
+  } else {
+    line.template Write<Y>(call.y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      return line.Masked(ExpOfNegative(shifted(at, lanes)) * normaliser, at, lanes, 0);
+    });
   }
 }
 
+// Takes `count` rows from `first` down, which together fit the nearest cache. The first pass copies
+// them as floats, padded with -inf to whole vectors. So the second, which has nearly all the
+// arithmetic, sees no mask, no narrow type and no load that straddles two cache lines.
+template <class X, class Y, class Line>
+__attribute__((noinline)) void Lines(const SoftmaxForward& call, const Line first, int count,
+                                     const PerColumn& scales) {
+  if constexpr (!Line::kIsUnrolled) {
+    if (first.width > kMostTogether) return LongLine<X, Y>(call, first, scales[0]);
+  }
+  const void* const x = call.x;
+  constexpr int64_t kMostPadded = kMostTogether + kMostRowsTogether * kLanes;
+  alignas(Vec) float copy[kMostPadded], spare[kMostPadded];
+  Vec by_lane[kMostRowsTogether];
+  // A lane for each row.
+  alignas(Vec) float signs[kMostRowsTogether], sizes[kMostRowsTogether];
+  alignas(Vec) float largest[kMostRowsTogether], normalisers[kMostRowsTogether];
+  for (int at = 0; at < count; at += kLanes) {
+    Store(SignOf(scales[at / kLanes]), signs, at);
+    Store(MagnitudeOf(scales[at / kLanes]), sizes, at);
+  }
+
+  for (int i = 0; i < count; ++i) {
+    const Line line = first.Below(i);
+    float* const row = copy + first.Padded(i).start;
+    by_lane[i] = line.Largest([&, sign = signs[i]](int64_t at, int lanes) JAXLSTM_LAMBDA {
+      const Vec value = line.Keep(Load<X>(x, at, lanes) * sign, at, lanes, -kInfinity);
+      Store(value, row, at - line.start);
+      return value;
+    });
+  }
+  for (int at = 0; at < count; at += kLanes) {
+    Store(LargestOfEach(by_lane + at, LanesUpTo(at, count)), largest, at);
+  }
+
+  float* const powers = call.log ? spare : copy;  // a logarithm needs the copy again
+  for (int i = 0; i < count; ++i) {
+    const auto row = first.Padded(i);
+    const int64_t ahead = first.Below(i + count).start - row.start;
+    const float top = largest[i], size = sizes[i];
+    by_lane[i] =
+        row.Sum([&](int64_t at, int)
+                    JAXLSTM_LAMBDA { return ExpOfNegative((Load(copy, at) - top) * size); },
+                [&](int64_t at, Vec power) JAXLSTM_LAMBDA {
+                  Store(power, powers, at);
+                  Prefetch<X>(x, at + ahead);  // The exponentials leave memory idle.
+                });
+  }
+  for (int at = 0; at < count; at += kLanes) {
+    const int rows = LanesUpTo(at, count);
+    Vec others = SumOfEach(by_lane + at, rows) - 1;
+    // Beside a dominant entry's 1, the other powers lose their digits, so they are summed again
+    // without it. In a short row, too few are lost to matter to anything but the logarithm.
+    const Ints are_dominated = (others < 0.5f) & (LaneIndices() < rows);
+    if ((call.log || first.width > kMostUnrolled * kLanes) && Any(are_dominated)) {
+      for (int i = at; i < at + rows; ++i) {
+        by_lane[i] = first.Padded(i).Sum([&](int64_t place, int) JAXLSTM_LAMBDA {
+          const Vec power = Load(powers, place);
+          return power < 1 ? power : Vec{};
+        });
+      }
+      others = are_dominated ? SumOfEach(by_lane + at, rows) : others;
+    }
+    Store(Normaliser(call.log, others), normalisers, at);
+  }
+
+  const auto write = [&, y = call.y](bool log) JAXLSTM_LAMBDA {
+    for (int i = 0; i < count; ++i) {
+      const Line line = first.Below(i);
+      const float* const row = copy + first.Padded(i).start;
+      const float top = largest[i], size = sizes[i], normaliser = normalisers[i];
+      line.template Write<Y>(y, [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
+        const Vec value = Load(row, at - line.start);
+        return log ? line.Masked((value - top) * size - normaliser, at, lanes, -kInfinity)
+                   : line.Masked(value * normaliser, at, lanes, 0);
+      });
+    }
+  };
+  call.log ? write(true) : write(false);
+}
+
+// Takes up to a vector of rows from `first` down.
 template <class X, class Y, class Line>
 __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line first, int count,
-                                     Vec scales) {
+                                     const PerColumn& scale_of_each) {
+  const Vec scales = scale_of_each[0];
   const void *const ys = call.y, *const dys = call.dy;
   const bool log = call.log;
   Vec by_lane[kLanes], largest_by_lane[kLanes];
@@ -123,7 +191,7 @@ __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line fir
   const Vec totals = SumOfEach(by_lane, count);
   const Vec largest = log ? Vec{} : LargestOfEach(largest_by_lane, count);
   Vec missed_by_row{};
-  if (AnyIsDominant(largest)) {
+  if (Any(largest > kDominant)) {
     for (int i = 0; i < count; ++i) {
       const Line line = first.Below(i);
       const auto term = [&, total = Splat(totals[i])](int64_t at, int lanes) JAXLSTM_LAMBDA {
@@ -144,44 +212,51 @@ __attribute__((noinline)) void Lines(const SoftmaxBackward& call, const Line fir
   }
 }
 
-template <class X, class Y>
-__attribute__((noinline)) void Block(const SoftmaxForward& call, const Columns block,
+template <class X, class Y, bool kIsWhole>
+__attribute__((noinline)) void Block(const SoftmaxForward& call, const ColumnsOf<kIsWhole> block,
                                      const PerColumn& scale) {
+  // XLA is quick only in float32, so only that type is worth a second copy of this code.
+  if constexpr (!kIsWhole && kAreFloats<X, Y>) {
+    if (block.IsWhole()) return Block<X, Y>(call, block.AsWhole(), scale);
+  }
   const void* const x = call.x;
-  PerColumn sign, size, largest, total;
-  for (int v = 0; v < block.vectors(); ++v)
-    sign[v] = SignOf(scale[v]), size[v] = scale[v] * sign[v];
+  void* const y = call.y;
+  PerColumn sign, size, largest, normaliser;
+  for (int v = 0; v < block.vectors(); ++v) {
+    sign[v] = SignOf(scale[v]), size[v] = MagnitudeOf(scale[v]);
+  }
   const auto shifted = [&](Place p) JAXLSTM_LAMBDA {
-    block.FetchAhead<X>(x, p);
     return (Load<X>(x, p.at, p.lanes) * sign[p.vector] - largest[p.vector]) * size[p.vector];
   };
   block.Largest(largest, [&](Place p) JAXLSTM_LAMBDA {
-    block.FetchAhead<X>(x, p);
+    Prefetch<X>(x, p.at + block.ToNextSweep());
     return block.Keep(Load<X>(x, p.at, p.lanes) * sign[p.vector], p, -kInfinity);
   });
+  // If this block is in the cache by now, the later passes fetch the next.
+  const bool is_cached = block.length * block.columns <= 1 << 16;
+  const int64_t ahead = is_cached ? block.ToNextBlock() : block.ToNextSweep();
   // A float32 y can hold the exponentials until their sum is known, which pays while it is cached.
-  const bool keeps_powers =
-      kPerWord<Y> == 1 && !call.log && block.length * block.columns <= 1 << 16;
-  void* const y = call.y;
+  const bool keeps_powers = kPerWord<Y> == 1 && !call.log && is_cached;
   block.SumOfOthers(
-      total, [&](Place p) JAXLSTM_LAMBDA { return block.Keep(shifted(p), p, -kInfinity); },
+      normaliser, [&](Place p) JAXLSTM_LAMBDA { return block.Keep(shifted(p), p, -kInfinity); },
       [&](Place p, Vec power) JAXLSTM_LAMBDA {
+        Prefetch<X>(x, p.at + ahead);
         if (keeps_powers) Store(power, y, p.at, p.lanes);
       });
-  for (int v = 0; v < block.vectors(); ++v) {
-    total[v] = call.log ? Log1p(total[v]) : 1 / (1 + total[v]);
-  }
+  for (int v = 0; v < block.vectors(); ++v) normaliser[v] = Normaliser(call.log, normaliser[v]);
   if (call.log) {
-    block.Write<Y>(call.y, [&](Place p) JAXLSTM_LAMBDA {
-      return block.Keep(shifted(p) - total[p.vector], p, -kInfinity);
+    block.template Write<Y>(y, [&](Place p) JAXLSTM_LAMBDA {
+      Prefetch<X>(x, p.at + ahead);
+      return block.Keep(shifted(p) - normaliser[p.vector], p, -kInfinity);
     });
   } else if (keeps_powers) {
-    block.Write<Y>(y, [&](Place p) JAXLSTM_LAMBDA {
-      return block.Keep(Load(y, p.at, p.lanes) * total[p.vector], p, 0);
+    block.template Write<Y>(y, [&](Place p) JAXLSTM_LAMBDA {
+      return block.Keep(Load(y, p.at, p.lanes) * normaliser[p.vector], p, 0);
     });
   } else {
-    block.Write<Y>(call.y, [&](Place p) JAXLSTM_LAMBDA {
-      return block.Keep(ExpOfNegative(shifted(p)) * total[p.vector], p, 0);
+    block.template Write<Y>(y, [&](Place p) JAXLSTM_LAMBDA {
+      Prefetch<X>(x, p.at + ahead);
+      return block.Keep(ExpOfNegative(shifted(p)) * normaliser[p.vector], p, 0);
     });
   }
 }
@@ -202,7 +277,7 @@ __attribute__((noinline)) void Block(const SoftmaxBackward& call, const Columns 
   });
   Vec largest_of_all{};
   for (int v = 0; v < block.vectors(); ++v) largest_of_all = Larger(largest[v], largest_of_all);
-  if (AnyIsDominant(largest_of_all)) {
+  if (Any(largest_of_all > kDominant)) {
     block.Sum(missed, [&](Place p) JAXLSTM_LAMBDA {
       const Vec y = Load<Y>(ys, p.at, p.lanes), dy = Load<Y>(dys, p.at, p.lanes);
       return block.Keep(y * (dy - total[p.vector]), p, 0);
@@ -237,9 +312,10 @@ void NarrowRows(const SoftmaxBackward& call, int64_t first, int64_t count, const
 }
 
 // Unrolls the loops of short float32 rows. XLA is quick at those, and slow at 16-bit ones.
-template <class X, class Y, int kVectors = 2, class Call>
-JAXLSTM_INLINE void UnmaskedLines(const Call& call, int64_t start, int count, Vec scales) {
-  if constexpr (kVectors > 8 || kPerWord<X> != 1 || kPerWord<Y> != 1) {
+template <class X, class Y, int kVectors, class Call>
+JAXLSTM_INLINE void UnmaskedLines(const Call& call, int64_t start, int count,
+                                  const PerColumn& scales) {
+  if constexpr (kVectors > kMostUnrolled || !kAreFloats<X, Y>) {
     Lines<X, Y>(call, Line<false>{start, call.width, nullptr}, count, scales);
   } else if (call.width <= kVectors * kLanes) {
     Lines<X, Y>(call, Line<false, kVectors>{start, call.width, nullptr}, count, scales);
@@ -250,9 +326,13 @@ JAXLSTM_INLINE void UnmaskedLines(const Call& call, int64_t start, int count, Ve
 
 template <class X, class Y, class Call>
 void SomeRows(const Call& call, int64_t begin, int64_t end) {
+  constexpr bool kIsForward = std::is_same_v<Call, SoftmaxForward>;
   const int64_t width = call.width;
-  const bool is_narrow = width <= kWidestNarrowRow;
-  const int64_t together = is_narrow ? kNarrowRows : RowsTogether(width);
+  // An unrolled forward pass beats transposing as soon as a row fills most of a vector.
+  const bool is_unrolled_forward = kIsForward && kAreFloats<X, Y> && !call.mask;
+  const bool is_narrow = width <= (is_unrolled_forward ? kLanes * 3 / 4 : kWidestNarrowRow);
+  const int64_t together =
+      is_narrow ? kNarrowRows : RowsTogether(width, kIsForward ? kMostRowsTogether : kLanes);
   for (int64_t row = begin, count; row < end; row += count) {
     count = Least(together, end - row);
     PerColumn scale;
@@ -262,9 +342,9 @@ void SomeRows(const Call& call, int64_t begin, int64_t end) {
     if (is_narrow) {
       NarrowRows(call, row, count, scale);
     } else if (call.mask) {
-      Lines<X, Y>(call, Line<true>{row * width, width, call.mask}, count, scale[0]);
+      Lines<X, Y>(call, Line<true>{row * width, width, call.mask}, count, scale);
     } else {
-      UnmaskedLines<X, Y>(call, row * width, count, scale[0]);
+      UnmaskedLines<X, Y, kIsForward ? 1 : 2>(call, row * width, count, scale);
     }
   }
 }
