@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlstm._runtime.numerics import accumulator
 
@@ -43,6 +44,9 @@ class NamedArray:
     @property
     def type(self) -> ArrayType:
         return ArrayType(self.axes, self.value.dtype)
+
+    def astype(self, dtype: DTypeLike) -> "NamedArray":
+        return NamedArray(self.value.astype(dtype), self.axes)
 
 
 Arrays = dict[str, NamedArray]

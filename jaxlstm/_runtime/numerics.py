@@ -15,32 +15,43 @@ def accumulator(*dtypes: DTypeLike) -> np.dtype:
     return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
 
 
-def row_sum(x: jax.Array, axis: int) -> jax.Array:
-    """The sum along an axis, which stays with size 1."""
-    return _end_fusion(x.sum(axis, keepdims=True))
-
-
-def row_largest(x: jax.Array, axis: int) -> jax.Array:
-    """The largest entry along an axis, as a constant: no softmax depends on it."""
-    return _end_fusion(jax.lax.stop_gradient(x).max(axis, keepdims=True))
-
-
-def _end_fusion(reduced: jax.Array) -> jax.Array:
+def end_fusion(reduced: jax.Array) -> jax.Array:
     """The same values, behind an operation that YNNPACK, XLA's CPU library, cannot take.
 
-    In jaxlib 0.10.2 it gets `t - (p[None] * t).sum(-1, keepdims=True)` wrong when the sum and the
-    subtraction are in one fusion. Jacobians of a softmax have that form. This operation is its own
-    derivative and its own transpose, so it parts them there too.
+    The operation is its own derivative and its own transpose, so it ends a fusion there too.
     """
     info = jnp.finfo(reduced.dtype)
     return jax.lax.reduce_precision(reduced, info.nexp, info.nmant)
 
 
+def row_sum(x: jax.Array, axis: int) -> jax.Array:
+    """The sum along an axis, which stays with size 1.
+
+    In jaxlib 0.10.2, YNNPACK gets `t - (p[None] * t).sum(-1, keepdims=True)` wrong when the sum and
+    the subtraction are in one fusion. Jacobians of a softmax have that form.
+    """
+    return end_fusion(x.sum(axis, keepdims=True))
+
+
+def row_largest(x: jax.Array, axis: int) -> jax.Array:
+    """The largest entry along an axis, as a constant: no softmax depends on it."""
+    return jax.lax.stop_gradient(x).max(axis, keepdims=True)
+
+
+@jax.custom_jvp
 def minus_largest(x: jax.Array, largest: jax.Array) -> jax.Array:
-    """x less `row_largest(x)`."""
-    # The selection changes nothing, but x has to be rounded for it. Without it, XLA would fuse a
+    """x less `row_largest(x)`, which is never above 0."""
+    # The minimum changes nothing, but x has to be rounded for it. Without it, XLA would fuse a
     # product that makes x into the subtraction, and the largest entry would not become 0.
-    return jnp.where(x > largest + 1, largest, x) - largest
+    return jnp.minimum(x, largest) - largest
+
+
+@minus_largest.defjvp
+def _differentiate_minus_largest(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The minimum's own derivative would halve the slope of the largest entry."""
+    return minus_largest(*primals), tangents[0] - tangents[1]
 
 
 def log_sum_exp(shifted: jax.Array, axis: int) -> jax.Array:
@@ -52,9 +63,8 @@ def log_sum_exp(shifted: jax.Array, axis: int) -> jax.Array:
     """
     powers = jnp.exp(shifted)
     total, others = row_sum(powers, axis), row_sum(powers - jnp.floor(powers), axis)
-    return jnp.log1p(jnp.where(total < 1.5, others, total - 1))
-
-
-def at_most_zero(log_probability: jax.Array) -> jax.Array:
-    """Takes off what rounding put above 0. Unlike `jnp.minimum`, it keeps the slope at 0."""
-    return jnp.where(log_probability > 0, 0, log_probability)
+    # Putting back what was rounded away is cheaper than `log1p`. If several entries tie for the
+    # largest, the sums differ by a whole number instead, and the total needs no help.
+    lost = others - (total - 1)
+    # With the division last XLA makes one kernel of all this, and with an addition last, three.
+    return (jnp.log(total) * total + jnp.where(jnp.abs(lost) < 0.5, lost, 0)) / total

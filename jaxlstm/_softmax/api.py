@@ -1,7 +1,6 @@
 """The public softmax functions."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +89,7 @@ def _normalise(
     axis: int,
     where: ArrayLike | None,
     lengths: ArrayLike | None,
-    temperature: Any,
+    temperature: ArrayLike,
     dtype: DTypeLike | None,
     implementation: str,
     log: bool = False,
@@ -138,10 +137,10 @@ def _run(options: Options, x: jax.Array, scale: jax.Array, masks: list[jax.Array
     return reference.forward(options, **axes.values(operands))
 
 
-def _reciprocal(temperature: Any, sign: int, dtype: np.dtype) -> Any:
+def _reciprocal(temperature: ArrayLike, sign: int, dtype: np.dtype) -> jax.Array | np.ndarray:
     """sign / temperature."""
     is_traced = isinstance(temperature, jax.core.Tracer)
-    value = temperature if is_traced else np.asarray(temperature)
+    value = jnp.asarray(temperature) if is_traced else np.asarray(temperature)
     if value.shape or not jnp.isdtype(value.dtype, ("real floating", "integral")):
         raise TypeError(f"`temperature` must be one real number, but is {temperature!r}.")
     if is_traced:

@@ -21,7 +21,7 @@ _FEWEST_COLUMNS = 8
 def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
     call = _Call(implementation, options, operands)
     x = call.merged("x")
-    if not call.needs_help:
+    if not call.needs_float32:
         y = call.run("forward", [x.astype(call.x_dtype)], call.scale, options.y_dtype)
     else:
         wide, scale = x.astype(jnp.float32), call.scale_like(x)
@@ -43,7 +43,7 @@ def backward(implementation: str, options: Options, operands: Arrays, wanted: Ty
 
 def _backward_on_onednn(call: "_Call", y: jax.Array, dy: jax.Array) -> jax.Array:
     """oneDNN's gradient, with XLA around it for the scale and for the digits that it would lose."""
-    if call.needs_help:
+    if call.needs_float32:
         y, dy = y.astype(jnp.float32), dy.astype(jnp.float32)
     if not call.options.log:
         # Shifting a row of dy changes nothing. With 0 at the dominant entry, nothing cancels there.
@@ -53,7 +53,7 @@ def _backward_on_onednn(call: "_Call", y: jax.Array, dy: jax.Array) -> jax.Array
         # A row of dx sums to 0. The errors of oneDNN's logarithm and of its sum of dy each add a
         # multiple of the probabilities to it.
         dx -= jnp.exp(y) * numerics.row_sum(dx, call.axis)
-    return dx * call.scale_like(dx) if call.needs_help else dx
+    return dx * call.scale_like(dx) if call.needs_float32 else dx
 
 
 class _Call:
@@ -77,8 +77,8 @@ class _Call:
         self.axis = len(models + outer)
         self.scale = axes.broadcast(operands["scale"], models, self.sizes).value
         # oneDNN has no scale and one type, so XLA does the rest around a float32 call.
-        is_plain = not options.scaled and options.x_dtype == options.y_dtype
-        self.needs_help = implementation == "onednn" and not is_plain
+        scales_or_casts = options.scaled or options.x_dtype != options.y_dtype
+        self.needs_float32 = implementation == "onednn" and scales_or_casts
         # CUDA has no kernels from one 16-bit type to the other, so XLA widens x and narrows dx.
         x_dtype, y_dtype = jnp.dtype(options.x_dtype), jnp.dtype(options.y_dtype)
         widens = implementation == "cuda" and x_dtype != y_dtype and y_dtype != jnp.float32
@@ -95,8 +95,9 @@ class _Call:
     ) -> jax.Array:
         mask = [self.merged("mask")] if self.options.masked else []
         result = jax.ShapeDtypeStruct(axes.merged_shape(self.groups, self.sizes), dtype)
-        last = self.operands["x" if name == "forward" else "dy"]
-        is_rearranged = last.axes != tuple(axis for (axis,) in self.groups)
+        # The result may overwrite x or dy if that is a temporary, as a rearranged copy is.
+        source = self.operands["x" if name == "forward" else "dy"]
+        is_rearranged = source.axes != tuple(axis for (axis,) in self.groups)
         is_spare = (self.options.x_is_temporary or is_rearranged) and arrays[-1].dtype == dtype
         call = extension.ffi_call(
             f"jaxlstm_{self.implementation}_softmax_{name}",

@@ -54,8 +54,11 @@ def scale_gradient(
     options: Options, x: jax.Array, dx: jax.Array, scale: jax.Array, mask: jax.Array | None = None
 ) -> jax.Array:
     """From the gradient of x. Its rows sum to 0, so x can be shifted, which keeps its digits."""
-    x = _keep(mask, jnp.where(scale < 0, -x, x).astype(scale.dtype), -jnp.inf)
-    shifted = numerics.minus_largest(x, numerics.row_largest(x, options.axis))
+    x = _keep(mask, x.astype(scale.dtype) * jnp.where(scale < 0, -1, 1), -jnp.inf)
+    # Neither of these changes the result, and each saves an array. The first makes XLA wait for dx,
+    # by when the memory of y is free. Without the second it would write the largest out in full.
+    x = jnp.where(jnp.isnan(dx), 0, x)
+    shifted = numerics.minus_largest(x, numerics.end_fusion(numerics.row_largest(x, options.axis)))
     return (dx * jnp.where(jnp.isfinite(shifted), shifted, 0)).sum() / jnp.abs(scale)
 
 
@@ -101,7 +104,7 @@ def _differentiate_normalise(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _log_normalise(shifted: jax.Array, axis: int) -> jax.Array:
-    return numerics.at_most_zero(shifted - numerics.log_sum_exp(shifted, axis))
+    return shifted - numerics.log_sum_exp(shifted, axis)
 
 
 @_log_normalise.defjvp
