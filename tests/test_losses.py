@@ -452,8 +452,10 @@ def test_any_operand_may_be_mapped(backend, name, sizes, wanted):
     some = {operand: given[operand] for operand in wanted.split()}
     lowered = gradient(fused).lower(some)
     assert_close(lowered.compile()(some), gradient(unfused)(some))
-    # `auto` leaves these to plain JAX, which forms one product for the examples that share it.
-    assert bool(backends.targets(text := lowered.as_text())) == (backend.name == "simd")
+    # `auto` leaves these products to XLA, which forms one for the examples that share it.
+    targets = backends.targets(text := lowered.as_text())
+    assert any("linear" in target for target in targets) == (backend.name == "simd")
+    assert bool(targets) == (backend.name != "xla")
     if "kernel" not in maps[0]:  # so no example may get a kernel, or a gradient, of its own
         assert not re.search(rf"[35]x(40x{classes}|{classes}x40)xf32", text)
 
@@ -495,12 +497,81 @@ def test_examples_that_share_their_logits(name):
     assert_close(actual, jax.jit(transform(with_each_label(peer)))(*args))
 
 
-def test_shared_logits_that_are_confident_ignored_or_invalid():
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "maps", "options"),
+    [
+        # Each map, from the outermost, says what differs between its examples.
+        ((7, 37), -1, F32, ["labels where"], "smooth z"),
+        ((3, 9, 19), 1, BF16, ["labels", "logits where"], "weights"),
+        ((7, 37), -1, F32, ["labels where"], "weights smooth"),
+        ((7, 37), -1, F32, ["targets where"], "z"),
+        ((7, 37), -1, F32, ["logits", "logits targets", "logits"], ""),
+        ((7, 5), -1, F32, ["logits targets", "logits where"], ""),
+        ((2, 9, 19), 1, F32, ["logits", "targets"], ""),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
+@on(*sample(SIMD, "simd-avx2"))
+@pytest.mark.every_combination
+def test_examples_share_logits_or_targets(backend, order, shape, axis, dtype, maps, options):
+    rng, rows, classes = np.random.default_rng(0), tuple(np.delete(shape, axis)), shape[axis]
+    options, is_soft = draw_options(options, rows, classes), "labels" not in maps[0]
+    maps = [names.split() for names in maps]
+
+    def mapped(name, *rest):
+        return *(2 + i for i, names in enumerate(maps) if name in names), *rest
+
+    given = {"logits": 4 * normal(*mapped("logits", *shape), dtype=dtype)}
+    given["where"] = rng.random(mapped("where", *rows)) < 0.8
+    if is_soft:
+        given["targets"] = rng.random(mapped("targets", *shape), F32)
+    else:  # half of the labels are the likeliest class
+        labels = rng.integers(0, classes, mapped("labels", *rows))
+        likeliest = wide(given["logits"]).reshape(-1, *shape)[0].argmax(axis)
+        given["labels"] = np.where(labels % 2, labels, likeliest)
+
+    def ours(**operands):
+        function = jaxlstm.soft_cross_entropy if is_soft else jaxlstm.cross_entropy
+        return function(**operands, **options, axis=axis, implementation=backend.name)
+
+    def peer(logits, where, targets=None, labels=None):
+        logits = jnp.moveaxis(logits.astype(F32), axis, -1)
+        targets = jnp.moveaxis(targets, axis, -1) if is_soft else jax.nn.one_hot(labels, classes)
+        targets = optax.smooth_labels(targets, options.get("label_smoothing", 0))
+        targets *= np.broadcast_to(options.get("class_weights", np.float32(1)), targets.shape)
+        z_loss = options.get("z_loss", 0) * jax.nn.logsumexp(logits, -1) ** 2
+        return jnp.where(where, optax.softmax_cross_entropy(logits, targets) + z_loss, 0)
+
+    def over_examples(function):
+        for names in maps[::-1]:
+            function = jax.vmap(function, ({n: 0 if n in names else None for n in given},))
+        return function
+
+    def with_gradient(function):
+        def total(floats, operands):
+            return (function(operands | floats) ** 2).sum()
+
+        return lambda operands: jax.value_and_grad(total)(
+            {name: operands[name] for name in ("logits", "targets") if name in given}, operands
+        )
+
+    def program(loss):
+        inner, outer = (over_examples, with_gradient)[:: 1 if order == "grad of vmap" else -1]
+        return jax.jit(outer(inner(lambda operands: loss(**operands))))
+
+    lowered = program(ours).lower(given)
+    assert "simd_cross_entropy_forward" in backends.targets(lowered.as_text())
+    assert_close(lowered.compile()(given), program(peer)(given), dtype)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "simd"])
+def test_shared_logits_that_are_confident_ignored_or_invalid(implementation):
     logits = np.array([[0, -30, -np.inf], [np.nan] * 3, [1, 2, 3]], F32)
     labels = np.array([[0, -1, 3], [0, -1, 1]])
 
     def losses(logits):
-        options = {"ignore_index": -1}
+        options = {"ignore_index": -1, "implementation": implementation}
         return jax.vmap(lambda labels: jaxlstm.cross_entropy(logits, labels, **options))(labels)
 
     found, pull_back = jax.vjp(jax.jit(losses), logits)
@@ -632,6 +703,21 @@ def test_a_quantised_layer_s_chunks_stay_sharded(backend, kind):
     actual, text = on_mesh(kind, loss, args, (P(), P(), P("d"), P("d")))
     assert_close(actual, loss(*args, chunk_size=None))
     assert "all-gather" not in text
+
+
+@on("simd", "xla")
+def test_a_frozen_kernel_needs_only_the_logits(backend):
+    """x is not saved then, so `jacrev` cannot form the logits again either."""
+    x, kernel, labels = normal(5, 40), normal(40, 33) / F32(4), np.arange(5)
+
+    def ours(x):
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, implementation=backend.name)
+
+    def peer(x):
+        return optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels)
+
+    assert x.shape not in [saved.shape for saved in jax.tree.leaves(jax.vjp(ours, x)[1])]
+    assert_close(jax.jit(jax.jacrev(ours))(x), jax.jit(jax.jacrev(peer))(x))
 
 
 @on("simd")

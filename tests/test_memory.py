@@ -6,7 +6,6 @@ and `make stress` takes many more of them.
 """
 
 import functools
-import math
 import os
 
 import backends
@@ -23,16 +22,6 @@ pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="a GPU's compiler plans 
 COUNT = int(os.environ.get("JAXLSTM_PROGRAMS", 4))
 PROMISE = 1.2  # `auto` may hold this many times what plain JAX does
 NEGLIGIBLE = 1 << 16  # bytes
-
-# These draws of `make stress` break the promise. Each holds one more array of the size of its input
-# or its logits than plain JAX, and so under twice as much.
-KNOWN_FAULTS = {
-    **{("softmax", seed): "only the temperature's gradient is wanted" for seed in (45, 47, 54)},
-    ("cross_entropy", 7): "each example has gradients of shared logits and of its class weights",
-    ("linear_cross_entropy", 18): "each model forms a gradient of the shared bias",
-    **{("linear_cross_entropy", seed): "the examples share one product" for seed in (40, 66)},
-    ("linear_cross_entropy", 65): "a loop saves x, which a frozen kernel does not need",
-}
 
 
 def floats(*shape):
@@ -190,24 +179,29 @@ def check(operands, transforms, versions):
     print({name: array.shape for name, array in operands.items()})
     print([(transform.__name__, names) for transform, names in transforms])
     ours, plain = (bytes_held(version, transforms, operands) for version in versions)
-    assert ours <= PROMISE * plain + NEGLIGIBLE + bytes_repeated(operands, transforms)
-
-
-def bytes_repeated(operands, transforms):
-    """The kernel of soft targets takes two arrays of one shape, so it repeats a shared one."""
-    maps = [names for transform, names in transforms if transform is mapped]
-    if "targets" not in operands or all(len(names) == 2 for names in maps):
-        return 0
-    x, targets = operands["x"].shape, operands["targets"].shape
-    return 4 * math.prod({*x[:-2], *targets[:-2]}) * math.prod(x[-2:])
+    assert ours <= PROMISE * plain + NEGLIGIBLE
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.every_combination
-def test_auto_holds_little_more_than_plain_jax(op, seed, request):
-    if fault := KNOWN_FAULTS.get((op, seed)):
-        request.applymarker(pytest.mark.xfail(reason=fault, raises=AssertionError))
+def test_auto_holds_little_more_than_plain_jax(op, seed):
+    check(*draw(op, seed))
+
+
+@pytest.mark.parametrize(
+    ("op", "seed"),
+    [
+        pytest.param("softmax", 54, id="only the temperature's gradient"),
+        pytest.param("soft_cross_entropy", 8, id="shared targets"),
+        pytest.param("soft_cross_entropy", 10, id="shared logits"),
+        pytest.param("linear_cross_entropy", 18, id="kept logits between XLA's products"),
+        pytest.param("linear_cross_entropy", 65, id="a frozen kernel in a loop"),
+        pytest.param("linear_cross_entropy", 66, id="a shared product"),
+    ],
+)
+@pytest.mark.every_combination
+def test_draws_that_could_easily_hold_one_more_array(op, seed):
     check(*draw(op, seed))
 
 

@@ -1,95 +1,169 @@
 """A pass of the cross-entropy of given logits, under any `vmap`.
 
-Examples may share their logits and differ only in their labels or class weights, as when several
-sampled actions are scored. The passes would normalise a copy of the logits for each. So such a call
-is plain JAX, which normalises once and then looks up each example's label.
+Examples may share their logits and differ in their labels, targets or class weights, as when
+several sampled actions are scored. Such logits go through each pass once, and plain JAX does what
+differs.
 """
 
+import dataclasses
 import functools
+import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jaxlstm._cross_entropy import layout, reference, weighting
-from jaxlstm._cross_entropy.types import Options, Passes
+from jaxlstm._cross_entropy.types import IGNORED, RESIDUALS, Options, Passes
 from jaxlstm._runtime import axes, numerics
-from jaxlstm._runtime.axes import Arrays, Types, Values
+from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types, Values
 
-_DIFFERENTIABLE = "logits", "class_weights"
-
-
-def run(passes: Passes, options: Options, operands: Arrays, results: Types) -> Arrays:
-    """The backward pass if there is a dloss, and otherwise the forward pass."""
-    may_look_up = options.implementation in ("auto", "xla") and not options.has_dense_targets
-    if may_look_up and layout.sharing(operands, results, "logits"):
-        if "dloss" in operands:
-            return _shared_backward(options, operands, results)
-        return _shared_forward(options, operands)
-
-    def one_example(given: Values) -> Values:
-        if "dloss" in given:
-            return weighting.backward(passes, options, given, results)
-        return weighting.forward(passes, options, given)
-
-    return axes.over_mapped_axes(one_example, operands, options.axes_of)
+# A class with a greater log-probability is dominant. No rounding lets two exceed this.
+_LOG_DOMINANT = -0.5
 
 
-def _shared_forward(options: Options, operands: Arrays) -> Arrays:
-    logits = layout.without_ignored(operands["logits"], operands["labels"])
-    passes = reference.PASSES._replace(forward=_looking_up)
-    one_example = functools.partial(weighting.forward, passes, options)
-    return axes.over_mapped_axes(one_example, operands | {"logits": logits}, options.axes_of)
+def forward(passes: Passes, options: Options, operands: Arrays) -> Arrays:
+    """Gives the loss and the residuals."""
+    if not layout.sharing(operands, {}, "logits"):
+        return _each_example(functools.partial(weighting.forward, passes), options, operands)
+    residuals = _shared_residuals(passes, options, operands)
+    return _map(functools.partial(weighting.look_up, options), options, operands | residuals)
 
 
-def _shared_backward(options: Options, operands: Arrays, results: Types) -> Arrays:
-    sizes, given = axes.sizes(operands), axes.select(operands, "labels", *_DIFFERENTIABLE)
-    wanted = {
-        name: axes.broadcast(given[name], result.axes, sizes)
-        for name, result in axes.select(results, *_DIFFERENTIABLE).items()
+def backward(passes: Passes, options: Options, operands: Arrays, wanted: Types) -> Arrays:
+    """Gives the wanted gradients of the logits, the targets and the class weights."""
+    is_shared = layout.sharing(operands, {}, "logits")
+    if is_shared:
+        # The saved residuals were repeated for each example, as all that used them would be.
+        operands = operands | _shared_residuals(passes, options, operands)
+    found = {}
+    if others := axes.select(wanted, "targets", "class_weights"):
+        gradients = functools.partial(weighting.other_gradients, options, tuple(others))
+        found = _map(gradients, options, operands)
+    if "logits" not in wanted:
+        return found
+    if layout.sharing(operands, wanted, "logits"):
+        return found | _shared_gradient(passes, options, operands, wanted["logits"])
+    if is_shared and "targets" in operands:  # XLA then forms the probabilities once, and no copy
+        gradient = functools.partial(weighting.backward, reference.PASSES, options)
+        return found | _map(gradient, options, operands)
+    return found | _each_example(functools.partial(weighting.backward, passes), options, operands)
+
+
+def _map(function: Callable[[Values], Values], options: Options, operands: Arrays) -> Arrays:
+    return axes.over_mapped_axes(function, operands, options.axes_of)
+
+
+def _each_example(
+    function: Callable[[Options, Values], Values], options: Options, operands: Arrays
+) -> Arrays:
+    """Runs a pass with what the kernels take: every example's own copy of each array of rows.
+
+    Only targets may stay shared, and only along one run of neighbouring axes.
+    """
+    mapped, sizes = axes.mapped_axes(operands.values()), axes.sizes(operands)
+    if layout.sharing(operands, {}, "logits"):  # so the pass gets a copy, which it may overwrite
+        options = dataclasses.replace(options, logits_are_temporary=True)
+
+    def repeated(name: str, array: NamedArray) -> NamedArray:
+        if name == "class_weights":
+            return array
+        runs = itertools.groupby(mapped, lambda axis: name == "targets" and axis not in array.axes)
+        shared = max((tuple(run) for is_shared, run in runs if is_shared), key=len, default=())
+        kept = tuple(axis for axis in mapped if axis not in shared)
+        return axes.broadcast(array, kept + options.axes_of(name), sizes)
+
+    given = {name: repeated(name, array) for name, array in operands.items()}
+    return _map(functools.partial(function, options), options, given)
+
+
+def _shared_residuals(passes: Passes, options: Options, operands: Arrays) -> Arrays:
+    """The residuals with only the logits' mapped axes."""
+    logits, labels = operands["logits"], operands["labels"]
+    # Any class will do for a label, unless all the examples ignore the row.
+    any_class = NamedArray(jnp.where(labels.value == IGNORED, IGNORED, 0), labels.axes)
+    given = {"logits": logits, "labels": _largest_of_examples(any_class, logits)}
+    forward = functools.partial(weighting.forward, passes)
+    return axes.select(_each_example(forward, _bare(options), given), *RESIDUALS)
+
+
+def _shared_gradient(
+    passes: Passes, options: Options, operands: Arrays, result: ArrayType
+) -> Arrays:
+    """The sum of the examples' gradients, from one backward pass with their summed cotangents."""
+    sizes, dtype = axes.sizes(operands), numerics.accumulator(options.dtype)
+    logits = axes.broadcast(operands["logits"].astype(dtype), result.axes, sizes)
+    mapped = axes.mapped_axes([result])
+    terms = _map(functools.partial(_terms_of_an_example, options), options, operands)
+    given = axes.select(operands, *RESIDUALS) | {"logits": logits}
+    given["labels"] = _largest_of_examples(terms.pop("labels"), logits)
+    at_labels = terms.pop("at_label", None)
+    for name, term in terms.items():
+        summed = ArrayType(mapped + options.axes_of(name), dtype)
+        given[name] = axes.to_type(axes.sum_examples_on_cpu(term, summed), summed)
+    if "targets" in given:  # which the examples' dloss has already weighted
+        given["dloss"] = jax.tree.map(jnp.ones_like, given["dlse"])
+
+    def backward(bare: Options, row: Values) -> Values:
+        residuals = axes.select(row, *RESIDUALS)
+        arrays = row["logits"], row["labels"], row.get("targets")
+        dlogits = passes.backward(bare, *arrays, residuals, row["dloss"], row["dlse"])
+        if "spread" in row:
+            dlogits -= reference.by_row(options, row["spread"])
+        return {"logits": dlogits}
+
+    bare = dataclasses.replace(_bare(options), has_dense_targets=options.has_dense_targets)
+    dlogits = _each_example(backward, bare, given)["logits"]
+    if at_labels is None:
+        return {"logits": dlogits}
+
+    def look_up(value: jax.Array) -> jax.Array:
+        labels = axes.broadcast(operands["labels"], at_labels.axes, sizes)
+        given = {"logits": NamedArray(value, logits.axes), "labels": labels}
+        found = _map(lambda row: {"loss": reference.at_label(options, **row)}, options, given)
+        return found["loss"].value
+
+    (scattered,) = jax.vjp(look_up, logits.value)[1](at_labels.value)
+    return {"logits": NamedArray(dlogits.value + scattered, dlogits.axes)}
+
+
+def _terms_of_an_example(options: Options, given: Values) -> Values:
+    """One example's gradient in parts that add up over the examples.
+
+    They are the backward pass's operands. With labels there are two more: `spread` is taken from
+    every class, and `at_label` is added at the example's own.
+    """
+    labels = given["labels"]
+    targets, dloss, dlse = weighting.cotangents(options, given)
+    dloss = reference.by_label(labels, dloss)
+    dlse = jnp.zeros_like(dloss) if dlse is None else reference.by_label(labels, dlse)
+    any_class = jnp.where(labels == IGNORED, IGNORED, 0)
+    if targets is not None:
+        targets = reference.widened(options, targets, labels) * reference.by_row(options, dloss)
+        return {"labels": any_class, "targets": targets, "dlse": dlse}
+    # The pass takes one label for each row. That is the dominant class, if an example has it, since
+    # only there would p - 1 cancel.
+    logit = reference.at_label(options, given["logits"], labels).astype(dloss.dtype)
+    log_p = numerics.minus_largest(logit, given["largest"]) - given["log_sum"]
+    is_dominant = (labels >= 0) & (log_p > _LOG_DOMINANT)
+    on_label, smoothed = (1 - options.smoothing) * dloss, options.smoothing * dloss
+    terms = {
+        "labels": jnp.where(is_dominant, labels, any_class),
+        "dloss": jnp.where(is_dominant, on_label, 0),
+        "dlse": jnp.where(is_dominant, smoothed, dloss) + dlse,
+        "at_label": jnp.where(is_dominant, 0, -on_label),
     }
-    every_row = axes.mapped_axes(operands.values()) + options.axes_of("loss")
-
-    def losses(moving: Arrays) -> axes.NamedArray:
-        return axes.broadcast(_shared_forward(options, given | moving)["loss"], every_row, sizes)
-
-    return jax.vjp(losses, wanted)[1](axes.broadcast(operands["dloss"], every_row, sizes))[0]
+    classes = given["logits"].shape[options.axis]
+    return terms | ({"spread": smoothed / classes} if options.smoothing else {})
 
 
-def _looking_up(
-    options: Options, logits: jax.Array, labels: jax.Array, targets: jax.Array | None
-) -> Values:
-    """`reference.forward`, in a form whose own derivative keeps its digits."""
-    x, axis = logits.astype(numerics.accumulator(options.dtype)), options.axis
-    largest, log_sum = _log_sum_exp(x, axis)
-
-    at_label = jnp.take_along_axis(x, reference.by_row(options, labels), axis, mode="clip")
-    shifted, at_label = (numerics.minus_largest(entries, largest) for entries in (x, at_label))
-    # As a difference, this 0 would have two slopes, whose sum would cancel the small one.
-    at_label = jnp.where(_is_dominant(at_label, log_sum), 0, at_label).squeeze(axis)
-    loss = reference.loss(options, labels, targets, shifted, log_sum, at_label)
-    return {"loss": loss, "largest": largest.squeeze(axis), "log_sum": log_sum.squeeze(axis)}
+def _bare(options: Options) -> Options:
+    """For a pass with labels and nothing else."""
+    return dataclasses.replace(options, smoothing=0.0, z_loss=0.0, has_dense_targets=False)
 
 
-def _is_dominant(shifted: jax.Array, log_sum: jax.Array) -> jax.Array:
-    """Whether an entry has most of its row's probability, which at most one can."""
-    return (shifted == 0) & (log_sum < 0.5)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _log_sum_exp(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """In two parts, as the residuals are. The first moves with the dominant entry, if any."""
-    largest = numerics.row_largest(x, axis)
-    return largest, numerics.log_sum_exp(numerics.minus_largest(x, largest), axis)
-
-
-@_log_sum_exp.defjvp
-def _differentiate_log_sum_exp(
-    axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
-    (x,), (tangent,) = primals, tangents
-    largest, log_sum = _log_sum_exp(x, axis)
-    shifted = numerics.minus_largest(x, largest)
-    is_dominant = _is_dominant(shifted, log_sum)
-    slopes = jnp.where(is_dominant, jnp.expm1(-log_sum), jnp.exp(shifted - log_sum))
-    dlargest = numerics.row_sum(jnp.where(is_dominant, tangent, 0), axis)
-    return (largest, log_sum), (dlargest, numerics.row_sum(slopes * tangent, axis))
+def _largest_of_examples(labels: NamedArray, logits: NamedArray) -> NamedArray:
+    """The largest label among the examples that share each row of the logits."""
+    shared = [i for i, axis in enumerate(labels.axes) if axis not in logits.axes]
+    kept = tuple(axis for axis in labels.axes if axis in logits.axes)
+    return NamedArray(labels.value.max(shared).astype(jnp.int32), kept)

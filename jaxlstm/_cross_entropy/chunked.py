@@ -33,13 +33,13 @@ def run(passes: Passes, options: Options, operands: Arrays, results: Types) -> A
     apart += layout.sharing_a_product(operands, results)
     joined = (*(a for a in mapped if a not in apart), *axes.batch_axes(options.batch_rank))
     rows, count = layout.Rows(joined, sizes), axes.count(joined, sizes)
-    flat = dataclasses.replace(options, batch_rank=1)
+    flat = dataclasses.replace(options, batch_rank=1, logits_are_temporary=True)
 
     def in_a_chunk(name: str) -> ArrayType:
         outer = tuple(axis for axis in axes.mapped_axes([results[name]]) if axis not in joined)
         return ArrayType(outer + flat.axes_of(name), options.dtype)
 
-    weights = axes.select(operands, *WEIGHTS) | layout.rounded_weights(operands)
+    weights = axes.select(operands, *WEIGHTS) | layout.rounded_weights(options, operands)
     types = {name: in_a_chunk(name) for name in results}
 
     def step(totals: Values, chunk: Arrays) -> tuple[Values, Arrays]:
@@ -93,13 +93,15 @@ def from_chunks(chunks: NamedArray, rows: int) -> NamedArray:
 
 
 def _one_chunk(passes: Passes, options: Options, given: Arrays, results: Types) -> Arrays:
-    # A NaN in an ignored row must not reach the kernel's gradient.
-    models = layout.mapped_in(given, results, "kernel")
-    given = given | {"x": layout.without_ignored(given["x"], given["labels"], models)}
+    if "x" in given:  # A NaN in an ignored row must not reach the kernel's gradient.
+        models = layout.mapped_in(given, results, "kernel")
+        given = given | {"x": layout.without_ignored(given["x"], given["labels"], models)}
     found = {} if "logits" in given else {"logits": _logits(options, given)}
+    if "dloss" in given or "logits" in results:
+        found = jax.tree.map(passes.materialise, found)
     of_rows = axes.select(given | found, "logits", "labels", "class_weights")
     if "largest" not in given:
-        found = by_row.run(passes, options, of_rows, {}) | found
+        found = by_row.forward(passes, options, of_rows) | found
     if "dloss" in given:
         of_rows |= axes.select(given | found, "largest", "log_sum", "dloss")
         found |= _gradients(passes, options, given | found, of_rows, results)
@@ -122,21 +124,22 @@ def _gradients(
     logits, labels = given["logits"], given["labels"]
     of_layer = axes.select(results, "x", "kernel", "bias").values()
     wanted = {"logits": _like_logits(options, logits, *of_layer)}
-    found = by_row.run(passes, options, of_rows, wanted | axes.select(results, "class_weights"))
+    found = by_row.backward(
+        passes, options, of_rows, wanted | axes.select(results, "class_weights")
+    )
     dlogits = axes.to_type(found.pop("logits"), wanted["logits"])
     if options.soft_cap is not None:
         capped = axes.expanded(layout.without_ignored(logits, labels, dlogits.axes), dlogits.axes)
         slope = reference.slope_of_the_cap(capped, options.soft_cap)
         dlogits = NamedArray(dlogits.value * slope, dlogits.axes)
     # The gradient of most logits is too small for float16.
-    operand = jnp.bfloat16 if given["x"].value.dtype == jnp.bfloat16 else options.dtype
-    x, kernel, narrow = jax.tree.map(
-        lambda array: array.astype(operand), (given["x"], given["kernel"], dlogits)
-    )
+    dtype = jnp.bfloat16 if options.x_dtype == jnp.bfloat16 else options.dtype
+    narrow = dlogits.astype(dtype)
     if "x" in results:
-        dx = axes.contract(narrow, kernel, results["x"], options.precision)
+        dx = axes.contract(narrow, given["kernel"].astype(dtype), results["x"], options.precision)
         found["x"] = layout.without_ignored(dx, labels)
     if "kernel" in results:
+        x = given["x"].astype(dtype)
         factors = (narrow, x) if options.transposed else (x, narrow)  # so it needs no transpose
         found["kernel"] = axes.contract(*factors, results["kernel"], options.precision)
     return found | {"bias": dlogits}  # which the caller sums

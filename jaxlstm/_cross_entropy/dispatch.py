@@ -30,21 +30,24 @@ def request(options: Options) -> Request:
 
 
 def _simd_loses(operands: axes.Arrays, results: axes.Types) -> str | None:
-    if "kernel" in operands and layout.sharing_a_product(operands, results):
-        return "simd would form the same product for each mapped example"
-    if "kernel" in operands and (reason := _rows_are_too_few(operands, results)):
-        return reason
+    if "kernel" not in operands and layout.sharing(operands, results, "logits"):
+        operands = axes.select(operands, "logits")  # since the kernels see those only once
     return rows_are_too_small(operands, "classes")
 
 
-def _rows_are_too_few(operands: axes.Arrays, results: axes.Types) -> str | None:
+def should_fuse(options: Options, operands: axes.Arrays, results: axes.Types) -> bool:
+    """Whether `simd` runs an output layer as one kernel, rather than between XLA's products."""
+    if "class_weights" in results:  # the kernel has no gradient of those
+        return False
+    if options.implementation != "auto":
+        return True
+    if layout.sharing_a_product(operands, results):  # it would form that for each example
+        return False
     sizes, models = dispatch.typical_sizes(operands), layout.mapped_in(operands, results, "kernel")
     rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
-    if rows == 1 and "kernel" in results:
-        return "XLA forms the kernel's gradient for one row as it adds it up or applies it"
-    if rows <= _MOST_ROWS_UNPACKED and sizes["inputs"] * sizes["classes"] > _CACHED_KERNEL:
-        return f"{rows} rows are too few to repay packing a large kernel"
-    return None
+    if rows == 1 and "kernel" in results:  # XLA forms that gradient as it adds it up or applies it
+        return False
+    return rows > _MOST_ROWS_UNPACKED or sizes["inputs"] * sizes["classes"] <= _CACHED_KERNEL
 
 
 def _cuda_case(options: Options, operands: axes.Arrays) -> Case | str:

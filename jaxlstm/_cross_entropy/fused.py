@@ -31,11 +31,10 @@ def run(options: Options, operands: Arrays, results: Types) -> Arrays:
         is_grouped = set(grouping) & set(layout.mapped_in(operands, results, name))
         return [*((axis,) for axis in mapped), grouping if is_grouped else (), ("classes",)]
 
-    given = operands | layout.rounded_weights(operands)
-    if "logits" in given and not set(rows.joined) <= set(given["logits"].axes):
-        del given[
-            "logits"
-        ]  # Merging would repeat them, as under `jacrev`, so they are formed again.
+    given = operands | layout.rounded_weights(options, operands)
+    # Merging would repeat shared logits, as under `jacrev`, so they are formed again from x.
+    if "x" in given and "logits" in given and not set(rows.joined) <= set(given["logits"].axes):
+        del given["logits"]
     for name, array in given.items():
         if name in ROWS:
             given[name] = rows.merge(name, array)
@@ -58,8 +57,12 @@ def run(options: Options, operands: Arrays, results: Types) -> Arrays:
 def _call(options: Options, results: Types, given: Values) -> Values:
     """The call for one model."""
     (rows,), (_, classes) = given["labels"].shape, given["bias"].shape
-    gradients = {name: given[name].shape for name in _GRADIENTS if name in results}
-    arguments = axes.select(given, "x", "kernel", "bias", "labels", "class_weights")
+    kernel = given["kernel"]
+    inputs = kernel.shape[1 if options.transposed else 0]
+    operand_shapes = {"x": (rows, inputs), "kernel": kernel.shape, "bias": given["bias"].shape}
+    gradients = axes.select(operand_shapes, *(name for name in _GRADIENTS if name in results))
+    arguments = {"x": jnp.zeros((0, inputs), kernel.dtype)}  # which stands in if x was not saved
+    arguments |= axes.select(given, "x", "kernel", "bias", "labels", "class_weights")
     if gradients:
         arguments["dloss"] = given["dloss"]
     shapes: dict[str, tuple[int, ...]] = {}

@@ -6,10 +6,11 @@ divides its own rows into chunks, however the batch is sharded.
 
 import functools
 
+import jax
 import jax.numpy as jnp
 
 from jaxlstm._cross_entropy import by_row, chunked, dispatch, fused, layout, native, reference
-from jaxlstm._cross_entropy.types import IGNORED, Options
+from jaxlstm._cross_entropy.types import IGNORED, RESIDUALS, Options, Passes
 from jaxlstm._runtime import axes, sharding
 from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types
 from jaxlstm._runtime.dispatch import is_symbolic
@@ -18,23 +19,32 @@ from jaxlstm._runtime.numerics import accumulator
 from jaxlstm._runtime.op import Op
 
 
+def _rows(passes: Passes, options: Options, operands: Arrays, results: Types) -> Arrays:
+    if "dloss" in operands:
+        return by_row.backward(passes, options, operands, results)
+    return by_row.forward(passes, options, operands)
+
+
 def _native_rows(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
-    return by_row.run(native.passes(implementation), options, operands, results)
+    return _rows(native.passes(implementation), options, operands, results)
 
 
 def _native_layer(
     implementation: str, options: Options, operands: Arrays, results: Types
 ) -> Arrays:
-    if implementation == "simd" and "class_weights" not in results:
+    if implementation == "simd" and dispatch.should_fuse(options, operands, results):
         return fused.run(options, operands, results)
     return chunked.run(native.passes(implementation), options, operands, results)
 
 
 _ROWS = NativeFunction(
-    "cross_entropy", dispatch.request, functools.partial(by_row.run, reference.PASSES), _native_rows
+    "cross_entropy", dispatch.request, functools.partial(_rows, reference.PASSES), _native_rows
 )
 _MATERIALISED = NativeFunction(
-    "materialise", dispatch.request, lambda _, operands, __: operands, native.materialise
+    "materialise",
+    dispatch.request,
+    plain=lambda options, logits, results: logits,
+    native=lambda name, options, logits, _: jax.tree.map(native.passes(name).materialise, logits),
 )
 _LAYER = NativeFunction(
     "linear_cross_entropy",
@@ -65,19 +75,17 @@ def _result_types(options: Options, operands: Arrays, *names: str) -> dict[str, 
 
 def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
     """Saves each row's log-sum-exp. A linear one saves its logits too, if they are few enough."""
-    types = _result_types(options, operands, "loss", "largest", "log_sum")
+    types = _result_types(options, operands, "loss", *RESIDUALS)
     if wanted and "kernel" in operands and _may_keep_logits(options, operands):
         types |= _result_types(options, operands, "logits")
-    elif "logits" in wanted and _is_overwritten(options, operands):
+    elif "logits" in wanted and options.logits_are_temporary:
         logits = axes.select(operands, "logits")
         operands = operands | _MATERIALISED(options, logits, {"logits": logits["logits"].type})
     results = _run_pass(options, operands, types)
-    return {"loss": results.pop("loss")}, operands | results
-
-
-def _is_overwritten(options: Options, operands: Arrays) -> bool:
-    """Whether the backward pass may write over the logits."""
-    return options.logits_are_temporary and not layout.sharing(operands, {}, "logits")
+    losses, saved = results.pop("loss"), operands | results
+    if "logits" in results and "kernel" not in wanted:  # so nothing will read x again
+        del saved["x"]
+    return {"loss": losses}, saved
 
 
 def _may_keep_logits(options: Options, operands: Arrays) -> bool:

@@ -8,7 +8,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxlstm._cross_entropy.types import IGNORED, ROWS
+from jaxlstm._cross_entropy.types import IGNORED, ROWS, Options
 from jaxlstm._runtime import axes
 from jaxlstm._runtime.axes import Arrays, Axes, NamedArray, Sizes, Types
 
@@ -29,7 +29,8 @@ def sharing(operands: Arrays, results: Types, *names: str) -> Axes:
 
 def sharing_a_product(operands: Arrays, results: Types) -> Axes:
     """The mapped axes along which one product of x and the kernel serves every example."""
-    return sharing(operands, axes.select(results, "kernel"), "x", "kernel")
+    rows = "x" if "x" in operands else "logits"
+    return sharing(operands, axes.select(results, "kernel"), rows, "kernel")
 
 
 def without_ignored(array: NamedArray, labels: NamedArray, also: Axes = ()) -> NamedArray:
@@ -65,13 +66,9 @@ class Rows:
         return [*((axis,) for axis in apart), self.joined, *((axis,) for axis in ROWS[name])]
 
 
-def rounded_weights(operands: Arrays) -> Arrays:
+def rounded_weights(options: Options, operands: Arrays) -> Arrays:
     """The kernel and the bias in the type of x.
 
     They are cast within a pass, so that their gradients are not rounded to that type.
     """
-    dtype = operands["x"].value.dtype
-    return {
-        name: NamedArray(operands[name].value.astype(dtype), operands[name].axes)
-        for name in ("kernel", "bias")
-    }
+    return {name: operands[name].astype(options.x_dtype) for name in ("kernel", "bias")}

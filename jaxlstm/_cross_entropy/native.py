@@ -1,7 +1,7 @@
 """`reference.forward` and `reference.backward` as FFI calls, on one device's arrays.
 
-ffi/xla/softmax_buffers.h is the other side. Handlers take any number of batch axes, so under `vmap`
-it is enough to give every argument the mapped axis.
+ffi/xla/softmax_buffers.h is the other side. Handlers take any number of batch axes, and by_row.py
+has given every array the mapped ones. Only targets may lack some, which then have size 1.
 """
 
 import functools
@@ -13,27 +13,24 @@ import numpy as np
 
 from jaxlstm._cross_entropy.types import Options, Passes
 from jaxlstm._runtime import extension
-from jaxlstm._runtime.axes import Arrays, NamedArray, Types, Values
+from jaxlstm._runtime.axes import Values
 
 
 def passes(implementation: str) -> Passes:
-    return Passes(
+    both = Passes(
         functools.partial(_forward, implementation), functools.partial(_backward, implementation)
     )
+    return both._replace(materialise=_materialise) if implementation == "simd" else both
 
 
-def materialise(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
+def _materialise(logits: jax.Array) -> jax.Array:
     """Makes XLA write the logits once for both passes.
 
     The backward pass overwrites them, so XLA gives it a copy. It drops a copy that is not needed,
     unless it has fused it with the op that makes the logits, which then runs twice.
     """
-    logits = operands["logits"]
-    if implementation != "simd":
-        return operands
-    result = jax.ShapeDtypeStruct(logits.value.shape, logits.value.dtype)
-    call = extension.ffi_call("jaxlstm_simd_cross_entropy_logits", result, aliases={0: 0})
-    return {"logits": NamedArray(call(logits.value), logits.axes)}
+    result = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
+    return extension.ffi_call("jaxlstm_simd_cross_entropy_logits", result, aliases={0: 0})(logits)
 
 
 def _forward(
@@ -85,5 +82,5 @@ def _call(
         attributes |= {"axis": np.int64(options.axis), "has_targets": options.has_dense_targets}
     target = f"jaxlstm_{implementation}_cross_entropy_{name}"
     in_place = name == "backward" and implementation == "simd" and options.logits_are_temporary
-    call = extension.ffi_call(target, results, "broadcast_all", {0: 0} if in_place else None)
+    call = extension.ffi_call(target, results, "expand_dims", {0: 0} if in_place else None)
     return call(*(array for array in arguments if array is not None), **attributes)

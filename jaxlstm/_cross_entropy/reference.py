@@ -13,45 +13,36 @@ from jaxlstm._runtime.axes import Values
 
 
 def forward(
-    options: Options,
-    logits: jax.Array,
-    labels: jax.Array,
-    targets: jax.Array | None,
-    residuals: Values | None = None,
+    options: Options, logits: jax.Array, labels: jax.Array, targets: jax.Array | None
 ) -> Values:
-    """Returns the loss and the residuals, largest and log_sum, which it computes if not given."""
+    """Returns the loss and the residuals."""
     x, axis = widened(options, logits, labels), options.axis
-    if residuals is None:
-        largest = numerics.row_largest(x, axis)
-        log_sum = numerics.log_sum_exp(numerics.minus_largest(x, largest), axis)
-    else:
-        largest, log_sum = (by_row(options, residuals[name]) for name in ("largest", "log_sum"))
-    shifted = numerics.minus_largest(x, largest)
-    at_label = jnp.where(is_label(options, x, labels), shifted, 0).sum(axis)
-    return {
-        "loss": loss(options, labels, targets, shifted, log_sum, at_label),
-        "largest": largest.squeeze(axis),
-        "log_sum": log_sum.squeeze(axis),
-    }
+    largest = numerics.row_largest(x, axis)
+    log_sum = numerics.log_sum_exp(numerics.minus_largest(x, largest), axis)
+    residuals = {"largest": largest.squeeze(axis), "log_sum": log_sum.squeeze(axis)}
+    return residuals | {"loss": loss(options, x, labels, targets, residuals)}
 
 
 def loss(
     options: Options,
+    logits: jax.Array,
     labels: jax.Array,
     targets: jax.Array | None,
-    shifted: jax.Array,
-    log_sum: jax.Array,
-    at_label: jax.Array,
+    residuals: Values,
 ) -> jax.Array:
-    """From the logits less the largest, their log-sum-exp, and the one of them at each label."""
-    axis = options.axis
+    """The loss of rows whose log-sum-exp is known."""
+    x, axis = logits.astype(numerics.accumulator(options.dtype)), options.axis
+    largest, log_sum = residuals["largest"], residuals["log_sum"]
+    shifted = numerics.minus_largest(x, by_row(options, largest))
     if targets is not None:
-        losses = weighted(widened(options, targets, labels), log_sum - shifted).sum(axis)
-        return by_label(labels, losses)
-    losses = log_sum.squeeze(axis)
+        surprisals = by_row(options, log_sum) - shifted
+        return by_label(labels, weighted(widened(options, targets, labels), surprisals).sum(axis))
+    losses = log_sum
     # A term whose weight is 0 is left out, since it may be infinite.
     if options.smoothing < 1:
-        losses -= (1 - options.smoothing) * at_label
+        losses -= (1 - options.smoothing) * numerics.minus_largest(
+            at_label(options, x, labels), largest
+        )
     if options.smoothing > 0:  # each term is weighted first, or their sum could overflow
         losses -= (shifted * (options.smoothing / shifted.shape[axis])).sum(axis)
     return by_label(labels, losses)
@@ -76,8 +67,8 @@ def backward(
     else:
         others = jnp.where(is_label(options, x, labels), 0, p)
         # At the label it is p - 1, which would cancel if p is close to 1.
-        at_label = options.smoothing - numerics.row_sum(others, axis)
-        slopes = jnp.where(is_label(options, x, labels), at_label, others)
+        on_label = options.smoothing - numerics.row_sum(others, axis)
+        slopes = jnp.where(is_label(options, x, labels), on_label, others)
         slopes -= options.smoothing / x.shape[axis]
     dlogits = slopes * by_row(options, dloss)
     if dlse is not None:
@@ -119,6 +110,13 @@ def widened(options: Options, array: jax.Array, labels: jax.Array) -> jax.Array:
     """An array like the logits, in the type of their sums, with zeros in the ignored rows."""
     wide = array.astype(numerics.accumulator(options.dtype))
     return jnp.where(by_row(options, labels) == IGNORED, 0, wide)
+
+
+def at_label(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The logit of each row's label, or any of the row's logits if the label is not a class."""
+    index = by_row(options, jnp.maximum(labels, 0))
+    found = jnp.take_along_axis(logits, index, options.axis, mode="promise_in_bounds")
+    return found.squeeze(options.axis)
 
 
 def is_label(options: Options, logits: jax.Array, labels: jax.Array) -> jax.Array:

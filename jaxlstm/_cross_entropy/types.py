@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlstm._runtime import axes
 from jaxlstm._runtime.dispatch import is_symbolic
@@ -32,10 +33,14 @@ ROWS: dict[str, axes.Axes] = {
     "labels": (),
     "loss": (),
     "dloss": (),
+    "dlse": (),  # the cotangent of a row's log-sum-exp
+    "at_label": (),  # this and the next are parts of a gradient: see by_row.py
+    "spread": (),
     # The residuals are a row's log-sum-exp in two parts, since adding them could round one away.
     "largest": (),  # the largest logit
     "log_sum": (),  # the log-sum-exp of the logits less that one
 }
+RESIDUALS = "largest", "log_sum"
 
 # How many logits a linear cross-entropy holds by default. A GPU needs larger products to be busy.
 _LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1 << 24, 1 << 27
@@ -48,11 +53,13 @@ class Passes(NamedTuple):
 
     forward: Callable[..., axes.Values]
     backward: Callable[..., jax.Array]
+    # For logits that both passes will read.
+    materialise: Callable[[jax.Array], jax.Array] = lambda logits: logits
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What is static about a call. The last four are for a linear one only."""
+    """What is static about a call. Those from `x_dtype` on are for a linear one only."""
 
     implementation: str
     dtype: np.dtype  # of the logits
@@ -62,6 +69,7 @@ class Options:
     has_dense_targets: bool  # soft ones, or class weights that smoothing spreads over every row
     axis: int = -1  # of the classes in the logits, counted from the end
     logits_are_temporary: bool = False  # so `simd` may write their gradient over them
+    x_dtype: DTypeLike = np.float32  # the type in which the products are formed
     transposed: bool = False
     soft_cap: float | None = None
     chunk_size: int | None = None

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -94,23 +94,23 @@ def ignore(coded: jax.Array, where: ArrayLike | None) -> jax.Array:
 
 
 def labels(
-    value: Any, other: str, shape: tuple[int, ...], classes: int, ignore_index: int | None
+    value: ArrayLike, like: str, shape: tuple[int, ...], classes: int, ignore_index: int | None
 ) -> jax.Array:
-    """Returns int32 labels that are each a class, IGNORED or INVALID."""
+    """Returns int32 labels that are each a class, IGNORED or INVALID. `like` has their shape."""
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer | None):
         raise TypeError(f"`ignore_index` must be an integer or None, but is {ignore_index!r}.")
     if is_symbolic(classes):  # so only the exported program can compare the labels with it
-        coded = labels(value, other, shape, 2**31 - 1, ignore_index)
-        return jnp.where(coded < jnp.asarray(classes, jnp.int32), coded, INVALID)
+        unbounded = labels(value, like, shape, 2**31 - 1, ignore_index)
+        return jnp.where(unbounded < jnp.asarray(classes, jnp.int32), unbounded, INVALID)
     if classes >= 2**31:
         raise ValueError(f"There must be fewer than 2**31 classes, but there are {classes}.")
     # NumPy's labels are judged by NumPy, since JAX would wrap 64-bit values.
     on_host = isinstance(value, np.ndarray | np.generic)
-    given = value if on_host else arguments.array("labels", value)
+    given = np.asarray(value) if on_host else arguments.array("labels", value)
     if not jnp.issubdtype(given.dtype, jnp.integer):
         raise TypeError(f"`labels` must be integer, but is {given.dtype}.")
-    arguments.check_shape("labels", given, shape, f"that of {other}")
-    where: Any = np.where if on_host else jnp.where
+    arguments.check_shape("labels", given, shape, f"that of {like}")
+    where: Callable[..., ArrayLike] = np.where if on_host else jnp.where
     limits, number = np.iinfo(given.dtype), given.dtype.type
     last = number(min(max(classes - 1, 0), limits.max))
     coded = where((given >= 0) & (given <= last), given.astype(np.int32), INVALID)
