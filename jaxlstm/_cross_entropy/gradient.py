@@ -83,7 +83,9 @@ def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays,
         operands = operands | _MATERIALISED(options, logits, {"logits": logits["logits"].type})
     results = _run_pass(options, operands, types)
     losses, saved = results.pop("loss"), operands | results
-    if "logits" in results and "kernel" not in wanted:  # so nothing will read x again
+    # With the logits, only the kernel's gradient reads x. Its axes also tell of a shared product.
+    needs_x = "logits" not in results or "kernel" in wanted or layout.sharing_a_product(saved, {})
+    if not needs_x:
         del saved["x"]
     return {"loss": losses}, saved
 
