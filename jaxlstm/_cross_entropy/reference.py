@@ -98,7 +98,10 @@ def by_label(labels: jax.Array, value: jax.Array) -> jax.Array:
 
 def weighted(weight: jax.Array, value: jax.Array) -> jax.Array:
     """Their product, which is 0 where the weight is, even if the value is infinite."""
-    return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
+    is_dropped = (weight == 0) & jnp.isinf(value)
+    # The inner selection keeps NaN out of the weight's gradient. With the outer one, XLA writes out
+    # only the product for a sum over it, and not both factors.
+    return jnp.where(is_dropped, 0, weight * jnp.where(is_dropped, 0, value))
 
 
 def by_row(options: Options, value: jax.Array) -> jax.Array:
