@@ -4,7 +4,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "cpu/simd/instruction_sets.h"
+#include "cpu/simd/loop/plan.h"
 #include "cpu/simd/loop/program.h"
+#include "cpu/simd/prices.h"
+#include "cpu/simd/rnn/forward.h"
 #include "cpu/stream_binding.h"
 
 NB_MODULE(_simd, module) {
@@ -24,4 +27,9 @@ NB_MODULE(_simd, module) {
     return names;
   });
   module.def("use_instruction_set", UseInstructionSet);
+  // What Python's own choices depend on.
+  module.def("is_short", IsShort);
+  module.attr("tile_bytes") = kTileBytes;
+  module.attr("most_tile_rows") = kMostTileRows;
+  module.attr("cache_bytes") = prices::kCacheBytes;
 }

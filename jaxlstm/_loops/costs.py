@@ -14,6 +14,7 @@ from jaxlstm._loops.parts import Parts
 from jaxlstm._loops.program import Program
 from jaxlstm._loops.types import Equation, Var
 from jaxlstm._loops.views import Storage
+from jaxlstm._runtime import extension
 from jaxlstm._runtime.dispatch import typical_size
 
 _LANES = 16
@@ -27,7 +28,6 @@ _DEAR = {
 
 _INSTRUCTION, _LINE, _REDUCED_LINE, _VECTOR = 35, 10, 20, 1.5  # to start each, or to pass one on
 _PACKED_VECTOR, _FAR_VECTOR = 14, 4.5  # of a matrix: to pack one, and to read one past the cache
-_TILE_BYTES, _CACHE_BYTES, _MOST_TILE_ROWS = 24 << 10, 1 << 20, 64  # as in loop/plan.cc
 
 # XLA compiles a loop that touches very few bytes as one function. In any other, each step starts
 # several kernels, and packs each matrix again.
@@ -83,15 +83,17 @@ def _passed_on(parts: Parts) -> set[Var]:
 
 def _native_cycles(program: Program) -> float:
     """For one step of the core."""
+    simd = extension.load("simd").module
+    assert simd is not None
     found, steps = program.translation.independent, typical_size(program.parts.flow.loop.length)
     models, rows = (
         math.prod(typical_size(found.sizes[name]) for name in names)
         for names in (found.models, found.rows)
     )
     row_bytes = 4 * sum(m.width for m in program.schedule.scratch if m.storage == Storage.TILE)
-    tiles = math.ceil(rows / min(max(_TILE_BYTES // (row_bytes + 1), 1), _MOST_TILE_ROWS))
+    tiles = math.ceil(rows / min(max(simd.tile_bytes // (row_bytes + 1), 1), simd.most_tile_rows))
     # A row that outgrows the caches is slower, and so large a row often leaves other cores idle.
-    slowdown = 1 + (row_bytes > 2 * _TILE_BYTES) + 4 * (row_bytes > _CACHE_BYTES)
+    slowdown = 1 + (row_bytes > 2 * simd.tile_bytes) + 4 * (row_bytes > simd.cache_bytes)
     cycles, matrices = 0.0, collections.Counter[object]()
     for instruction in program.schedule.stages:
         vectors = instruction.outer * math.ceil(instruction.inner / _LANES)
@@ -99,7 +101,7 @@ def _native_cycles(program: Program) -> float:
             matrix = instruction.to if instruction.operation in SUMS else instruction.sources[1]
             matrices[matrix] = size = instruction.depth * math.ceil(instruction.inner / _LANES)
             arithmetic = rows * (vectors * max(instruction.depth * _MULTIPLY_ADD, 4) + _LINE)
-            reading = size * _FAR_VECTOR * (size * _LANES * 4 > _CACHE_BYTES)
+            reading = size * _FAR_VECTOR * (size * _LANES * 4 > simd.cache_bytes)
             cycles += 3 * _INSTRUCTION + max(
                 arithmetic, reading * (instruction.operation in PRODUCTS)
             )

@@ -28,8 +28,6 @@ _BACKWARD_ARGUMENTS = (
 _TANGENT_ARGUMENTS = (*_FORWARD_ARGUMENTS, "gates", "old_memory", "y", "dbias", "dmemory", "dh")
 _OPTIONAL_TANGENTS = ("dx", "dkernel", "drecurrent_kernel", "dpeephole", "dprojection")
 
-_MOST_STEPS_IN_PLACE, _MOST_TOKENS_IN_PLACE = 16, 192  # as in ffi/cpu/simd/rnn/forward.cc
-
 
 def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
     if implementation == "onednn" or not _is_short(operands):
@@ -100,7 +98,8 @@ def _is_short(operands: Arrays) -> bool:
     """Whether simd would read the matrices in place, where it can also widen them."""
     sizes, models = typical_sizes(operands), model_axes(operands, {})
     rows = axes.count((a for a in sizes if axes.is_batch_or_mapped(a) and a not in models), sizes)
-    return sizes["time"] <= _MOST_STEPS_IN_PLACE and sizes["time"] * rows <= _MOST_TOKENS_IN_PLACE
+    simd = extension.load("simd").module
+    return simd is not None and simd.is_short(sizes["time"], rows)
 
 
 class _Call:

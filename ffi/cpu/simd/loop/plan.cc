@@ -18,7 +18,6 @@ constexpr double kVector = 2.5;  // cycles for an instruction on one vector, on 
 // For a stream to use helpers at all. They may be asleep, or on a far core.
 constexpr double kStreamHelpers = 6e3;
 
-constexpr int64_t kTileBytes = 24 << 10, kMostTileRows = 64;
 constexpr int64_t kMostRowsOfAThread = 64;  // more would gain nothing, and leave its cache
 constexpr int64_t kProductTokens = 96, kMostChunkBytes = 8 << 20;
 

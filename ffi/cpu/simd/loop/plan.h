@@ -6,6 +6,9 @@
 
 namespace jaxlstm::simd {
 
+// A tile's rows pass through the elementwise instructions together, within the nearest cache.
+constexpr int64_t kTileBytes = 24 << 10, kMostTileRows = 64;
+
 struct LoopPlan {
   enum class Split {
     kModels,

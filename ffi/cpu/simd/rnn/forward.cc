@@ -27,9 +27,6 @@ constexpr int64_t kNarrowestZeros = 64;
 // Copying fewer elements than this takes less time than a meeting of the threads.
 constexpr int64_t kFewestCopiesToDivide = 1 << 14;
 
-// Up to these sizes, reading the weights in place was measured to be faster than packing them.
-constexpr int64_t kMostStepsInPlace = 16, kMostTokensInPlace = 192;
-
 // Runs a window of the steps. A later window goes on from the carry that the last one wrote.
 class ForwardPass {
  public:
@@ -304,11 +301,12 @@ void RunWindows(const Kernels& kernels, const RecurrenceShape& shape, const Forw
 
 }  // namespace
 
+// Up to these sizes, reading the weights in place was measured to be faster than packing them.
+bool IsShort(int64_t steps, int64_t rows) { return steps <= 16 && steps * rows <= 192; }
+
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows) {
-  const bool is_short =
-      shape.steps <= kMostStepsInPlace && shape.steps * rows <= kMostTokensInPlace;
   const bool can_pack = !shape.HasInt8Kernel() && shape.MatrixType() == shape.type;
-  return can_pack && !is_short;
+  return can_pack && !IsShort(shape.steps, rows);
 }
 
 ForwardWeights::ForwardWeights(const Kernels& kernels, const RecurrenceShape& shape,

@@ -15,6 +15,9 @@
 
 namespace jaxlstm::simd {
 
+// Whether a call reads its matrices where they lie. Python asks too.
+bool IsShort(int64_t steps, int64_t rows);
+
 // Whether `rows` rows use the matrices of floats often enough to repay packing them.
 bool RepaysPacking(const RecurrenceShape& shape, int64_t rows);
 
