@@ -149,6 +149,13 @@ def test_a_tile_within_a_row():
     )
 
 
+def test_pooling_with_a_window_of_one():
+    def step(h, x):
+        return jnp.tanh(lax.reduce_window(h @ W + x, 0.0, lax.add, (1, 1), (1, 1), "SAME")), None
+
+    assert_close(NATIVE(step, XS[0], XS), lax.scan(step, XS[0], XS))
+
+
 def test_an_unused_norm_at_zero_gives_no_nan():
     def total(w, scan):
         def body(h, x):

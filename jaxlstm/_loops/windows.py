@@ -38,6 +38,8 @@ def rewrite_for(equation: Equation) -> Rewrite | None:
         return _convolve if min(taps, outputs) <= _MOST_SLICES else None
     if name in _POOLING:
         pooled = _pooled_axes(equation)
+        if not pooled:  # each window is one element
+            return lambda _, x: x
         is_simple = len(pooled) == 1 and jnp.issubdtype(x.dtype, jnp.floating)
         return _pool if is_simple and result.shape[pooled[0]] <= _MOST_SLICES else None
     # Every entry is written, where XLA writes just the new ones. So the axis has to be short.
