@@ -23,6 +23,7 @@ add_library(jaxlstm_simd STATIC
   "${simd}/rnn/run.cc"
   "${simd}/rnn/schedule.cc"
   "${simd}/rnn/tangent_terms.cc"
+  "${simd}/rows/few_columns.cc"
   "${simd}/rows/output_layer.cc"
   "${simd}/rows/run.cc"
   "${simd}/team.cc")

@@ -15,6 +15,7 @@ from jaxlstm._softmax import reference
 from jaxlstm._softmax.types import Options
 
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.
+# `simd` transposes such arrays by itself, a little at a time.
 _FEWEST_COLUMNS = 8
 
 
@@ -71,7 +72,10 @@ class _Call:
         depth = max((mapped.index(axis) + 1 for axis in operands["scale"].axes), default=0)
         models, mapped = mapped[:depth], mapped[depth:]
         outer, inner = (*mapped, *of_x[: options.axis]), of_x[options.axis + 1 :]
-        if axes.count(inner, typical_sizes(operands)) < _FEWEST_COLUMNS:
+        if (
+            implementation != "simd"
+            and axes.count(inner, typical_sizes(operands)) < _FEWEST_COLUMNS
+        ):
             outer, inner = outer + inner, ()
         self.groups = [(axis,) for axis in (*models, *outer, "classes", *inner)]
         self.axis = len(models + outer)

@@ -5,6 +5,7 @@
 #include <cfenv>
 
 #include "cpu/simd/memory.h"
+#include "cpu/simd/rows/few_columns.h"
 
 namespace jaxlstm::simd {
 namespace {
@@ -14,9 +15,9 @@ constexpr int64_t kElementsPerThread = 1 << 16;
 constexpr int64_t kPiecesPerThread = 16, kElementsPerPiece = 1 << 13;
 
 // A thread takes a multiple of `granule` items at a time, unless that would leave another idle.
-template <class Call>
-void Divide(const ThreadPool& pool, void (*kernel)(const Call&, int64_t, int64_t), const Call& call,
-            int64_t items, int64_t elements, int64_t granule = 1) {
+template <class Kernel, class Call>
+void Divide(const ThreadPool& pool, Kernel kernel, const Call& call, int64_t items,
+            int64_t elements, int64_t granule = 1) {
   if (items == 0) return;
   Team team(pool, std::min({pool.threads, items, elements / kElementsPerThread}));
   // Pieces are claimed as they come, so that a core that is late or slow holds up no other.
@@ -32,12 +33,19 @@ void Divide(const ThreadPool& pool, void (*kernel)(const Call&, int64_t, int64_t
 }
 
 template <class Call>
-void RunSoftmax(const ThreadPool& pool, int lanes, void (*kernel)(const Call&, int64_t, int64_t),
-                const Call& call, void* output, Type type) {
+void RunSoftmax(const RowKernels& kernels, const ThreadPool& pool,
+                void (*kernel)(const Call&, int64_t, int64_t), const Call& call, void* output,
+                Type type) {
   const int64_t elements = call.models * call.outer * call.width * call.inner;
   if (elements == 0) return;
   AdviseHugePages(output, elements * SizeOf(type));
-  const int64_t across = CeilDiv(call.inner, lanes);  // vectors of columns
+  if (HasFewColumns(call)) {
+    const auto as_rows = [&](const Call& call, int64_t begin, int64_t end) {
+      RunAsRows(kernels, call, begin, end);
+    };
+    return Divide(pool, as_rows, call, call.models * call.outer, elements);
+  }
+  const int64_t across = CeilDiv(call.inner, kernels.lanes);  // vectors of columns
   Divide(pool, kernel, call, call.models * call.outer * across, elements,
          std::min<int64_t>(across, kMostColumnVectors));
 }
@@ -66,11 +74,11 @@ class KeepSubnormals {
 }  // namespace
 
 void Run(const RowKernels& kernels, const ThreadPool& pool, const SoftmaxForward& call) {
-  RunSoftmax(pool, kernels.lanes, kernels.softmax_forward, call, call.y, call.y_type);
+  RunSoftmax(kernels, pool, kernels.softmax_forward, call, call.y, call.y_type);
 }
 
 void Run(const RowKernels& kernels, const ThreadPool& pool, const SoftmaxBackward& call) {
-  RunSoftmax(pool, kernels.lanes, kernels.softmax_backward, call, call.dx, call.x_type);
+  RunSoftmax(kernels, pool, kernels.softmax_backward, call, call.dx, call.x_type);
 }
 
 void Run(const RowKernels& kernels, const ThreadPool& pool, const CrossEntropyForward& call) {
