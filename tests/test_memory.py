@@ -216,3 +216,8 @@ def test_a_mean_loss_holds_one_gradient_of_its_kernel(transform, count, rows, na
     operands |= {n: operands[n].update(shape=(count, *operands[n].shape)) for n in names}
     transforms = [(transform, names), (differentiated, ["x", "kernel", "bias"])]
     check(operands, transforms, output_layers("mean"))
+
+
+def test_a_softmax_with_few_columns_holds_no_transposed_copy():
+    versions = [functools.partial(module.softmax, axis=1) for module in (jaxlstm, jax.nn)]
+    check({"x": floats(512, 100, 4)}, [], versions)

@@ -116,6 +116,28 @@ def test_long_columns(exact_backend, name, shape):
     check(exact_backend, name, normal(shape), 0, np.random.default_rng(2).random(shape) < 0.6)
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "is_masked"),
+    [("softmax", (701, 67, 3), None, True), ("log_softmax", (3, 1500, 7), jnp.bfloat16, False)],
+    ids=["many blocks", "long blocks"],
+)
+def test_few_columns(exact_backend, name, shape, dtype, is_masked):
+    where = np.random.default_rng(2).random(shape) < 0.6 if is_masked else None
+    check(exact_backend, name, normal(shape), 1, where, dtype=dtype)
+
+
+def test_few_columns_with_a_temperature_for_each_example(exact_backend):
+    x, temperatures = normal((5, 6, 11, 2)), np.float32([0.5, 1, 2, 3, 4])
+
+    def one(x, temperature):
+        options = {"temperature": temperature, "implementation": exact_backend.name}
+        return jaxlstm.log_softmax(x * 0.5, 1, **options)
+
+    scaled = wide(x) * 0.5 / temperatures[:, None, None, None]
+    expected = log_softmax(scaled, 2, np.ones(x.shape, bool))
+    assert_close(exact_backend.run(jax.vmap(one), x, temperatures, loops=False), expected)
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((19, 5), 1), ((19, 99), 1), ((7, 40), 0)], ids=["narrow", "wide", "inner"]
