@@ -212,6 +212,16 @@ def test_explain_refuses_a_keyword_that_the_call_would():
         jaxlstm.explain(X, jaxlstm.GRUWeights(*(m[:, :18] for m in W[:2])), peephole=None)
 
 
+def test_the_gradient_of_one_small_step_makes_no_native_call():
+    weights = jaxlstm.LSTMWeights(jnp.ones((8, 64)), jnp.ones((16, 64)))
+
+    def total(weights, carry):
+        return jaxlstm.lstm_step(jnp.ones((1, 8)), weights, carry)[1].sum()
+
+    traced = jax.jit(jax.grad(total, (0, 1))).trace(weights, jaxlstm.zero_carry(weights, 1))
+    assert not backends.targets(traced.lower(lowering_platforms=("cpu",)).as_text())
+
+
 def test_explain_takes_shapes():
     x, weights = jax.eval_shape(lambda: (X.astype(jnp.bfloat16), W))
     mask = jax.ShapeDtypeStruct((3, 5), bool)

@@ -27,6 +27,7 @@ _DEAR = {
 }
 
 _INSTRUCTION, _LINE, _REDUCED_LINE, _VECTOR = 35, 10, 20, 1.5  # to start each, or to pass one on
+_CALL = 8000  # to check a program and set up its run, which the steps have to repay
 _PACKED_VECTOR, _FAR_VECTOR = 14, 4.5  # of a matrix: to pack one, and to read one past the cache
 
 # XLA compiles a loop that touches very few bytes as one function. In any other, each step starts
@@ -113,7 +114,8 @@ def _native_cycles(program: Program) -> float:
             line = _REDUCED_LINE if instruction.operation.endswith("_inner") else _LINE
             cycles += tiles * _INSTRUCTION + rows * (instruction.outer * line + vectors * price)
     packing = matrices.total() * _PACKED_VECTOR / steps
-    return models * (cycles + packing) + bytes_of(_passed_on(program.parts)) / _LANES
+    passing_on = bytes_of(_passed_on(program.parts)) / _LANES
+    return models * (cycles + packing) + passing_on + _CALL / steps
 
 
 def _is_one_line(instruction: Instruction) -> bool:
