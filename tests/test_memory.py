@@ -221,3 +221,20 @@ def test_a_mean_loss_holds_one_gradient_of_its_kernel(transform, count, rows, na
 def test_a_softmax_with_few_columns_holds_no_transposed_copy():
     versions = [functools.partial(module.softmax, axis=1) for module in (jaxlstm, jax.nn)]
     check({"x": floats(512, 100, 4)}, [], versions)
+
+
+def test_a_loss_of_two_classes_saves_nothing_without_a_gradient():
+    versions = [
+        lambda x, labels, loss=loss: loss(x, labels).mean()
+        for loss in (jaxlstm.cross_entropy, optax.softmax_cross_entropy_with_integer_labels)
+    ]
+    check({"x": floats(65536, 2), "labels": integers(65536)}, [], versions)
+
+
+def test_the_tangent_of_a_loss_holds_only_the_logits_and_theirs():
+    def tangent(implementation, x, dx, labels):
+        loss = functools.partial(jaxlstm.cross_entropy, implementation=implementation)
+        return jax.jvp(lambda x: loss(x * 0.5, labels), [x], [dx])
+
+    operands = {"x": floats(512, 1000), "dx": floats(512, 1000), "labels": integers(512)}
+    check(operands, [], [functools.partial(tangent, name) for name in ("auto", "xla")])

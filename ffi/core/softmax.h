@@ -57,7 +57,7 @@ struct LogSumExp {
 
 struct CrossEntropyForward : CrossEntropySetup {
   float* loss;       // [R]
-  LogSumExp* saved;  // [R]; zeros where the label is not a class
+  LogSumExp* saved;  // [R]; zeros where the label is not a class. On a CPU it may be null.
 };
 
 struct CrossEntropyBackward : CrossEntropySetup {

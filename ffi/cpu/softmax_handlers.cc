@@ -17,12 +17,17 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
 
 template <auto kRead>
 ffi::Error RunLoss(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                   float smoothing, int64_t axis, bool has_targets) {
-  return Run<kRead>(pool, args, results, CrossEntropyForm{smoothing, axis, has_targets});
+                   float smoothing, int64_t axis, bool has_targets, bool has_residuals) {
+  return Run<kRead>(pool, args, results,
+                    CrossEntropyForm{smoothing, axis, has_targets, has_residuals});
 }
 
 auto BindLoss() {
-  return BindWithPool().Attr<float>("smoothing").Attr<int64_t>("axis").Attr<bool>("has_targets");
+  return BindWithPool()
+      .Attr<float>("smoothing")
+      .Attr<int64_t>("axis")
+      .Attr<bool>("has_targets")
+      .Attr<bool>("has_residuals");
 }
 
 // x -> x, normally in the same buffer. XLA cannot fuse it, which is all that it is for.

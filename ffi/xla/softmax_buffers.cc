@@ -102,8 +102,9 @@ SoftmaxBackward ReadSoftmaxBackward(ffi::RemainingArgs args, ffi::RemainingRets 
 CrossEntropyForward ReadCrossEntropyForward(ffi::RemainingArgs args, ffi::RemainingRets results,
                                             const CrossEntropyForm& form) {
   CrossEntropyReader r(args, results, form);
-  const CrossEntropyForward call{r.setup, r.Result("loss", ffi::F32, r.rows).Slice<float>(0),
-                                 r.Result("log-sum-exp", ffi::F32, r.pairs).Slice<LogSumExp>(0)};
+  CrossEntropyForward call{r.setup, r.Result("loss", ffi::F32, r.rows).Slice<float>(0), nullptr};
+  if (form.has_residuals)
+    call.saved = r.Result("log-sum-exp", ffi::F32, r.pairs).Slice<LogSumExp>(0);
   r.Finish();
   return call;
 }

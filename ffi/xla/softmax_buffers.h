@@ -18,9 +18,10 @@ struct CrossEntropyForm {
   float smoothing;
   int64_t axis = -1;  // of the classes, counted from the end
   bool has_targets = false;
+  bool has_residuals = true;  // if not, the forward pass gives only the loss
 };
 
-// logits, labels[, targets] -> loss, log-sum-exp
+// logits, labels[, targets] -> loss[, log-sum-exp]
 CrossEntropyForward ReadCrossEntropyForward(ffi::RemainingArgs, ffi::RemainingRets,
                                             const CrossEntropyForm&);
 // logits, labels[, targets], log-sum-exp, dloss[, dlse] -> dlogits

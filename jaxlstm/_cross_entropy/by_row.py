@@ -22,9 +22,10 @@ from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types, Values
 _LOG_DOMINANT = -0.5
 
 
-def forward(passes: Passes, options: Options, operands: Arrays) -> Arrays:
-    """Gives the loss and the residuals."""
+def forward(passes: Passes, options: Options, operands: Arrays, saves: bool = True) -> Arrays:
+    """Gives the loss and, if it `saves`, the residuals. With few classes those are not small."""
     if not layout.sharing(operands, {}, "logits"):
+        options = dataclasses.replace(options, has_residuals=saves or bool(options.z_loss))
         return _each_example(functools.partial(weighting.forward, passes), options, operands)
     residuals = _shared_residuals(passes, options, operands)
     return _map(functools.partial(weighting.look_up, options), options, operands | residuals)

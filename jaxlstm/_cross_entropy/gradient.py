@@ -12,17 +12,17 @@ import jax.numpy as jnp
 from jaxlstm._cross_entropy import by_row, chunked, dispatch, fused, layout, native, reference
 from jaxlstm._cross_entropy.types import IGNORED, RESIDUALS, Options, Passes
 from jaxlstm._runtime import axes, sharding
-from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types
+from jaxlstm._runtime.axes import Arrays, ArrayType, NamedArray, Types, Values
 from jaxlstm._runtime.dispatch import is_symbolic
 from jaxlstm._runtime.native_function import NativeFunction
-from jaxlstm._runtime.numerics import accumulator
+from jaxlstm._runtime.numerics import accumulator, row_sum
 from jaxlstm._runtime.op import Op
 
 
 def _rows(passes: Passes, options: Options, operands: Arrays, results: Types) -> Arrays:
     if "dloss" in operands:
         return by_row.backward(passes, options, operands, results)
-    return by_row.forward(passes, options, operands)
+    return by_row.forward(passes, options, operands, saves=bool(axes.select(results, *RESIDUALS)))
 
 
 def _native_rows(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
@@ -75,7 +75,8 @@ def _result_types(options: Options, operands: Arrays, *names: str) -> dict[str, 
 
 def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
     """Saves each row's log-sum-exp. A linear one saves its logits too, if they are few enough."""
-    types = _result_types(options, operands, "loss", *RESIDUALS)
+    residuals = RESIDUALS if wanted or "kernel" in operands else ()
+    types = _result_types(options, operands, "loss", *residuals)
     if wanted and "kernel" in operands and _may_keep_logits(options, operands):
         types |= _result_types(options, operands, "logits")
     elif "logits" in wanted and options.logits_are_temporary:
@@ -114,6 +115,26 @@ def _count_rows(operands: Arrays) -> int:
 
 def _backward(options: Options, saved: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
     return _run_pass(options, saved | {"dloss": cotangents["loss"]}, wanted)
+
+
+def _push_forward(options: Options, saved: Arrays, tangents: Arrays) -> Arrays | None:
+    """The tangent of a row's loss is its gradient times that of its logits.
+
+    That needs no array besides those two. A gradient in 16 bits would have too few digits for it.
+    """
+    is_wide = options.dtype == accumulator(options.dtype)
+    if list(tangents) != ["logits"] or not is_wide or layout.sharing(saved, {}, "logits"):
+        return None
+    types = _result_types(options, saved, "loss", "logits")
+    ones = jax.tree.map(jnp.ones_like, sharding.zeros(saved, {"dloss": types["loss"]}))
+    slopes = _run_pass(options, saved | ones, axes.select(types, "logits"))["logits"]
+
+    def along_rows(given: Values) -> Values:
+        dlogits = reference.widened(options, given["dlogits"], given["labels"])
+        return {"loss": row_sum(given["slopes"] * dlogits, options.axis).squeeze(options.axis)}
+
+    given = {"slopes": slopes, "dlogits": tangents["logits"], "labels": saved["labels"]}
+    return axes.over_mapped_axes(along_rows, given, options.axes_of)
 
 
 def _total_forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
@@ -160,6 +181,6 @@ def _times(left: NamedArray, right: NamedArray) -> NamedArray:
 
 
 # The loss of each row, of any kind of cross-entropy.
-LOSSES = Op("cross_entropy", _forward, _backward)
+LOSSES = Op("cross_entropy", _forward, _backward, _push_forward)
 # The sum of a linear one's losses, each times its dloss. That operand is a constant.
 TOTAL = Op("total_cross_entropy", _total_forward, _total_backward)

@@ -42,6 +42,9 @@ def _forward(
 ) -> Values:
     types = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (labels.shape, (*labels.shape, 2))]
     logits = jnp.moveaxis(logits, options.axis, _native_axis(implementation, options))
+    if implementation == "simd" and not options.has_residuals:
+        (loss,) = _call(implementation, options, "forward", types[:1], logits, labels, targets)
+        return {"loss": loss}
     loss, parts = _call(implementation, options, "forward", types, logits, labels, targets)
     return {"loss": loss, "largest": parts[..., 0], "log_sum": parts[..., 1]}
 
@@ -80,6 +83,7 @@ def _call(
     attributes: dict[str, np.generic | bool] = {"smoothing": np.float32(options.smoothing)}
     if implementation == "simd":
         attributes |= {"axis": np.int64(options.axis), "has_targets": options.has_dense_targets}
+        attributes["has_residuals"] = options.has_residuals
     target = f"jaxlstm_{implementation}_cross_entropy_{name}"
     in_place = name == "backward" and implementation == "simd" and options.logits_are_temporary
     call = extension.ffi_call(target, results, "expand_dims", {0: 0} if in_place else None)

@@ -69,6 +69,7 @@ class Options:
     has_dense_targets: bool  # soft ones, or class weights that smoothing spreads over every row
     axis: int = -1  # of the classes in the logits, counted from the end
     logits_are_temporary: bool = False  # so `simd` may write their gradient over them
+    has_residuals: bool = True  # if not, `simd` leaves them out of a forward pass
     x_dtype: DTypeLike = np.float32  # the type in which the products are formed
     transposed: bool = False
     soft_cap: float | None = None

@@ -49,8 +49,8 @@ def push_forward(
     Args:
         pull_back: What `jax.vjp` returned for a function that takes the operands one by one, and
             returns a list.
-        push: Its transpose, from one list to another, as a pytree of residuals. If it is None, JAX
-            works that out.
+        push: Its transpose, from one list to another, as a pytree of residuals. If it is None, or
+            gives an empty list, JAX works that out.
         tangents: One for each operand.
         results: The function's.
     """
@@ -63,8 +63,8 @@ def push_forward(
 
     def pushed(residuals: Leaves, tangents: Leaves) -> Leaves:
         _, push = jax.tree.unflatten(structure, residuals)
-        if push is not None:
-            return push(tangents)
+        if push is not None and (found := push(tangents)):
+            return found
         zeros = [ad.zeros_like_aval(aval) for aval in types]
         return jax.vjp(functools.partial(pulled, residuals), zeros)[1](list(tangents))[0]
 

@@ -41,14 +41,14 @@ class Op(Generic[Options, Saved]):
         backward: From the options, the residuals, the results' cotangents and `wanted`, gives
             those gradients.
         tangents: From the options, the residuals and the tangents of the wanted operands, gives
-            those of the results. Without it they come from transposing `backward`, which is as
-            fast unless that has matrix products.
+            those of the results. Without it, or if it gives None, they come from transposing
+            `backward`, which is as fast unless that has matrix products or expands its cotangents.
     """
 
     name: str
     forward: Callable[[Options, Arrays, Types], tuple[Arrays, Saved]]
     backward: Callable[[Options, Saved, Arrays, Types], Arrays]
-    tangents: Callable[[Options, Saved, Arrays], Arrays] | None = None
+    tangents: Callable[[Options, Saved, Arrays], Arrays | None] | None = None
 
     def __call__(self, options: Options, operands: Arrays) -> Arrays:
         values, structure = jax.tree.flatten(operands)

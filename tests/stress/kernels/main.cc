@@ -243,6 +243,7 @@ void Everything(int threads) {
     }
     Rows(pool, type, 3, 5, 1), Rows(pool, type, 2, 7, 13), Rows(pool, type, 67, 4099, 1);
     Rows(pool, type, 14001, 10, 1), Rows(pool, type, 67, 19, 1), Rows(pool, type, 1, 263, 531);
+    Rows(pool, type, 1401, 33, 3), Rows(pool, type, 5, 131, 32);
     Output(pool, type, 1, 1, 1), Output(pool, type, 37, 19, 1301), Output(pool, type, 901, 35, 27);
   }
   for (std::thread& helper : helpers) helper.join();

@@ -75,7 +75,7 @@ __attribute__((noinline)) void Finish(const CrossEntropyForward& call, int64_t f
   const Vec top = are_classes ? sums.largest : Vec{};
   const Vec log_sum = are_classes ? Log1p(sums.others) : Vec{};
   Store(ByLabel(labels, call.width, sums.mass * log_sum - sums.expected), call.loss, first, count);
-  for (int i = 0; i < count; ++i) call.saved[first + i] = {top[i], log_sum[i]};
+  for (int i = 0; call.saved && i < count; ++i) call.saved[first + i] = {top[i], log_sum[i]};
 }
 
 // How many rows one vector of a block holds. A block of transposed rows is padded to whole vectors,
