@@ -121,13 +121,24 @@ def load(path: pathlib.Path) -> Result:
     return Result(saved["machine"], saved["versions"], [Row(**row) for row in saved["rows"]])
 
 
+def with_highest_peak(results: Mapping[str, Result]) -> dict[str, Result]:
+    """A busy host can lower any one measurement of the peak, and that would flatter our share."""
+    best = max((row.peak or 0 for result in results.values() for row in result.rows), default=0)
+
+    def corrected(result: Result) -> Result:
+        rows = [dataclasses.replace(row, peak=row.peak and best) for row in result.rows]
+        return result._replace(rows=rows)
+
+    return {name: corrected(result) for name, result in results.items()}
+
+
 def caption(script: str, results: Sequence[Result], table: str) -> str:
     """Names the machine, its peak if the table uses it, and the libraries that the table names."""
     machine, versions, _ = results[0]
     if any((result.machine, result.versions) != (machine, versions) for result in results):
         raise ValueError("its parts come from different machines or versions: time them all again")
     if peaks := [row.peak for result in results for row in result.rows if row.peak]:
-        machine += f", with a float32 peak of {layouts.span(peaks, '{:.0f}'.format)} GFLOP/s"
+        machine += f", with a float32 peak of {peaks[0]:.0f} GFLOP/s"
     named = table + " Flax Optax" * ("plain JAX" in table)
     shown = (f"{name} {v}" for name, v in versions.items() if name not in PEERS or name in named)
     return f"*From `benchmarks/{script}.py` on {machine}. {', '.join(shown)}.*"
@@ -186,6 +197,7 @@ def main(
     is_kept = options.write or not chosen
     if is_kept:
         results = {f"{p.parent.name}/{p.stem}": load(p) for p in folder.glob("*/*.json")}
+    results = with_highest_peak(results)
     for name, table in tables.items():
         needed = [part if "/" in part else f"{script}/{part}" for part in table.parts]
         if options.parts and not set(options.parts) & set(table.parts):

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import os
 import pathlib
 import platform
@@ -182,7 +181,6 @@ def machine() -> str:
     return f"{name}, {cores()} cores"
 
 
-@functools.cache
 def peak() -> float | None:
     """The float32 GFLOP/s of peak.cc on all the cores. There is none for a GPU."""
     if on_gpu():
