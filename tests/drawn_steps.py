@@ -370,7 +370,8 @@ class Loop:
         }
         first["total"] = jnp.zeros((), carry[0].dtype)
         last, ys = scan(step, first, (xs, self.fixed), reverse=self.reverse)
-        return last["carry"], last["total"], last["count"].astype(ys[0].dtype), ys
+        # A total may be in the hundreds, where the loss's sine would magnify its last bit.
+        return last["carry"], last["total"] / 16, last["count"].astype(ys[0].dtype), ys
 
     def turned(self, carry):
         return [carry[0].T, *carry[1:]] if self.is_transposed else carry

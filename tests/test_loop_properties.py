@@ -40,6 +40,14 @@ def run_plainly(loop, dtype):
         return jax.device_get(lowered.compile({"xla_backend_optimization_level": 0})(*args))
 
 
+def run_op_by_op(loop):
+    """jaxlib 0.10.2 can compile an update of an array wrongly, if the new entries are computed from
+    the old. It reads entries that it has just written. Without `jit` it cannot."""
+    function, args, _ = drawn_steps.transformed(loop, lambda function: function)
+    with jax.enable_x64(True), jax.disable_jit():
+        return jax.device_get(function(*jax.tree.map(lambda a: a.astype(np.float64), args)))
+
+
 @pytest.mark.parametrize("seed", range(COUNT))
 @pytest.mark.every_combination
 def test_a_drawn_loop(seed, lenient, record_property):
@@ -63,7 +71,10 @@ def test_a_drawn_loop(seed, lenient, record_property):
             assert each.implementation == "simd" or re.search(allowed, each.reason)
 
     expected = run_plainly(loop, np.float64)
+    if not largest_error(actual, expected) < TOLERANCE:
+        expected = run_op_by_op(loop)
     if not (error := largest_error(actual, expected)) < TOLERANCE:
-        if not largest_error(run_plainly(loop, np.float32), expected) < TOLERANCE / 4:
+        narrow, wide = (run_plainly(loop, dtype) for dtype in (np.float32, np.float64))
+        if not largest_error(narrow, wide) < TOLERANCE / 4:
             pytest.skip("`lax.scan` cannot compute this draw in float32 either")
         pytest.fail(f"the largest error is {error}")
