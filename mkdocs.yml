@@ -5,6 +5,7 @@ use_directory_urls: false  # so that the pages can be read from a folder, with n
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [style.css]
 
 nav:
   - index.md
@@ -56,7 +57,8 @@ validation:  # `make docs` turns each warning into an error
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      noclasses: true  # the theme has no colours for code
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -67,6 +69,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             extensions: [tools/public_signatures.py]
             filters: ["!^_", "^__call__$"]

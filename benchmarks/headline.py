@@ -56,7 +56,7 @@ def draw(rows: Sequence[Row], root: pathlib.Path) -> str:
             bars = axes.bar(places, ratios, 0.8 / len(peers), label=f"against {peer.strip('`')}")
             axes.bar_label(bars, fmt="%.1f", fontsize=8)
         axes.axhline(1, color="black", linewidth=0.8)
-        label = "{T} steps, batch {B}\n{D} inputs, {H} units"
+        label = "{T} steps, batch {B}\n{D} inputs\n{H} units"
         axes.set_xticks(range(len(shown)), [label.format(**row.sizes) for row in shown], fontsize=8)
         axes.set(title=WORK[part], ylabel="jaxlstm's speed-up")
         axes.margins(y=0.25)

@@ -31,7 +31,7 @@ class Speedometer:
         unit: What a sample is called. The speed's tag is `{prefix}/{unit}_per_second`.
         prefix: The group of the tags. A metric's is `{prefix}/{name}`.
 
-    Example:
+    Examples:
         >>> from tensorboardX import SummaryWriter
         >>> with SummaryWriter("runs/example") as writer:
         ...     speedometer = jaxlstm.tensorboard.Speedometer(writer, every=10)
@@ -120,7 +120,7 @@ class ValidationLogger:
         writer: Where to write. The caller closes it.
         prefix: The group of the tags. A metric's is `{prefix}/{name}`.
 
-    Example:
+    Examples:
         >>> from tensorboardX import SummaryWriter
         >>> with SummaryWriter("runs/example") as writer:
         ...     validation = jaxlstm.tensorboard.ValidationLogger(writer)

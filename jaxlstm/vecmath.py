@@ -17,7 +17,7 @@ __all__ = ["erf", "exp", "log", "sigmoid", "tanh"]
 def exp(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """e to the power x.
 
-    Example:
+    Examples:
         >>> print(f"{jaxlstm.vecmath.exp(1.0):.3f}")
         2.718
     """
@@ -27,7 +27,7 @@ def exp(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
 def log(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """The natural logarithm.
 
-    Example:
+    Examples:
         >>> print(f"{jaxlstm.vecmath.log(2.0):.3f}")
         0.693
     """
@@ -37,7 +37,7 @@ def log(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
 def erf(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """The error function.
 
-    Example:
+    Examples:
         >>> print(f"{jaxlstm.vecmath.erf(1.0):.3f}")
         0.843
     """
@@ -47,7 +47,7 @@ def erf(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
 def tanh(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """The hyperbolic tangent.
 
-    Example:
+    Examples:
         >>> print(f"{jaxlstm.vecmath.tanh(1.0):.3f}")
         0.762
     """
@@ -57,7 +57,7 @@ def tanh(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
 def sigmoid(x: ArrayLike, *, implementation: Implementation = "auto") -> jax.Array:
     """1 / (1 + exp(-x)).
 
-    Example:
+    Examples:
         >>> print(f"{jaxlstm.vecmath.sigmoid(1.0):.3f}")
         0.731
     """

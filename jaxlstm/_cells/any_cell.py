@@ -52,7 +52,7 @@ def quantize(weights: Weights, int8_input: bool = False) -> Weights:
         The same container, with a `QuantizedMatrix` for each matrix. Every function that takes
         `weights` takes it, but it cannot be differentiated.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> carry, y = jaxlstm.lstm(jnp.ones((2, 10, 3)), jaxlstm.quantize(weights))
     """
@@ -117,7 +117,7 @@ def zero_carry(
         batch_shape: The batch axes.
         dtype: The type of the input x. The default is that of `weights.kernel`.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> jaxlstm.zero_carry(weights, batch_shape=2).h.shape
         (2, 8)
@@ -150,7 +150,7 @@ def gates_and_states(
         and the output "h". For a GRU, "r", "z", "n" and "h". Each has the axes of y, and is 0 at
         a skipped step. "h" is y. The others are float32 when the input has 16 bits.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> jaxlstm.gates_and_states(jnp.ones((2, 10, 3)), weights)["f"].shape
         (2, 10, 8)
@@ -180,7 +180,7 @@ def explain(
         platform: "cpu", "cuda", "rocm" or "tpu". The default is that of JAX's default device.
         **options: Any other arguments of that function, or of a call of the layer.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> jaxlstm.explain(jnp.ones((2, 10, 3)), weights, platform="tpu").implementation
         'xla'

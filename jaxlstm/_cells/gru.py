@@ -33,7 +33,7 @@ class GRUWeights(NamedTuple, Generic[MatrixType]):
         bias: [3H], added to the input's product; or None.
         recurrent_bias: [3H], added to the product of h; or None. The reset gate scales its n block.
 
-    Example:
+    Examples:
         >>> kernel, recurrent_kernel = jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8))  # D = 3, H = 8
         >>> weights = jaxlstm.GRUWeights(kernel, recurrent_kernel, bias=jnp.zeros(3 * 8))
     """
@@ -167,7 +167,7 @@ def gru(
         The final h, and y, which has the shape of `x` with H in place of D. With 16-bit input that
         h is float32, so that a sequence gives the same result in chunks as it does whole.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.GRUWeights(jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8)))
         >>> h, y = jaxlstm.gru(jnp.ones((2, 10, 3)), weights, seq_lengths=jnp.array([10, 4]))
     """
@@ -219,7 +219,7 @@ def gru_step(
     Returns:
         The new carry, and the output [*batch, H].
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.GRUWeights(jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8)))
         >>> h, y_t = jaxlstm.gru_step(jnp.ones((2, 3)), weights, jnp.zeros((2, 8)))
     """

@@ -34,7 +34,7 @@ class LSTMWeights(NamedTuple, Generic[MatrixType]):
         peephole: [3, H], or None: how the i and f gates read the old c, and the o gate the new.
         projection: [H, P], or None. It is applied to the cell's output to give h.
 
-    Example:
+    Examples:
         >>> kernel, recurrent_kernel = jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8))  # D = 3, H = 8
         >>> weights = jaxlstm.LSTMWeights(kernel, recurrent_kernel, bias=jnp.zeros(4 * 8))
     """
@@ -51,10 +51,10 @@ class Carry(NamedTuple):
     """The state between steps, in Flax's order.
 
     Attributes:
-        c: [*batch, H], the cell state. It is float32 when the input has 16 bits.
-        h: [*batch, H], the last output, in the input's type; [*batch, P] if it is projected.
+        c: `[*batch, H]`, the cell state. It is float32 when the input has 16 bits.
+        h: `[*batch, H]`, the last output, in the input's type; `[*batch, P]` if it is projected.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> carry = jaxlstm.Carry(c=jnp.zeros((2, 8)), h=jnp.ones((2, 8)))
         >>> carry, y = jaxlstm.lstm(jnp.ones((2, 10, 3)), weights, carry)
@@ -156,7 +156,7 @@ def lstm(
         The final carry, in the type of container that was passed, and y, which has the shape of
         `x` with H, or P if there is a projection, in place of D.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> (c, h), y = jaxlstm.lstm(jnp.ones((2, 10, 3)), weights, seq_lengths=jnp.array([10, 4]))
     """
@@ -212,7 +212,7 @@ def lstm_step(
     Returns:
         The new carry, and the output [*batch, H].
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> carry = jaxlstm.zero_carry(weights, batch_shape=2)
         >>> carry, y_t = jaxlstm.lstm_step(jnp.ones((2, 3)), weights, carry)

@@ -43,7 +43,7 @@ def cross_entropy(
     Returns:
         The losses [...] or their reduction, in float32, or in float64 if the logits are.
 
-    Example:
+    Examples:
         >>> logits, labels = jnp.zeros((3, 10)), jnp.array([7, 2, -1])
         >>> loss = jaxlstm.cross_entropy(logits, labels, ignore_index=-1, reduction="mean")
         >>> print(f"{loss:.3f}")  # log(10)
@@ -79,7 +79,7 @@ def soft_cross_entropy(
     adds nothing, even if its logit is -inf. The other arguments are those of `cross_entropy`.
     As in PyTorch, the mean divides by the number of rows even if there are class weights.
 
-    Example:
+    Examples:
         >>> student, teacher = jnp.zeros((3, 10)), jnp.ones((3, 10))
         >>> jaxlstm.soft_cross_entropy(student, jaxlstm.softmax(teacher)).shape
         (3,)
@@ -136,7 +136,7 @@ def linear_cross_entropy(
         soft_cap: With a number, the logits become `soft_cap * tanh(logits / soft_cap)`, after the
             bias is added.
 
-    Example:
+    Examples:
         >>> x, kernel, labels = jnp.ones((3, 8)), jnp.zeros((8, 10)), jnp.array([7, 2, 0])
         >>> loss = jaxlstm.linear_cross_entropy(x, kernel, labels, reduction="mean")
         >>> print(f"{loss:.3f}")  # log(10)

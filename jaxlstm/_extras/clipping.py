@@ -21,7 +21,7 @@ def clip_by_average_norm(max_norm: ArrayLike) -> "optax.GradientTransformation":
     Args:
         max_norm: A positive scalar. It may be traced, as under `optax.inject_hyperparams`.
 
-    Example:
+    Examples:
         >>> optimizer = optax.chain(jaxlstm.clip_by_average_norm(0.5), optax.adam(1e-3))
     """
     import optax  # here, so that importing jaxlstm does not

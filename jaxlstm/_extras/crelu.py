@@ -12,7 +12,7 @@ def crelu(x: ArrayLike) -> jax.Array:
 
     The gradient at 0 is 0, as for `jax.nn.relu`.
 
-    Example:
+    Examples:
         >>> print(jaxlstm.crelu(jnp.array([1.0, -2.0])))
         [1. 0. 0. 2.]
     """

@@ -52,7 +52,7 @@ def scan(
     Returns:
         The last carry, and the outputs stacked along a first axis.
 
-    Example:
+    Examples:
         >>> w, xs = jnp.eye(32), jnp.ones((10, 4, 32))
         >>> def step(h, x):
         ...     h = 0.9 * h + 0.1 * jnp.tanh(h @ w + x)
@@ -102,7 +102,7 @@ def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         function: It may take and return any pytrees. If it updates the NNX variables of an
             argument, the caller sees the change.
 
-    Example:
+    Examples:
         >>> model, x = nn.RNN(nn.GRUCell(32)), jnp.ones((4, 10, 8))
         >>> params = model.init(jax.random.key(0), x)
         >>> gradient = jax.grad(lambda params: model.apply(params, x).sum())
@@ -135,7 +135,7 @@ def explain_loops(
         A tuple with the `source`, `implementation` and `reason` of each loop, in the order in
         which they run. Printing it gives a report.
 
-    Example:
+    Examples:
         >>> model, x = nn.RNN(nn.GRUCell(32)), jnp.ones((4, 10, 8))
         >>> params = model.init(jax.random.key(0), x)
         >>> report = str(jaxlstm.explain_loops(model.apply, params, x))

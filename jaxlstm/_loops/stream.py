@@ -38,7 +38,7 @@ class Stream:
     Raises:
         ValueError: If the step cannot run natively. The message names the operation and its line.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.GRUWeights(jnp.ones((3, 3 * 8)), jnp.ones((8, 3 * 8)))
         >>> frame = np.ones((1, 3), np.float32)
         >>> step = lambda h, x: jaxlstm.gru_step(x, weights, h)

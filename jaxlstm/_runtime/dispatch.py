@@ -32,7 +32,7 @@ class Explanation:
         implementation: The one that would run: never "auto".
         reason: Why that one.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> explanation = jaxlstm.explain(jnp.ones((2, 10, 3)), weights)
         >>> message = f"{explanation.implementation} will run: {explanation.reason}"

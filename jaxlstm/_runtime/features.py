@@ -23,7 +23,7 @@ class Features:
             "avx2" or "baseline".
         details: A line about each usable implementation.
 
-    Example:
+    Examples:
         >>> why_not_cuda = jaxlstm.features().missing.get("cuda")  # None if it can run
     """
 
@@ -41,7 +41,7 @@ class Features:
 def features() -> Features:
     """Reports which implementations are usable, and why the others are not.
 
-    Example:
+    Examples:
         >>> "xla" in jaxlstm.features().implementations
         True
     """
@@ -66,7 +66,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     The process that runs the exported program must import a `jaxlstm` that was built from the
     same sources. With any other, the program raises an error that says to export it again.
 
-    Example:
+    Examples:
         >>> x, checks = jnp.ones((2, 1000)), jaxlstm.export_checks()
         >>> exported = jax.export.export(jax.jit(jaxlstm.softmax), disabled_checks=checks)(x)
         >>> exported.call(x).shape

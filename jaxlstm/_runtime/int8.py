@@ -41,7 +41,7 @@ class QuantizedMatrix:
         is_int8: False for a kernel that keeps its floats, because it reads a model's input. Then
             `values` is the matrix itself and `scales` is None. The one leaf is called `floats`.
 
-    Example:
+    Examples:
         >>> weights = jaxlstm.LSTMWeights(jnp.ones((3, 4 * 8)), jnp.ones((8, 4 * 8)))
         >>> matrix = jaxlstm.quantize(weights).recurrent_kernel
         >>> print(matrix.values.dtype, matrix.dequantize().shape)

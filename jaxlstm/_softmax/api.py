@@ -36,7 +36,7 @@ def softmax(
         dtype: The result's type. The default is that of `x`.
         implementation: "auto", "xla", "simd", "onednn" or "cuda", as in `lstm`.
 
-    Example:
+    Examples:
         >>> print(jaxlstm.softmax(jnp.zeros((2, 4), jnp.float16), lengths=jnp.array([4, 2])))
         [[0.25 0.25 0.25 0.25]
          [0.5  0.5  0.   0.  ]]
@@ -56,7 +56,7 @@ def log_softmax(
 ) -> jax.Array:
     """The logarithm of `softmax`, with the same arguments. A masked entry gives -inf.
 
-    Example:
+    Examples:
         >>> logits = jnp.zeros((2, 1000), jnp.float16)
         >>> print(jaxlstm.log_softmax(logits, dtype=jnp.float32).dtype)
         float32
@@ -76,7 +76,7 @@ def softmin(
 ) -> jax.Array:
     """`softmax` of -x, with the same arguments.
 
-    Example:
+    Examples:
         >>> distances = jnp.array([3.0, 1.0, 2.0])
         >>> print(jaxlstm.softmin(distances, temperature=0.5).argmax())
         1

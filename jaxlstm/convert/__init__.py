@@ -43,7 +43,7 @@ def from_flax(
             one of those, which is taken to have the default settings. A list of them is a stack.
         variables: Those of a Linen module that is not bound.
 
-    Example:
+    Examples:
         >>> rnn = nnx.RNN(nnx.OptimizedLSTMCell(3, 8, rngs=nnx.Rngs(0)))
         >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_flax(rnn))
     """

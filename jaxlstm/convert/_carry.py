@@ -20,7 +20,7 @@ def to_carry(layer: object, h: object, c: object = None) -> StackCarry:
             [*batch, H] for each layer and direction.
         c: Likewise, for an LSTM.
 
-    Example:
+    Examples:
         >>> layer = jaxlstm.nnx.LSTM(3, 8, num_layers=2, rngs=nnx.Rngs(0))
         >>> h, c = torch.zeros(2, 5, 8), torch.ones(2, 5, 8)
         >>> y = layer(jnp.ones((5, 10, 3)), convert.to_carry(layer, h, c))
@@ -55,7 +55,7 @@ def from_carry(layer: object, carry: object) -> Any:
 
     Each is [layers * directions, *batch, H], or a list if the layers differ in width.
 
-    Example:
+    Examples:
         >>> layer = jaxlstm.nnx.LSTM(3, 8, num_layers=2, rngs=nnx.Rngs(0))
         >>> h, c = convert.from_carry(layer, layer.initialize_carry(5))
         >>> h.shape

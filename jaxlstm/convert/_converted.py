@@ -36,7 +36,7 @@ class Converted:
         unset: The settings that the source does not record, each with a sentence that says what to
             pass. `from_converted` raises until it is given them all.
 
-    Example:
+    Examples:
         >>> converted = convert.from_torch(torch.nn.GRU(3, 8))
         >>> converted.cell, converted.in_features, converted.hidden_features
         ('gru', 3, 8)

@@ -24,7 +24,7 @@ def from_gluon(params: Mapping[str, object], prefix: str = "") -> Converted:
         params: Names such as `l0_i2h_weight`, with Gluon parameters, MXNet arrays or NumPy arrays.
         prefix: What comes before those names, such as "lstm0_". Keys outside it are ignored.
 
-    Example:
+    Examples:
         >>> params = {"l0_i2h_weight": np.ones((32, 3)), "l0_h2h_weight": np.ones((32, 8))}
         >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_gluon(params), time_major=True)
     """

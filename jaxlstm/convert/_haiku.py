@@ -30,7 +30,7 @@ def from_haiku(params: Mapping[str, Arrays], name: str | Sequence[str] | None = 
         name: The module's name, such as "encoder/~/lstm", or a list of them to stack. It can be
             left out if only one module may be recurrent, and it is a GRU or has "lstm" in its name.
 
-    Example:
+    Examples:
         >>> import haiku as hk
         >>> step = hk.transform(lambda x: hk.GRU(8)(x, jnp.zeros((2, 8))))
         >>> params = step.init(jax.random.key(0), jnp.ones((2, 3)))

@@ -26,7 +26,7 @@ def from_keras(
             can be left out if the shapes allow only one answer.
         merge: For arrays, the `merge_mode`: "concat", "sum", or "separate" for Keras's None.
 
-    Example:
+    Examples:
         >>> import keras
         >>> model = keras.Sequential([keras.Input((10, 3)), keras.layers.LSTM(8)])
         >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_keras(model))

@@ -55,7 +55,7 @@ def from_torch(state_dict: Any, prefix: str = "") -> Converted:
         prefix: Where the layer is, as its keys begin, such as "encoder.rnn.". The rest is ignored.
             A module with one recurrent layer needs none.
 
-    Example:
+    Examples:
         >>> layer = jaxlstm.nnx.LSTM.from_converted(convert.from_torch(torch.nn.LSTM(8, 32)))
     """
     if not isinstance(prefix, str):
@@ -138,7 +138,7 @@ def to_torch(layer: object, prefix: str = "") -> dict[str, np.ndarray]:
             `Converted`.
         prefix: What to put before each name.
 
-    Example:
+    Examples:
         >>> arrays = convert.to_torch(jaxlstm.nnx.LSTM(3, 8, rngs=nnx.Rngs(0)))
         >>> module = torch.nn.LSTM(3, 8, batch_first=True)
         >>> module.load_state_dict({key: torch.from_numpy(a) for key, a in arrays.items()})

@@ -21,7 +21,7 @@ class LSTM(Recurrent):
         deterministic: Whether dropout is off, unless a call says otherwise. While it is on, `apply`
             needs a `dropout` key.
 
-    Example:
+    Examples:
         >>> module, x = jaxlstm.linen.LSTM(8, num_layers=2), jnp.ones((2, 10, 3))
         >>> y = module.apply(module.init(jax.random.key(0), x), x)
     """

@@ -43,7 +43,7 @@ def quantize(
         int8_input: As in `jaxlstm.nnx.quantize`.
         **kwargs: Further arguments for `module.apply`, such as `method`.
 
-    Example:
+    Examples:
         >>> module, x = jaxlstm.linen.LSTM(8), jnp.ones((2, 10, 3))
         >>> served = jaxlstm.linen.quantize(module, module.init(jax.random.key(0), x), x)
         >>> y = module.apply(served, x)

@@ -39,7 +39,7 @@ class RNN(nn.RNN):
     Attributes:
         implementation: As in `jaxlstm.lstm`, or for another cell as in `jaxlstm.scan`.
 
-    Example:
+    Examples:
         >>> module, x = jaxlstm.linen.RNN(nn.OptimizedLSTMCell(8)), jnp.ones((2, 10, 3))
         >>> y = module.apply(module.init(jax.random.key(0), x), x)
     """

@@ -30,7 +30,7 @@ class _Normaliser(nn.Module):
 class Softmax(_Normaliser):
     """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters.
 
-    Example:
+    Examples:
         >>> print(jaxlstm.linen.Softmax(temperature=2.0).apply({}, jnp.zeros(4), lengths=2))
         [0.5 0.5 0.  0. ]
     """
@@ -45,7 +45,7 @@ class Softmax(_Normaliser):
 class LogSoftmax(_Normaliser):
     """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters.
 
-    Example:
+    Examples:
         >>> log_probabilities = jaxlstm.linen.LogSoftmax().apply({}, jnp.zeros((2, 10)))
     """
 
@@ -65,7 +65,7 @@ class SoftmaxOutput(nn.Module):
         features: V, the number of classes.
         embedding: An `nn.Embed` whose [V, D] table serves as the kernel.
 
-    Example:
+    Examples:
         >>> module, x = jaxlstm.linen.SoftmaxOutput(100), jnp.ones((2, 8))
         >>> variables = module.init(jax.random.key(0), x)
         >>> loss = module.apply(variables, x, jnp.array([7, 42]), reduction="mean", method="loss")

@@ -29,7 +29,7 @@ class GRU(Recurrent):
         bias_init: The initialiser of both [3H] biases.
         forget_bias: What is added to the bias of z, the gate that keeps the old h.
 
-    Example:
+    Examples:
         >>> layer = jaxlstm.nnx.GRU(3, 8, num_layers=2, rngs=nnx.Rngs(0))
         >>> y = layer(jnp.ones((2, 10, 3)))
     """

@@ -46,7 +46,7 @@ class LSTM(Recurrent):
             which is also known as variational dropout.
         weight_dropout_rate: Dropout on the entries of each recurrent kernel, in [0, 1), with one
             mask for a whole call. This is also known as weight drop or DropConnect.
-        time_major: Whether sequences are [T, *batch, ...] and not [*batch, T, ...].
+        time_major: Whether sequences are `[T, *batch, ...]` and not `[*batch, T, ...]`.
         requires: The arguments that a call may not leave out, among "initial_carry", "seq_lengths"
             and "mask". Either of the last two meets a demand for the other. The readers in
             `jaxlstm.convert` set this to what the source model always supplied.
@@ -65,7 +65,7 @@ class LSTM(Recurrent):
         implementation: As in `jaxlstm.lstm`.
         rngs: The source of `params` keys, and of `dropout` keys if there is dropout.
 
-    Example:
+    Examples:
         >>> layer = jaxlstm.nnx.LSTM(3, [16, 8], bidirectional=[True, False], rngs=nnx.Rngs(0))
         >>> layer(jnp.ones((2, 10, 3)), seq_lengths=jnp.array([10, 4])).shape
         (2, 10, 8)

@@ -24,7 +24,7 @@ def quantize(model: Model, *, int8_input: bool = False) -> Model:
         int8_input: As in `jaxlstm.quantize`, for the first layer of each `LSTM` and `GRU`. Their
             later layers and every `SoftmaxOutput` are wholly in int8 either way.
 
-    Example:
+    Examples:
         >>> served = jaxlstm.nnx.quantize(jaxlstm.nnx.LSTM(3, 8, rngs=nnx.Rngs(0)))
         >>> y = served(jnp.ones((2, 10, 3)))
     """

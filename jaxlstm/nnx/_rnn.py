@@ -44,7 +44,7 @@ class RNN(nnx.RNN):
         rngs: As in Flax.
         implementation: As in `jaxlstm.lstm`, or for another cell as in `jaxlstm.scan`.
 
-    Example:
+    Examples:
         >>> layer = jaxlstm.nnx.RNN(nnx.OptimizedLSTMCell(3, 8, rngs=nnx.Rngs(0)))
         >>> y = layer(jnp.ones((2, 10, 3)))
     """

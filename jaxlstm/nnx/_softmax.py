@@ -34,7 +34,7 @@ class _Normaliser(nnx.Module):
 class Softmax(_Normaliser):
     """`jaxlstm.softmax` as a layer, with the same arguments. It has no parameters.
 
-    Example:
+    Examples:
         >>> print(jaxlstm.nnx.Softmax(temperature=2.0)(jnp.zeros(4), lengths=2))
         [0.5 0.5 0.  0. ]
     """
@@ -49,7 +49,7 @@ class Softmax(_Normaliser):
 class LogSoftmax(_Normaliser):
     """`jaxlstm.log_softmax` as a layer, with the same arguments. It has no parameters.
 
-    Example:
+    Examples:
         >>> log_probabilities = jaxlstm.nnx.LogSoftmax()(jnp.zeros((2, 10)))
     """
 
@@ -81,7 +81,7 @@ class SoftmaxOutput(nnx.Module):
         implementation: As in `jaxlstm.cross_entropy`.
         rngs: The source of `params` keys.
 
-    Example:
+    Examples:
         >>> output, x = jaxlstm.nnx.SoftmaxOutput(8, 100, rngs=nnx.Rngs(0)), jnp.ones((2, 8))
         >>> loss = output.loss(x, jnp.array([7, 42]), reduction="mean")
         >>> output(x).shape

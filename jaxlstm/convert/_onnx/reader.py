@@ -30,7 +30,7 @@ def from_onnx(
         input_name: The name of the first node's input, to say that you compute that value
             yourself. Without it, a model that flips or crops its data for the node is refused.
 
-    Example:
+    Examples:
         >>> model = convert.to_onnx(jaxlstm.nnx.LSTM(3, 8, num_layers=2, rngs=nnx.Rngs(0)))
         >>> converted = convert.from_onnx(model, node=[0, 1])
         >>> layer = jaxlstm.nnx.LSTM.from_converted(converted, time_major=False)

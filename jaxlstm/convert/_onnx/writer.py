@@ -34,7 +34,7 @@ def to_onnx(layer: object, *, seq_lengths: bool = False, carry: bool = False) ->
             `final_c`, each [layers * directions, B, H]. A GRU has only the first of each.
             A row of length 0 keeps its state.
 
-    Example:
+    Examples:
         >>> import onnx
         >>> layer = jaxlstm.nnx.LSTM(3, 8, rngs=nnx.Rngs(0))
         >>> onnx.save(convert.to_onnx(layer, seq_lengths=True), "model.onnx")
