@@ -118,6 +118,20 @@ def test_auto_is_native_and_saves_no_more_than_jax(name):
     assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.parametrize("shape", [(500, 1, 16), (500, 4, 1, 16)])
+def test_outputs_with_an_axis_of_size_one_are_not_copied(shape):
+    def run(scan, w, xs):
+        return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1]
+
+    rng = np.random.default_rng(0)
+    w, xs = (rng.normal(0, 0.2, size).astype(np.float32) for size in [(16, 16), shape])
+    program = jax.jit(functools.partial(run, NATIVE)).lower(w, xs).compile()
+    assert backends.targets(program.as_text()) == ["simd_loop"]
+    assert program.memory_analysis().temp_size_in_bytes < xs.nbytes / 10
+    expected = in_float64(functools.partial(run, jax.lax.scan), w, xs)
+    assert_close(program(w, xs), expected, jnp.float32)
+
+
 @pytest.mark.parametrize("name", ["slstm", "dreamer", "attention"])
 def test_the_split_for_accelerators(name):
     cell = cells.CELLS[name]

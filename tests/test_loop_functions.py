@@ -214,6 +214,8 @@ def test_the_handler_checks_each_place(which):
         {"instructions": words.ravel()[1:]},
         {"scratch": np.int64([9, 1])},
         {"carries": np.int64(99)},
+        {"output_widths": np.append(attributes["output_widths"], 7)},
+        {"output_widths": np.ones(99, np.int64)},
     ]:
         cases.append((args, results, attributes | change))
     for bad in [args[0][..., :-1], args[0][0], args[0][:, :, :-1], args[0].astype(np.int16)]:

@@ -16,28 +16,40 @@ void Require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(std::string("a loop's ") + rule);
 }
 
-simd::LoopBuffer Describe(ffi::AnyBuffer buffer, Storage storage) {
-  const auto sizes = buffer.dimensions();
+simd::LoopBuffer Describe(ffi::AnyBuffer buffer, Storage storage, Numbers sizes) {
   Require(sizes.size() == 4, "buffers must have four axes");
+  Require(static_cast<double>(sizes[0]) * sizes[1] * sizes[2] * sizes[3] == buffer.element_count(),
+          "outputs must have a row of their width for each step, model and row");
   const int64_t bytes = ffi::ByteWidth(buffer.element_type());
   return {buffer.untyped_data(), {sizes[0], sizes[1], sizes[2], sizes[3]}, bytes, storage};
 }
 
-// The last argument is empty, and only its shape [steps, models, rows, 0] is read. The first
-// `carries` results start as copies of the first arguments.
+// The last argument is empty, and only its shape [0, steps, models, rows] is read. The first
+// `carries` results start as copies of the first arguments. The last results are the outputs, which
+// are flat and have rows of `output_widths`.
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
-               Numbers instructions, Numbers scratch, int64_t carries, bool reverse) {
+               Numbers instructions, Numbers scratch, Numbers output_widths, int64_t carries,
+               bool reverse) {
   return Guarded([&] {
     Require(args.size() > 0, "last argument must give its sizes");
     std::vector<simd::LoopBuffer> buffers;
     for (size_t i = 0; i < args.size(); ++i) {
-      buffers.push_back(Describe(*args.get<ffi::AnyBuffer>(i), Storage::kArgument));
+      const ffi::AnyBuffer argument = *args.get<ffi::AnyBuffer>(i);
+      buffers.push_back(Describe(argument, Storage::kArgument, argument.dimensions()));
     }
-    const auto [steps, models, rows, _] = buffers.back().sizes;
+    const auto [_, steps, models, rows] = buffers.back().sizes;
     buffers.pop_back();
     const size_t arguments = buffers.size();
+    Require(output_widths.size() <= results.size(), "outputs must be among its results");
+    const size_t first_output = results.size() - output_widths.size();
     for (size_t i = 0; i < results.size(); ++i) {
-      buffers.push_back(Describe(**results.get<ffi::AnyBuffer>(i), Storage::kResult));
+      const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+      if (i < first_output) {
+        buffers.push_back(Describe(result, Storage::kResult, result.dimensions()));
+        continue;
+      }
+      const int64_t sizes[] = {steps, models, rows, output_widths[i - first_output]};
+      buffers.push_back(Describe(result, Storage::kResult, {sizes, 4}));
     }
     const simd::Loop loop = simd::ReadLoop({steps, models, rows, reverse, {}, {}}, buffers,
                                            {scratch.begin(), scratch.size()},
@@ -63,6 +75,7 @@ XLA_FFI_DEFINE_HANDLER(kLoop, Run,
                        BindWithPool()
                            .Attr<Numbers>("instructions")
                            .Attr<Numbers>("scratch")
+                           .Attr<Numbers>("output_widths")
                            .Attr<int64_t>("carries")
                            .Attr<bool>("reverse"));
 

@@ -78,13 +78,13 @@ def _call(
     attributes = program.schedule.encode(
         memories + [b.memory for b in returned], module.loop_operations()
     )
-    device_call = _DeviceCall(
-        independent.models,
-        independent.rows,
-        {"time": loop.length, **widths},
-        results,
-        attributes | {"carries": np.int64(len(carried)), "reverse": loop.reverse},
-    )
+    attributes |= {
+        "output_widths": np.array([buffer.memory.width for buffer in buffers.outputs], np.int64),
+        "carries": np.int64(len(carried)),
+        "reverse": loop.reverse,
+    }
+    sizes = {"time": loop.length, **widths}
+    device_call = _DeviceCall(independent.models, independent.rows, sizes, results, attributes)
     arrays: Sequence[jax.Array]
     if is_sharded:
         found = partitioning.partitioned(device_call, operands, results)
@@ -133,12 +133,16 @@ class _DeviceCall:
                 names[-1:],
             ]
 
+        def type_of(result: ArrayType) -> jax.ShapeDtypeStruct:
+            # An output is flat. With other axes of size 1 than its variable has, XLA would copy it.
+            is_output = result.axes[:1] == _TIME
+            merged = [result.axes] if is_output else groups(result.axes)
+            return jax.ShapeDtypeStruct(axes.merged_shape(merged, sizes), result.dtype)
+
         arguments = [axes.merge(a, groups(a.axes), sizes) for _, a in sorted(operands.items())]
-        arguments.append(jnp.zeros((*axes.merged_shape(leading, sizes), 0), jnp.int32))
-        types = [
-            jax.ShapeDtypeStruct(axes.merged_shape(groups(result.axes), sizes), result.dtype)
-            for result in self.results.values()
-        ]
+        # The 0 is first, or XLA would walk through all the empty rows as it compiles.
+        arguments.append(jnp.zeros((0, *axes.merged_shape(leading, sizes)), jnp.int32))
+        types = [*map(type_of, self.results.values())]
         arrays = extension.ffi_call("jaxlstm_simd_loop", types)(*arguments, **self.attributes)
         pairs = zip(self.results.items(), arrays, strict=True)
         return {name: axes.split(value, groups(to.axes), sizes) for (name, to), value in pairs}
