@@ -51,6 +51,23 @@ def test_a_first_step_from_zeros_shows_an_infinite_weight(backend):
 
 
 @pytest.mark.parametrize("backend", ["simd"], indirect=True)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("row", [4, 5])  # which share a word in bfloat16
+def test_a_first_step_from_zeros_passes_on_a_nan_cotangent(backend, dtype, row):
+    p = from_zeros(problem(3, 16, 5, 128, dtype))
+    dy = np.ones((16, 3, 128), dtype)
+    dy[row, 0, 9] = np.nan
+
+    def gradient(x, weights, carry):
+        _, pull_back = jax.vjp(lambda w: backend.layer(x, w, carry)[1], weights)
+        return pull_back(dy)[0].recurrent_kernel
+
+    is_of_the_unit = np.arange(4 * 128) % 128 == 9
+    found = backend.run(gradient, *p.args).astype(np.float32)
+    np.testing.assert_array_equal(np.isnan(found), np.broadcast_to(is_of_the_unit, found.shape))
+
+
+@pytest.mark.parametrize("backend", ["simd"], indirect=True)
 def test_many_rows_run_in_groups(backend):
     p = problem(22, 401, 2, 3, masking=("seq_lengths", "mask", "reset"))
     check(backend, p)

@@ -1,6 +1,7 @@
 #include "cpu/simd/gemm/weight_gradient.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace jaxlstm::simd {
 namespace {
@@ -34,6 +35,18 @@ Range InputsOfTurn(Range inputs, int64_t turn) {
   return {first, turn + 1 < CountTurns(inputs) ? first + kInputsAtOnce : inputs.end};
 }
 
+// A word is one float or two bfloat16s. Either is finite unless its exponent is all ones.
+bool AreFinite(const float* words, int64_t count, int per_word) {
+  const uint32_t high = 0x7f800000, low = per_word == 2 ? high >> 16 : high;
+  uint32_t found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    uint32_t bits;
+    std::memcpy(&bits, words + i, sizeof(bits));
+    found |= ((bits & high) == high) | ((bits & low) == low);
+  }
+  return !found;
+}
+
 }  // namespace
 
 struct WeightGradient::Band {
@@ -45,6 +58,7 @@ struct WeightGradient::Band {
   Range words;
   int64_t count;
   Panel panels[kBandPanels];
+  bool may_skip_zeros = true;  // not if one would meet an infinity or a NaN, and so give a NaN
 };
 
 // Each block of depth reads and writes all the gradients. A panel of 16 lanes does not fit the
@@ -160,6 +174,11 @@ WeightGradient::Band WeightGradient::PackBand(Range columns, Range words, int64_
   const int64_t count = std::min(words.end * per_word, rows) - first_row;
   const auto* const right = reinterpret_cast<const void* const*>(cotangents_ + first_row);
   Band band{words, CeilDiv(vectors, gemm_.tile_vectors), {}};
+  int64_t zero_words = 0;  // the most that any weight has in this band
+  for (const Weight& weight : weights_) {
+    const int64_t end = weight.zero_rows ? std::min(*weight.zero_rows / per_word, words.end) : 0;
+    zero_words = std::max(zero_words, end - words.begin);
+  }
   float* data = bands_[thread];
   for (int64_t i = 0; i < band.count; ++i) {
     const Range part = Part(vectors, band.count, i);
@@ -167,6 +186,7 @@ WeightGradient::Band WeightGradient::PackBand(Range columns, Range words, int64_
     band.panels[i] = {{at, std::min(at + width, columns.end)}, width, data};
     gemm_.pack_panel(gemm_.Operand(type_), right, count, at, band.panels[i].columns.size(), data,
                      width);
+    band.may_skip_zeros &= AreFinite(data, zero_words * width, per_word);
     data += words.size() * width;
   }
   return band;
@@ -174,7 +194,8 @@ WeightGradient::Band WeightGradient::PackBand(Range columns, Range words, int64_
 
 void WeightGradient::MultiplyBand(const Band& band, Range inputs, int64_t offset,
                                   bool accumulate) const {
-  const int64_t first_word = std::clamp(ZeroWords(inputs), band.words.begin, band.words.end);
+  const int64_t skipped = band.may_skip_zeros ? ZeroWords(inputs) : 0;
+  const int64_t first_word = std::clamp(skipped, band.words.begin, band.words.end);
   const float* const next_inputs = left_[inputs.end < int64_t(left_.size()) ? inputs.end : 0];
   for (int64_t i = 0; i < band.count; ++i) {
     const auto& [columns, width, data] = band.panels[i];
