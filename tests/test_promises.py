@@ -127,6 +127,15 @@ def test_a_pickle_of_an_irregular_model_from_0_2_loads():
     assert_close(jaxlstm.nnx.LSTM.from_converted(converted)(X), np.float32(y))
 
 
+def test_two_loads_of_a_layer_from_before_a_setting_are_one_kind_of_tree():
+    ones = jax.nn.initializers.ones
+    layer = jaxlstm.nnx.GRU(3, 4, kernel_init=ones, recurrent_kernel_init=ones, rngs=nnx.Rngs(0))
+    del vars(layer._settings)["peephole_init"]  # which the GRU of 0.2.0 lacked
+    first, second = (pickle.loads(pickle.dumps(layer)) for _ in range(2))
+    mean = jax.tree.map(lambda a, b: (a + b) / 2, first, second)
+    assert_close(mean(X), layer(X))
+
+
 def test_pickles_from_0_1_load():
     carry, weights = pickle.loads((PINNED / "containers.pickle").read_bytes())
     assert (type(carry), type(weights)) == (jaxlstm.Carry, jaxlstm.LSTMWeights)

@@ -83,6 +83,11 @@ class Stack:
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in settings.items() if name in names})
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Left to the class, a missing initialiser would be a method, which equals no other."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        vars(self).update(defaults | state)
+
     def __post_init__(self) -> None:
         flags = "use_bias", "time_major", "locked_dropout", "learn_initial_state", "per_gate_init"
         for name in (*flags, "use_peepholes"):
