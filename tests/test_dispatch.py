@@ -201,6 +201,13 @@ def test_explain_follows_the_route(steps, options, expected):
     assert bool(found) == (expected == "simd")
 
 
+def test_explain_knows_that_an_empty_projection_is_not_native():
+    x, kernels = jnp.ones((4, 10, 3)), (jnp.ones((3, 128)), jnp.ones((0, 128)))
+    weights = jaxlstm.LSTMWeights(*kernels, projection=jnp.ones((32, 0)))
+    assert jaxlstm.explain(x, weights, platform="cpu").implementation == "xla"
+    assert not backends.targets(jax.jit(jaxlstm.lstm).lower(x, weights).as_text())
+
+
 def test_explain_takes_both_directions_of_a_cell_that_has_no_kernel():
     layer = jaxlstm.nnx.GRU(32, 64, bidirectional=True, reset_after=False, rngs=nnx.Rngs(0))
     explanation = jaxlstm.explain(jnp.ones((8, 20, 32)), layer, platform="cpu")

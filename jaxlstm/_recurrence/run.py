@@ -48,6 +48,8 @@ def explain(options: Options, operands: Arrays, platform: str) -> Explanation:
         return Explanation("xla", "there is no step to run")
     if route in (scanned.run, segments.run_scans) and scanned.is_wanted(options):
         return scanned.explain(options, operands, platform)
+    if "projection" in operands and operands["projection"].value.size == 0:
+        return Explanation("xla", "the kernels take no empty projection")
     if route is segments.run_passes and options.return_sequences:
         operands = segments.first(options, operands)
     return dispatch.explain_pass(options, operands, platform)

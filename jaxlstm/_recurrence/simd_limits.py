@@ -1,4 +1,4 @@
-"""The sizes at which plain JAX is faster than `simd`, and `auto` therefore takes it."""
+"""The sizes at which plain JAX is faster or smaller than `simd`, and `auto` therefore takes it."""
 
 from typing import NamedTuple
 
