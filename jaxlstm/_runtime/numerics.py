@@ -43,14 +43,17 @@ def minus_largest(x: jax.Array, largest: jax.Array) -> jax.Array:
     """x less `row_largest(x)`, which is never above 0."""
     # The minimum changes nothing, but x has to be rounded for it. Without it, XLA would fuse a
     # product that makes x into the subtraction, and the largest entry would not become 0.
-    return jnp.minimum(x, largest) - largest
+    shifted = jnp.minimum(x, largest) - largest
+    # A minimum halves the slope at a tie, and this 0 has the other half. The rule below is not
+    # enough: differentiating a `lax.scan` once drops such rules from it.
+    return shifted + (jnp.maximum(x, largest) - jnp.maximum(jax.lax.stop_gradient(x), largest))
 
 
 @minus_largest.defjvp
 def _differentiate_minus_largest(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """The minimum's own derivative would halve the slope of the largest entry."""
+    """This saves nothing for the backward pass, where the function's own would save two masks."""
     return minus_largest(*primals), tangents[0] - tangents[1]
 
 
