@@ -115,6 +115,7 @@ SIMD_ATTRIBUTES = [
     ("linear_cross_entropy_forward", {"most_rows": np.int64(0)}),
     ("linear_cross_entropy_forward", {"transposed": True}),
     ("linear_cross_entropy_backward", {"has_dloss": False}),
+    ("linear_cross_entropy_backward", {"has_logits": False}),
 ]
 
 

@@ -23,7 +23,7 @@ struct ByClass {
 // There are three kinds of call:
 //   - forward alone, without `dloss`;
 //   - forward with `dloss`, which also forms the gradients while it has the logits;
-//   - backward, without `loss`. It reads `saved`, and reads the logits or forms them again.
+//   - backward, without `loss`. It reads `saved` and `logits`.
 struct OutputLayer {
   int64_t rows, inputs, classes;  // R, D, V
   Type type;                      // of x and the kernel
@@ -32,7 +32,7 @@ struct OutputLayer {
   float soft_cap;     // the logits become soft_cap * tanh(logits / soft_cap), unless it is 0
   int64_t most_rows;  // whose logits may be held at once, besides `logits`
 
-  const void* x;          // [R, D]; may be null in a backward pass with logits and no dkernel
+  const void* x;          // [R, D]; may be null in a backward pass without dkernel
   const void* kernel;     // [D, V]
   const int32_t* labels;  // [R]
   ByClass<const float> bias;

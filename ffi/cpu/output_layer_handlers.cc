@@ -2,12 +2,12 @@
 //
 //   forward    x, kernel, bias, labels[, class_weights][, dloss]
 //                  -> loss, log-sum-exp[, logits][, dx][, dkernel][, dbias]
-//   backward   x, kernel, bias, labels[, class_weights], dloss, log-sum-exp[, logits]
+//   backward   x, kernel, bias, labels[, class_weights], dloss, log-sum-exp, logits
 //                  -> [dx][, dkernel][, dbias]
 //
 // An attribute, has_<name>, says whether each buffer in brackets is there. The bias, the class
-// weights and dbias are [G, V], and dbias has the G of the bias. A backward pass that has the
-// logits and no dkernel does not read x, which may then have no rows.
+// weights and dbias are [G, V], and dbias has the G of the bias. A backward pass without dkernel
+// does not read x, which may then have no rows.
 #include "cpu/pool.h"
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/simd/rows/output_layer.h"
@@ -39,6 +39,7 @@ std::vector<OutputLayer> Read(ffi::RemainingArgs args, ffi::RemainingRets result
   if (!has("dloss") && (!is_forward || has("dx") || has("dkernel") || has("dbias"))) {
     throw std::invalid_argument("gradients need dloss");
   }
+  if (!is_forward && !has("logits")) throw std::invalid_argument("a backward pass needs logits");
   call.dbias.groups = call.bias.groups = r.SizesOf(2, "bias", 2)[0];
   if (has("class_weights")) call.class_weights.groups = r.SizesOf(4, "class_weights", 2)[0];
   for (int64_t groups : {call.bias.groups, call.class_weights.groups}) {
@@ -53,8 +54,7 @@ std::vector<OutputLayer> Read(ffi::RemainingArgs args, ffi::RemainingRets result
   };
   const Shape matrix = call.transposed ? Shape{classes, inputs} : Shape{inputs, classes};
   const auto residual = is_forward ? kResult : kArgument;
-  const bool lacks_x =
-      !is_forward && has("logits") && !has("dkernel") && r.SizesOf(0, "x", 2)[0] == 0;
+  const bool lacks_x = !is_forward && !has("dkernel") && r.SizesOf(0, "x", 2)[0] == 0;
   const MappedBuffer x = r.Argument("x", ToXla(call.type), {lacks_x ? 0 : rows, inputs});
   const MappedBuffer kernel = r.Argument("kernel", ToXla(call.type), matrix);
   const MappedBuffer bias = r.Argument("bias", ffi::F32, {call.bias.groups, classes});

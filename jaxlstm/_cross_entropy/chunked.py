@@ -2,9 +2,9 @@
 
 The operands decide which of three things a call does:
 
-- Without the residuals, it is the forward pass.
-- With dloss too, it also forms the gradients while it has the logits.
-- With the residuals and dloss, it is the backward pass. It forms the logits unless they were kept.
+- Without dloss, it is the forward pass.
+- With dloss, it also forms the gradients while it has the logits.
+- With dloss, and the logits and residuals that a forward pass kept, it forms only the gradients.
 
 A mapped axis joins the rows if x has it and no weight does. Every chunk has the whole of any other,
 so that nothing is repeated along it.

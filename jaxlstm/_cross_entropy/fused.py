@@ -34,7 +34,7 @@ def run(options: Options, operands: Arrays, results: Types) -> Arrays:
     given = operands | layout.rounded_weights(options, operands)
     # Merging would repeat shared logits, as under `jacrev`, so they are formed again from x.
     if "x" in given and "logits" in given and not set(rows.joined) <= set(given["logits"].axes):
-        del given["logits"]
+        del given["logits"], given["largest"], given["log_sum"]
     for name, array in given.items():
         if name in ROWS:
             given[name] = rows.merge(name, array)
@@ -66,9 +66,9 @@ def _call(options: Options, results: Types, given: Values) -> Values:
     if gradients:
         arguments["dloss"] = given["dloss"]
     shapes: dict[str, tuple[int, ...]] = {}
-    if is_backward := "largest" in given:
+    if is_backward := "logits" in given:
         arguments["parts"] = jnp.stack([given["largest"], given["log_sum"]], -1)
-        arguments |= axes.select(given, "logits")
+        arguments["logits"] = given["logits"]
     else:
         shapes = {"loss": (rows,), "parts": (rows, 2)}
         if "logits" in results:

@@ -74,12 +74,16 @@ def _result_types(options: Options, operands: Arrays, *names: str) -> dict[str, 
 
 
 def _forward(options: Options, operands: Arrays, wanted: Types) -> tuple[Arrays, Arrays]:
-    """Saves each row's log-sum-exp. A linear one saves its logits too, if they are few enough."""
-    residuals = RESIDUALS if wanted or "kernel" in operands else ()
-    types = _result_types(options, operands, "loss", *residuals)
-    if wanted and "kernel" in operands and _may_keep_logits(options, operands):
-        types |= _result_types(options, operands, "logits")
-    elif "logits" in wanted and options.logits_are_temporary:
+    """Saves the logits and each row's log-sum-exp. A linear one with many logits saves neither.
+
+    Logits that are formed again may be rounded in another way, and then need their own log-sum-exp.
+    """
+    types = _result_types(options, operands, "loss")
+    if wanted and "kernel" not in operands:
+        types |= _result_types(options, operands, *RESIDUALS)
+    elif wanted and _may_keep_logits(options, operands):
+        types |= _result_types(options, operands, "logits", *RESIDUALS)
+    if "logits" in wanted and options.logits_are_temporary:
         logits = axes.select(operands, "logits")
         operands = operands | _MATERIALISED(options, logits, {"logits": logits["logits"].type})
     results = _run_pass(options, operands, types)

@@ -215,15 +215,16 @@ void Output(const ThreadPool& pool, Type type, int64_t rows, int64_t inputs, int
   call.labels = labels.data(), call.class_weights = {class_weights.floats(), groups};
   call.dloss = dloss.floats(), call.loss = loss.floats(), call.saved = saved.data();
   call.dx = dx.floats(), call.dkernel = dkernel.floats(), call.dbias = {dbias.floats(), groups};
-  const auto run = [&](const OutputLayer& own) {
-    RunOutputLayers(ActiveKernels(), pool, {own});
+  const auto run = [&](const OutputLayer& pass) {
+    RunOutputLayers(ActiveKernels(), pool, {pass});
     for (const Array* a : {&loss, &dx, &dkernel, &dbias}) a->Print(type);
   };
   run(call);
   for (float* kept : {logits.floats(), static_cast<float*>(nullptr)}) {
     call.transposed = !call.transposed, call.logits = kept;
     OutputLayer forward = call, backward = call;
-    forward.dloss = forward.dx = forward.dkernel = forward.dbias.data = backward.loss = nullptr;
+    forward.dloss = forward.dx = forward.dkernel = forward.dbias.data = nullptr;
+    if (kept) backward.loss = nullptr;
     run(forward), run(backward);
   }
 }

@@ -32,9 +32,9 @@ constexpr float kLowestFloat = -__FLT_MAX__;
 struct LogitTile {
   int64_t rows, first_class, width;
   float* const* logits;           // [rows] of [width]
-  const float* bias = nullptr;    // [width], if the logits still lack it
+  const float* bias = nullptr;    // [width]; only `add_logits` reads it
   const float* shares = nullptr;  // [width]: what smoothing adds to the target, if anything
-  float soft_cap = 0;             // if there is one. It is applied whenever the bias is.
+  float soft_cap = 0;             // if there is one. `add_logits` applies it after the bias.
 };
 
 // What the tiles so far have shown of each row. Before the first it is kLowestFloat, -1 and 0.

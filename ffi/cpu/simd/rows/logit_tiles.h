@@ -35,7 +35,6 @@ alignas(Vec) constexpr float kZeros[kTileClasses] = {};
 // Gives a capped tile its bias and its cap, in place. Returns the bias that a tile then still
 // lacks.
 __attribute__((noinline)) const float* ApplyCap(const LogitTile& tile) {
-  if (!tile.bias) return kZeros;
   if (tile.soft_cap == 0) return tile.bias;
   const Line<false> line{0, tile.width, nullptr};
   const float* const bias = tile.bias;
@@ -92,7 +91,6 @@ template <class Operand>
 void LogitGradients(const LogitTile& tile, const RowSlope* slopes, float* const* gradients,
                     float* dbias) {
   const Line<false> line{0, tile.width, nullptr};
-  const float* const bias = ApplyCap(tile);
   const float cap = tile.soft_cap, inverse = cap == 0 ? 0 : 1 / cap;
   const float* const shares = tile.shares ? tile.shares : kZeros;
   Vec totals[kTileClasses / kLanes] = {};
@@ -102,8 +100,7 @@ void LogitGradients(const LogitTile& tile, const RowSlope* slopes, float* const*
     const float* const ahead = tile.logits[Least(row + 4, tile.rows - 1)];
     float* const gradient = gradients[row];
     const auto log_p = [&](int64_t at, int lanes) JAXLSTM_LAMBDA {
-      const Vec logit = Load(logits, at, lanes) + Load(bias, at, lanes);
-      return logit - slope.saved.largest - slope.saved.log_sum;
+      return Load(logits, at, lanes) - slope.saved.largest - slope.saved.log_sum;
     };
     const int64_t label = slope.label - tile.first_class;
     const bool has_label = label >= 0 && label < tile.width;
@@ -120,8 +117,8 @@ void LogitGradients(const LogitTile& tile, const RowSlope* slopes, float* const*
       const Vec elsewhere = ExpOfNegative(log_p(at, lanes)) * on_p;
       const Vec unsmoothed = place == static_cast<int32_t>(at) ? at_label : elsewhere;
       Vec dlogit = (unsmoothed - Load(shares, at, lanes)) * slope.dloss;
-      if (cap !=
-          0) {  // The slope of the cap is 1 - tanh^2. In this form it is exactly 0 at the cap.
+      if (cap != 0) {
+        // The slope of the cap is 1 - tanh^2. In this form it is exactly 0 at the cap.
         const Vec logit = Load(logits, at, lanes);
         dlogit *= ((cap - logit) * inverse) * ((cap + logit) * inverse);
       }

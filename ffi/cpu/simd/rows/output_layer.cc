@@ -147,7 +147,7 @@ class ClassRange {
         tiles_(CeilDiv(classes.size(), kTileClasses)),
         capacity_(capacity),
         weight_sums_(sums),
-        holds_logits_(layer.loss && layer.dloss && !layer.logits),
+        holds_logits_(layer.dloss && !layer.logits),
         x_(layer.type == Type::kF32 ? 0 : capacity, layer.inputs),
         logits_((layer.logits    ? 0
                  : holds_logits_ ? tiles_
@@ -191,8 +191,7 @@ class ClassRange {
     for (int64_t index = 0; index < tiles_; ++index) {
       const LogitTile tile = FindTile(chunk, index, /*is_formed=*/false);
       for (const Range run : chunk.runs) {
-        layer_.row_kernels.add_logits(PartOf(tile, chunk, run, /*is_formed=*/false),
-                                      sums(run.begin));
+        layer_.row_kernels.add_logits(PartOf(tile, chunk, run), sums(run.begin));
       }
       for (int64_t n = 0; n < chunk.size; ++n) {
         const uint64_t label = layer_.labels[chunk.rows[n]] - tile.first_class;
@@ -206,14 +205,13 @@ class ClassRange {
     for (int64_t group = 0; dbias.data && is_first && group < dbias.groups; ++group) {
       std::fill_n(dbias.data + group * layer_.classes + classes_.begin, classes_.size(), 0.f);
     }
-    const bool is_formed = layer_.logits || holds_logits_;
     if (kernel_gradient_ && !layer_.transposed) kernel_gradient_->Gather(chunk.size, 0);
     // From the last tile to the first, since the logits that were formed last are still cached.
     for (int64_t index = tiles_ - 1; index >= 0; --index) {
-      const LogitTile tile = FindTile(chunk, index, is_formed);
+      const LogitTile tile = FindTile(chunk, index, /*is_formed=*/true);
       for (const Range run : chunk.runs) {
         layer_.row_kernels.logit_gradients(
-            layer_.operand, PartOf(tile, chunk, run, is_formed), &chunk.slopes[run.begin],
+            layer_.operand, PartOf(tile, chunk, run), &chunk.slopes[run.begin],
             &dlogit_rows_[run.begin],
             dbias.data ? layer_.OfRow(dbias, chunk.rows[run.begin]) + tile.first_class : nullptr);
       }
@@ -246,11 +244,11 @@ class ClassRange {
   }
 
   // One run of a tile's rows, with what the row kernels are to apply to it.
-  LogitTile PartOf(const LogitTile& tile, const Chunk& chunk, Range run, bool is_formed) const {
+  LogitTile PartOf(const LogitTile& tile, const Chunk& chunk, Range run) const {
     const int64_t row = chunk.rows[run.begin];
     const ByClass<const float> shares{layer_.shares.data(), layer_.class_weights.groups};
     LogitTile part{run.size(), tile.first_class, tile.width, tile.logits + run.begin};
-    if (!is_formed) part.bias = layer_.OfRow(layer_.bias, row) + tile.first_class;
+    part.bias = layer_.OfRow(layer_.bias, row) + tile.first_class;
     if (!layer_.shares.empty()) part.shares = layer_.OfRow(shares, row) + tile.first_class;
     part.soft_cap = layer_.soft_cap;
     return part;
