@@ -1,6 +1,7 @@
 """Every option of the three cross-entropies, against PyTorch in float64 and against Optax."""
 
 import re
+from functools import partial
 
 import backends
 import jax
@@ -220,10 +221,11 @@ def test_linear(backend, name):
     targets, text = check_linear(backend, *case, **options)
     rows, inputs, *_, names = case
     saves_gradients = ("mean" in names or "sum" in names) and np.prod(rows) > inputs
-    if backend.name == "simd":
-        passes = ["forward"] if saves_gradients else ["backward", "forward"]
-        assert sorted(targets) == [f"simd_linear_cross_entropy_{kind}" for kind in passes]
     forms_logits_again = "chunk_size" in options and not saves_gradients
+    if backend.name == "simd":
+        second = [] if saves_gradients else ["forward" if forms_logits_again else "backward"]
+        expected = [f"simd_linear_cross_entropy_{kind}" for kind in [*second, "forward"]]
+        assert sorted(targets) == expected
     products = 0 if backend.name == "simd" else 3 + forms_logits_again
     assert text.count("stablehlo.dot_general") == products
 
@@ -578,6 +580,81 @@ def test_shared_logits_that_are_confident_ignored_or_invalid(implementation):
     (gradient,), tiny = pull_back(np.ones((2, 3), F32)), np.exp(-30)
     np.testing.assert_allclose(found, [[tiny, 0, np.nan], [tiny, 0, 1.407606]], rtol=1e-5)
     np.testing.assert_allclose(gradient, [[-2 * tiny, 2 * tiny, 0], [0] * 3, [np.nan] * 3], 1e-5)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "simd"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy", "linear", "tanh"])
+@pytest.mark.every_combination
+def test_a_derivative_of_a_scan_that_was_already_differentiated(name, implementation):
+    """The first derivative, in another argument, drops every `custom_jvp` rule from the scan."""
+    kernel, labels = normal(7, 7), np.arange(4)
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    ours, peer = {
+        "softmax": (jaxlstm.softmax, jax.nn.softmax),
+        "log_softmax": (jaxlstm.log_softmax, jax.nn.log_softmax),
+        "cross_entropy": (partial(jaxlstm.cross_entropy, labels=labels), lambda x: loss(x, labels)),
+        "linear": (
+            partial(jaxlstm.linear_cross_entropy, kernel=kernel, labels=labels),
+            lambda x: loss(x @ kernel, labels),
+        ),
+        "tanh": (jaxlstm.vecmath.tanh, jnp.tanh),
+    }[name]
+
+    def mixed_derivative(function):
+        def total(weight, xs):
+            def step(total, x):
+                return total + weight * jnp.sin(function(x)).sum(), None
+
+            return jax.lax.scan(step, F32(0), xs)[0]
+
+        return jax.jit(jax.grad(jax.grad(total), 1))(F32(1), normal(3, 4, 7))
+
+    found = mixed_derivative(partial(ours, implementation=implementation))
+    assert_close(found, mixed_derivative(peer))
+
+
+def test_shared_logits_under_three_maps():
+    x, labels = normal(2, 3, 4, 40), np.arange(20).reshape(5, 4)
+
+    def gradients(loss):
+        def of_one(x):
+            logits = 2 * x
+            return jax.vmap(lambda labels: loss(logits, labels))(labels)
+
+        return jax.jit(jax.vmap(jax.grad(lambda x: jax.vmap(of_one)(x).sum())))(x)
+
+    expected = gradients(optax.softmax_cross_entropy_with_integer_labels)
+    assert_close(gradients(jaxlstm.cross_entropy), expected)
+
+
+def test_no_examples_share_the_logits():
+    x, labels = normal(4, 40), np.zeros((0, 4), np.int32)
+    assert jax.vmap(jaxlstm.cross_entropy, (None, 0))(x, labels).shape == (0, 4)
+    mapped = jax.vmap(jaxlstm.linear_cross_entropy, (None, None, 0))
+    assert mapped(x, normal(40, 7), labels).shape == (0, 4)
+
+
+@pytest.mark.parametrize("wanted", ["class weights", "a kernel for each row"])
+def test_confident_rows_whose_passes_use_different_products(wanted):
+    """One pass is the fused kernel and the other is not. Each label leads by so much that the
+    gradient is 0, but the two products differ by more than 1 in the last places of its logit."""
+    x, kernel, weights = 1e7 * normal(16, 600), normal(600, 100), np.ones(100, F32)
+    labels = (wide(x) @ wide(kernel)).argmax(-1)
+
+    def total(x, kernel, weights, labels):
+        options = {"class_weights": weights, "chunk_size": 8}
+        return jaxlstm.linear_cross_entropy(x, kernel, labels, **options).sum()
+
+    if wanted == "class weights":
+        function = jax.value_and_grad(total, (0, 2))
+    else:
+        kernel, mapped = np.stack([kernel] * 16), jax.vmap(total, (0, 0, None, 0))
+        function = jax.value_and_grad(lambda *args: mapped(*args).sum(), (0, 1))
+    lowered = jax.jit(function).lower(x, kernel, weights, labels)
+    found = backends.targets(lowered.as_text())
+    assert {"simd_linear_cross_entropy_forward", "simd_cross_entropy_forward"} <= set(found)
+    for result in jax.tree.leaves(lowered.compile()(x, kernel, weights, labels)):
+        np.testing.assert_array_equal(result, 0)
 
 
 @on(*sample(["simd", "xla"], "simd"))

@@ -167,4 +167,4 @@ def _largest_of_examples(labels: NamedArray, logits: NamedArray) -> NamedArray:
     """The largest label among the examples that share each row of the logits."""
     shared = [i for i, axis in enumerate(labels.axes) if axis not in logits.axes]
     kept = tuple(axis for axis in labels.axes if axis in logits.axes)
-    return NamedArray(labels.value.max(shared).astype(jnp.int32), kept)
+    return NamedArray(labels.value.astype(jnp.int32).max(shared, initial=IGNORED), kept)

@@ -74,7 +74,11 @@ def is_batch_or_mapped(axis: str) -> bool:
 def mapped_axes(arrays: Iterable[NamedArray | ArrayType]) -> Axes:
     """The mapped axes that any of the arrays has, outermost first."""
     found = {axis for array in arrays for axis in array.axes if is_mapped(axis)}
-    return tuple(sorted(found, key=lambda axis: -int(axis.removeprefix(_MAPPED))))
+    return tuple(sorted(found, key=_depth, reverse=True))
+
+
+def _depth(mapped_axis: str) -> int:
+    return int(mapped_axis.removeprefix(_MAPPED))
 
 
 def add_mapped_axis(arrays: Arrays, positions: Sequence[int | None]) -> tuple[str, Arrays]:
@@ -82,7 +86,8 @@ def add_mapped_axis(arrays: Arrays, positions: Sequence[int | None]) -> tuple[st
 
     `positions` says where that axis is in each leaf of `arrays`. Returns its name, and the arrays.
     """
-    axis = f"{_MAPPED}{len(mapped_axes(arrays.values()))}"
+    # Some of an op's operands may lack the lower numbers, so a count could give a name twice.
+    axis = f"{_MAPPED}{max(map(_depth, mapped_axes(arrays.values())), default=-1) + 1}"
     return axis, {
         name: array
         if position is None
