@@ -126,6 +126,20 @@ def test_few_columns(exact_backend, name, shape, dtype, is_masked):
     check(exact_backend, name, normal(shape), 1, where, dtype=dtype)
 
 
+@pytest.mark.parametrize("row_backend", ["simd"], indirect=True)
+def test_few_columns_of_one_huge_block(row_backend):
+    check(row_backend, "softmax", normal((100_000, 3)), 0)
+
+
+@pytest.mark.parametrize("row_backend", ["xla", "simd"], indirect=True)
+def test_the_slope_of_an_entry_of_minus_infinity_with_a_temperature(row_backend):
+    def entry(x):
+        return jaxlstm.log_softmax(x, temperature=2, implementation=row_backend.name)[1]
+
+    gradient = row_backend.run(jax.grad(entry), np.float32([0, -np.inf, 0]), loops=False)
+    assert_close(gradient, np.float32([-0.25, 0.5, -0.25]))
+
+
 def test_few_columns_with_a_temperature_for_each_example(exact_backend):
     x, temperatures = normal((5, 6, 11, 2)), np.float32([0.5, 1, 2, 3, 4])
 

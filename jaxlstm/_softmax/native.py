@@ -15,8 +15,9 @@ from jaxlstm._softmax import reference
 from jaxlstm._softmax.types import Options
 
 # With fewer columns than this after the axis, the strided kernels would leave most lanes idle.
-# `simd` transposes such arrays by itself, a little at a time.
-_FEWEST_COLUMNS = 8
+# `simd` transposes such arrays by itself, and needs copies of one block of classes and columns. For
+# a block of more elements than this, XLA's one transposed array is smaller.
+_FEWEST_COLUMNS, _LARGEST_BLOCK = 8, 1 << 18
 
 
 def forward(implementation: str, options: Options, operands: Arrays, results: Types) -> Arrays:
@@ -72,10 +73,10 @@ class _Call:
         depth = max((mapped.index(axis) + 1 for axis in operands["scale"].axes), default=0)
         models, mapped = mapped[:depth], mapped[depth:]
         outer, inner = (*mapped, *of_x[: options.axis]), of_x[options.axis + 1 :]
-        if (
-            implementation != "simd"
-            and axes.count(inner, typical_sizes(operands)) < _FEWEST_COLUMNS
-        ):
+        typical = typical_sizes(operands)
+        columns = axes.count(inner, typical)
+        transposes = implementation == "simd" and typical["classes"] * columns <= _LARGEST_BLOCK
+        if columns < _FEWEST_COLUMNS and not transposes:
             outer, inner = outer + inner, ()
         self.groups = [(axis,) for axis in (*models, *outer, "classes", *inner)]
         self.axis = len(models + outer)

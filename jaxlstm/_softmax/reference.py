@@ -27,9 +27,10 @@ def forward(
     # The largest is subtracted before scaling, where the subtraction is exact.
     shifted = numerics.minus_largest(x, numerics.row_largest(x, axis))
     if options.scaled:
-        # An entry of -inf stays out of the product, or the scale's gradient would be NaN.
-        infinite = shifted == -jnp.inf
-        shifted = jnp.where(infinite, -jnp.inf, jnp.where(infinite, 0, shifted) * jnp.abs(scale))
+        # For an entry of -inf the scale is a constant, or its gradient would be NaN.
+        infinite, size = shifted == -jnp.inf, jnp.abs(scale)
+        finite = jnp.where(infinite, 0, shifted) * size
+        shifted = jnp.where(infinite, shifted * jax.lax.stop_gradient(size), finite)
     if options.log:
         y = _keep(mask, _log_normalise(shifted, axis), -jnp.inf)
     else:

@@ -106,8 +106,8 @@ struct ColumnsOf {
   static constexpr auto kUnchanged = [](Place, Vec value) JAXLSTM_LAMBDA { return value; };
   static constexpr auto kAdd = [](Vec a, Vec b) JAXLSTM_LAMBDA { return a + b; };
 
-  // Combines use(place, term(place)) down each column. Only `use` may write to memory. Long runs
-  // are reduced apart, which keeps sums accurate.
+  // Combines use(place, term(place)) down each column. Only `use` may write to the arrays. Long
+  // runs are reduced apart, which keeps sums accurate.
   template <class Term, class Use, class Combine>
   JAXLSTM_INLINE void Reduce(PerColumn& result, float identity, Term term, Use use,
                              Combine combine) const {

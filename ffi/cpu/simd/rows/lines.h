@@ -9,7 +9,7 @@ namespace {
 
 // A pass over a short row is one chain of dependent steps. So each pass goes over a few rows before
 // the next starts, which lets the core overlap them. Together they fit the nearest cache, and what
-// is known of each, such as its sum, has a lane of one vector.
+// is known of each, such as its sum, has a lane of a few vectors.
 constexpr int64_t kMostTogether = 4096;  // elements
 constexpr int kMostRowsTogether = 4 * kLanes;
 

@@ -1,5 +1,5 @@
-// Softmax and log-softmax. A line is read once from memory and then again from the cache, so 16-bit
-// input needs no float copy.
+// Softmax and log-softmax. A line is read once from memory and then again from the cache, so a
+// 16-bit array needs no float copy of the whole.
 #pragma once
 
 #include <type_traits>
