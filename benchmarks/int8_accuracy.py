@@ -34,9 +34,10 @@ LOUDEST_BIN = 1e4  # in the spectra of tones, as a multiple of the quietest
 
 
 class Trained(NamedTuple):
-    model: Any  # with a stack called `lstm`, and perhaps a layer called `output`
+    model: Any  # with a stack, and perhaps a layer called `output`
     x: jax.Array  # what the stack reads in validation
     loss_of: Callable[[Any], float] | None = None  # from that model, or a quantised copy
+    stack: str = "lstm"  # its name in the model
 
 
 def train_characters(args: argparse.Namespace, log: Any) -> Trained:
@@ -48,7 +49,7 @@ def train_characters(args: argparse.Namespace, log: Any) -> Trained:
     char_lm.train(model, tokens[:-held_out], flags, log)
     validation = tokens[-held_out:]
     x = model.embed(np.resize(validation, (ROWS, STEPS)))
-    return Trained(model, x, lambda model: char_lm.evaluate(model, validation, flags))
+    return Trained(model, x, lambda model: char_lm.evaluate(model, validation, flags), "rnn")
 
 
 def train_words(args: argparse.Namespace, log: Any) -> Trained:
@@ -99,19 +100,21 @@ def load_speakers(args: argparse.Namespace, _: Any) -> Trained:
     return Trained(nnx.Dict(lstm=lstm), jnp.asarray(speaker_encoder.features(args.speech)))
 
 
-def errors(model: Any, served: list[Any], x: jax.Array) -> dict[str, list[float]]:
+def errors(trained: Trained, served: list[Any]) -> dict[str, list[float]]:
     """For each part, those of the served models and then ONNX Runtime's. All get the float model's
     input to that part."""
 
     def in_onnx_runtime(layer: Any, feeds: dict[str, np.ndarray]) -> np.ndarray:
         return onnx_layers.session(onnx_layers.quantized(layer)).run(None, feeds)[0]
 
+    model, x = trained.model, trained.x
+    stack, *copies = (getattr(each, trained.stack) for each in (model, *served))
     theirs = x.swapaxes(0, 1)
-    for weights in model.lstm._weights().values():
+    for weights in stack._weights().values():
         feeds = onnx_layers.feeds(theirs, jaxlstm.zero_carry(weights, len(x)))
         theirs = in_onnx_runtime(onnx_layers.model(weights), feeds)[:, 0]
-    y = model.lstm(x)
-    outputs = {"LSTM": [y, *(copy.lstm(x) for copy in served), theirs.swapaxes(0, 1)]}
+    y = stack(x)
+    outputs = {"LSTM": [y, *(copy(x) for copy in copies), theirs.swapaxes(0, 1)]}
     if isinstance(getattr(model, "output", None), jaxlstm.nnx.SoftmaxOutput):
         logits = in_onnx_runtime(onnx_layers.dense(model.output.kernel[...]), {"X": np.asarray(y)})
         theirs = jax.nn.log_softmax(logits + model.output.bias[None, None])
@@ -123,7 +126,7 @@ def errors(model: Any, served: list[Any], x: jax.Array) -> dict[str, list[float]
 
 
 def report(name: str, trained: Trained) -> None:
-    model, x, loss_of = trained
+    model, loss_of = trained.model, trained.loss_of
     model.eval()
     served = [jaxlstm.nnx.quantize(model, int8_input=flag) for flag in (False, True)]
     if loss_of:
@@ -132,7 +135,7 @@ def report(name: str, trained: Trained) -> None:
             f"{name}: validation loss {floats:.4f} in float32, {default:.4f} in int8, and "
             f"{rounded:.4f} with int8_input"
         )
-    for part, (default, rounded, theirs) in errors(model, served, x).items():
+    for part, (default, rounded, theirs) in errors(trained, served).items():
         print(
             f"{name}: error of the {part} {default:.3%}, {rounded:.3%} with int8_input, and "
             f"{theirs:.3%} in ONNX Runtime"
