@@ -156,6 +156,17 @@ def test_pooling_with_a_window_of_one():
     assert_close(NATIVE(step, XS[0], XS), lax.scan(step, XS[0], XS))
 
 
+def test_updates_of_an_axis_of_size_one():
+    def step(carry, x):
+        h, count = carry
+        new = jnp.tanh(h[:, 0] @ W + x)
+        h = lax.dynamic_update_slice_in_dim(h, new[:, None], count, 1)
+        return (h.at[:, count].add(x), count + 1), h  # which adds nothing once it is out of range
+
+    first = XS[0][:, None], np.int32(-1)
+    assert_close(NATIVE(step, first, XS), lax.scan(step, first, XS))
+
+
 def test_an_unused_norm_at_zero_gives_no_nan():
     def total(w, scan):
         def body(h, x):

@@ -42,6 +42,8 @@ def rewrite_for(equation: Equation) -> Rewrite | None:
             return lambda _, x: x
         is_simple = len(pooled) == 1 and jnp.issubdtype(x.dtype, jnp.floating)
         return _pool if is_simple and result.shape[pooled[0]] <= _MOST_SLICES else None
+    if name == "dynamic_update_slice" and equation.invars[1].aval.shape == x.shape:
+        return lambda _, x, new, *starts: new
     # Every entry is written, where XLA writes just the new ones. So the axis has to be short.
     axis = _updated_axis(equation)
     return _update if axis is not None and x.shape[axis] <= _MOST_SLICES else None
@@ -111,6 +113,7 @@ def _updated_axis(equation: Equation) -> int | None:
     else:
         candidates = range(len(shape))
     cut = [axis for axis, size in enumerate(_window_shape(equation)) if size != shape[axis]]
+    cut = cut or list(candidates)  # as along an axis of size 1
     return cut[0] if len(cut) == 1 and cut[0] in candidates else None
 
 
