@@ -52,7 +52,8 @@ def preloaded():
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     )
-    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}  # Python frees little
+    # Python frees little. XLA's compiler allocates so often that recording each stack is slow.
+    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
 
 
 def test_drawn_loops_and_streams_are_clean(tmp_path):
