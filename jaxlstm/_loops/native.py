@@ -75,10 +75,11 @@ def _call(
     carried = [dataclasses.replace(buffer.memory) for buffer in buffers.carries]
     memories = [*carried, *(b.memory for b in buffers.arguments), buffers.writer.constants]
     module: Any = extension.load("simd").module
-    attributes = program.schedule.encode(
+    code = program.schedule.encode(
         memories + [b.memory for b in returned], module.loop_operations()
     )
-    attributes |= {
+    attributes = {
+        **code,
         "output_widths": np.array([buffer.memory.width for buffer in buffers.outputs], np.int64),
         "carries": np.int64(len(carried)),
         "reverse": loop.reverse,
