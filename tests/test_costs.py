@@ -55,7 +55,10 @@ def test_grad_of_vmap_holds_what_a_batch_axis_does(name):
     (mapped, mapped_calls), (batched, calls) = cost(jax.vmap(model, (None, 0))), cost(model)
     assert mapped <= 1.1 * batched
     assert sorted(mapped_calls) == sorted(calls)
-    assert any(call.endswith("backward") for call in calls)
+    if name == "fused loss":  # whose second pass forms the logits again, and their gradients
+        assert calls == 2 * ["simd_linear_cross_entropy_forward"]
+    else:
+        assert calls[-2:] == ["simd_lstm_forward", "simd_lstm_backward"]
 
 
 def loss(w, x, implementation):
