@@ -59,9 +59,13 @@ def test_a_drawn_loop(seed, lenient, record_property):
         print(route, order, explained, sep="\n")
         lowered = jax.jit(function).lower(*args)
         actual = jax.device_get(lowered.compile()(*args))
+        calls = calls_explained = backends.targets(lowered.as_text()).count("simd_loop")
+        # Inside `jax.checkpoint`, a loop that cannot run natively is a plain scan again. Only an
+        # outer `fuse`, which `explain_loops` assumes, then finds its backward pass.
+        if "checkpoint" in order and any(each.implementation == "xla" for each in explained):
+            calls_explained = loop_routes.native_calls(jaxlstm.fuse(function), *args)
 
-    calls = backends.targets(lowered.as_text()).count("simd_loop")
-    assert calls == sum(each.implementation == "simd" for each in explained)
+    assert calls_explained == sum(each.implementation == "simd" for each in explained)
     record_property("native", calls)
     if route != loop_routes.SPLIT and not loop.odds:
         # Only the gradient of a look-up has no instruction. A loop may also have nothing to do, or
